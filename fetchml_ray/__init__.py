@@ -1,0 +1,31 @@
+"""Queue unmodified training scripts on Ray, each in a sandbox, each with a true record."""
+
+from importlib import import_module
+
+__version__ = "0.1.0"
+
+# Every supervisor and keeper imports this package, so its public names load on first use.
+_EXPORTS = {
+    "connect": "client.client",
+    "Client": "client.client",
+    "Job": "client.job",
+    "JobSpec": "model.spec",
+    "Manifest": "model.manifest",
+    "State": "model.states",
+    "Reason": "model.states",
+    "FetchError": "model.errors",
+    "Refused": "model.errors",
+    "NotFound": "model.errors",
+    "Unreachable": "model.errors",
+}
+__all__ = list(_EXPORTS)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

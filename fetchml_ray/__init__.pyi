@@ -1,0 +1,13 @@
+from fetchml_ray.client.client import Client as Client
+from fetchml_ray.client.client import connect as connect
+from fetchml_ray.client.job import Job as Job
+from fetchml_ray.model.errors import FetchError as FetchError
+from fetchml_ray.model.errors import NotFound as NotFound
+from fetchml_ray.model.errors import Refused as Refused
+from fetchml_ray.model.errors import Unreachable as Unreachable
+from fetchml_ray.model.manifest import Manifest as Manifest
+from fetchml_ray.model.spec import JobSpec as JobSpec
+from fetchml_ray.model.states import Reason as Reason
+from fetchml_ray.model.states import State as State
+
+__version__: str

@@ -1,0 +1,3 @@
+from fetchml_ray.cli.main import main
+
+main()

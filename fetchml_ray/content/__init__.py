@@ -1,0 +1,1 @@
+"""Folders as content-addressed trees, and back."""

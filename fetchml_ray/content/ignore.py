@@ -1,0 +1,101 @@
+"""Which files of a project stay behind: ours by default, then .gitignore, then .fetchmlignore."""
+
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+from pathspec.patterns.gitignore import GitIgnorePatternError
+
+from fetchml_ray.model.errors import Refused
+
+_DEFAULTS = """
+.git
+.hg
+.venv/
+.env
+.env.*
+!.env.example
+__pycache__/
+.ipynb_checkpoints/
+.mypy_cache/
+.pytest_cache/
+.ruff_cache/
+.DS_Store
+""".split()
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+
+_Layer = tuple[str, GitIgnoreSpec]
+"""Patterns, with the folder that they are relative to."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The patterns in force in one folder. A deeper file beats a shallower one, as in git."""
+
+    defaults: _Layer
+    tracked: frozenset[str]
+    git: tuple[_Layer, ...] = ()
+    own: tuple[_Layer, ...] = ()
+
+    def entering(self, folder: Path) -> "Rules":
+        git = self.git + _layer(folder, ".gitignore")
+        return Rules(self.defaults, self.tracked, git, self.own + _layer(folder, ".fetchmlignore"))
+
+    def ignores(self, path: str, is_folder: bool) -> bool:
+        name = path + "/" if is_folder else path
+        if (own := _verdict(self.own, name)) is not None:
+            return own
+        if _verdict((self.defaults,), name):
+            return True
+        if is_folder and any(Path(path, mark).exists() for mark in _ENVIRONMENT_MARKS):
+            return True
+        return bool(_verdict(self.git, name)) and path not in self.tracked
+
+
+def rules_for(project: Path) -> Rules:
+    """The rules that reach the project from its repository, before its own files are read."""
+    defaults = (f"{project}/", GitIgnoreSpec.from_lines(_DEFAULTS))
+    top = next((f for f in (project, *project.parents) if (f / ".git").exists()), None)
+    if top is None:
+        return Rules(defaults, frozenset())
+    git = _layer(top, ".git/info/exclude")
+    for folder in reversed(project.parents):
+        if folder.is_relative_to(top):
+            git += _layer(folder, ".gitignore")
+    # The user named this folder, so patterns that would drop all of it are not meant for it.
+    if project != top and _verdict(git, f"{project}/"):
+        git = ()
+    return Rules(defaults, _tracked_though_ignored(project), git)
+
+
+def _verdict(layers: tuple[_Layer, ...], path: str) -> bool | None:
+    for base, patterns in reversed(layers):
+        if (ignored := patterns.check_file(path.removeprefix(base)).include) is not None:
+            return ignored
+    return None
+
+
+def _layer(folder: Path, name: str) -> tuple[_Layer, ...]:
+    file = folder / name
+    if not file.is_file():
+        return ()
+    try:
+        patterns = GitIgnoreSpec.from_lines(file.read_text("utf-8-sig").splitlines())
+    except UnicodeDecodeError:
+        raise Refused(f"{file} is not UTF-8 text; save it as UTF-8") from None
+    except GitIgnorePatternError as error:
+        raise Refused(f"{file}: {error}; correct or remove that line") from None
+    return ((f"{folder}/", patterns),)
+
+
+def _tracked_though_ignored(project: Path) -> frozenset[str]:
+    """Files added with `git add --force`, and their folders: git keeps them, so we do."""
+    command = ["git", "ls-files", "-z", "--cached", "--ignored", "--exclude-standard"]
+    try:
+        listed = subprocess.run(command, cwd=project, capture_output=True).stdout
+    except FileNotFoundError:
+        return frozenset()
+    files = [project / os.fsdecode(name) for name in listed.split(b"\0") if name]
+    return frozenset(str(path) for file in files for path in (file, *file.parents))

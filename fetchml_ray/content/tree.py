@@ -1,0 +1,97 @@
+"""A folder as a list of paths and hashes. The list is itself a blob, and its hash is its id."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from fetchml_ray.content.blobs import BlobStore, digest_of
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.files import size_of
+from fetchml_ray.model.units import MB
+
+FORMAT_VERSION = 1
+MAX_ENTRIES = 200_000
+_MAX_BYTES = 64 * MB
+
+FILE, EXECUTABLE, FOLDER, LINK = "file", "executable", "folder", "link"
+
+
+class Item(NamedTuple):
+    kind: str
+    content: str = ""
+    """A file's hash, or a link's target."""
+    size: int = 0
+
+    @property
+    def is_file(self) -> bool:
+        return self.kind in (FILE, EXECUTABLE)
+
+
+@dataclass(frozen=True)
+class Tree:
+    items: dict[str, Item]
+
+    @cached_property
+    def encoded(self) -> bytes:
+        document = {"format_version": FORMAT_VERSION, "items": self.items}
+        return json.dumps(document, sort_keys=True, separators=(",", ":")).encode()
+
+    @cached_property
+    def id(self) -> str:
+        return digest_of(self.encoded)
+
+    @cached_property
+    def size(self) -> int:
+        return sum(item.size for item in self.items.values())
+
+    @cached_property
+    def file_count(self) -> int:
+        return sum(item.is_file for item in self.items.values())
+
+    def files(self) -> Iterator[tuple[str, Item]]:
+        return ((path, item) for path, item in self.items.items() if item.is_file)
+
+    def is_folder(self, path: str) -> bool:
+        return path == "." or (path in self.items and self.items[path].kind == FOLDER)
+
+
+def is_relative(path: str) -> bool:
+    """Whether joining this path to a folder stays inside it, links aside."""
+    return "\0" not in path and not {"", ".", ".."} & set(path.split("/"))
+
+
+def read_tree(store: BlobStore, tree_id: str) -> Tree:
+    """Loads a tree that may come from anyone: every path must lie in a folder of the tree."""
+    try:
+        if size_of(store.path(tree_id)) > _MAX_BYTES:
+            raise ValueError
+        listed = json.loads(store.read(tree_id))["items"]
+        items = {path: Item(kind, str(text), int(size)) for path, (kind, text, size) in listed.items()}
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise Refused(f"the content {tree_id[:12]} is not a list of files") from None
+    tree = Tree(items)
+    for path, item in items.items():
+        parent = path.rpartition("/")[0] or "."
+        known = item.kind in (FILE, EXECUTABLE, FOLDER, LINK)
+        if not (known and is_relative(path) and tree.is_folder(parent)):
+            raise Refused(f"the path {path!r:.200} does not lie inside the project folder")
+    return tree
+
+
+def write_tree(store: BlobStore, tree: Tree, folder: Path) -> None:
+    """Makes a private, writable copy in a new folder."""
+    folder.mkdir(parents=True)
+    for path, item in sorted(tree.items.items()):
+        target = folder / path
+        if item.kind == FOLDER:
+            target.mkdir()
+        elif item.kind == LINK:
+            target.symlink_to(item.content)
+        else:
+            shutil.copyfile(store.path(item.content), target)
+            if item.kind == EXECUTABLE:
+                target.chmod(0o755)

@@ -1,0 +1,1 @@
+"""What users write and what is stored: job spec, manifest, settings, errors."""

@@ -1,0 +1,49 @@
+"""A job's command: splitting it into arguments, its parameters, and `{name}` placeholders."""
+
+import json
+import math
+import re
+import shlex
+from collections.abc import Mapping
+
+Scalar = bool | int | float | str | None
+
+BUILT_IN_NAMES = ("results_dir", "snapshot_dir", "job_id", "attempt", "gpus")
+
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
+_OPERATOR = re.compile(r"&&|\|\||[|;<>&`]|\$\(|\n(?=[^\s-])")
+_PLACEHOLDER = re.compile(r"(?<!\$)\{([^{}\s]+)\}")
+_NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9]\d{0,17})(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
+
+
+def split_command(text: str) -> list[str]:
+    """Splits as a shell would, but refuses what only a shell could run."""
+    text = text.replace("\\\n", " ").strip()
+    try:
+        argv = shlex.split(text)
+    except ValueError as error:
+        raise ValueError(f"{str(error).lower()} in {text!r:.80}") from None
+    if operator := _OPERATOR.search(_QUOTED.sub("_", text)):
+        found = "a second line" if operator[0] == "\n" else repr(operator[0])
+        raise ValueError(f"{found} needs a shell; use `shell:` in place of `command:`, or quote it")
+    if argv and re.match(r"[A-Za-z_]\w*=", argv[0]):
+        raise ValueError(f"{argv[0]!r} needs a shell; move it under `env:`, or use `shell:`")
+    return argv
+
+
+def fill(text: str, values: Mapping[str, str]) -> str:
+    """Replaces known names in one pass, so that a value is never read as a placeholder."""
+    return _PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), text)
+
+
+def read_scalar(text: str) -> Scalar:
+    """The number or boolean that typed text stands for, else the text. `007` stays text."""
+    if text.lower() in ("true", "false"):
+        return bool(json.loads(text.lower()))
+    if not _NUMBER.fullmatch(text) or not math.isfinite(float(text)):
+        return text
+    return int(text) if text.lstrip("+-").isdigit() else float(text)
+
+
+def param_variable(name: str) -> str:
+    return "FETCH_ML_PARAM_" + re.sub(r"[^A-Z0-9]", "_", name.upper())

@@ -1,0 +1,34 @@
+"""Errors that a user is meant to read. Each message names the cause and, where known, the fix."""
+
+KeyPath = tuple[str | int, ...]
+
+
+class FetchError(Exception):
+    """Base of every error that is shown without a traceback."""
+
+
+class Refused(FetchError):
+    """The request cannot be met as asked, and nothing was changed."""
+
+
+class NotFound(Refused):
+    """No job, file or node goes by that name."""
+
+
+class Invalid(Refused):
+    """Keys or values that do not fit a model. Readers of files add line numbers."""
+
+    def __init__(self, problems: list[tuple[KeyPath, str]]) -> None:
+        super().__init__(problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return "\n".join(describe(path, problem) for path, problem in self.problems)
+
+
+class Unreachable(FetchError):
+    """The driver did not answer."""
+
+
+def describe(path: KeyPath, problem: str) -> str:
+    return f"{'.'.join(map(str, path))}: {problem}" if path else problem

@@ -1,0 +1,110 @@
+"""The folder that holds one driver's state, and how a client finds that driver."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import psutil
+
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.files import token_in, write_whole
+
+
+@dataclass(frozen=True)
+class ProcessId:
+    """A pid with its start time, which tells it from a later process with the same number."""
+
+    pid: int
+    started: float
+
+    @classmethod
+    def of(cls, pid: int) -> "ProcessId":
+        # Counted from boot, the time does not move when the clock is set.
+        return cls(pid, psutil.Process(pid).create_time() - psutil.boot_time())
+
+    def find(self) -> psutil.Process | None:
+        try:
+            process = psutil.Process(self.pid)
+            same = abs(ProcessId.of(self.pid).started - self.started) < 1.5
+            return process if same and process.status() != psutil.STATUS_ZOMBIE else None
+        except psutil.Error:
+            return None
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: str
+    ray_address: str
+    driver: ProcessId
+    raylet: ProcessId
+    """While this lives, Ray brings a crashed driver back."""
+
+
+@dataclass(frozen=True)
+class Home:
+    path: Path
+
+    @classmethod
+    def current(cls) -> "Home":
+        return cls(Path(os.environ.get("FETCH_ML_HOME") or "~/.fetchml").expanduser().resolve())
+
+    def create(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.path.chmod(0o700)
+        except OSError as error:
+            raise Refused(
+                f"cannot use {self.path} as the home ({error.strerror}); set FETCH_ML_HOME"
+            ) from None
+
+    @property
+    def id(self) -> str:
+        return token_in(self.path / "id", size=4)
+
+    @property
+    def token(self) -> str:
+        return token_in(self.path / "token")
+
+    @property
+    def settings(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def ledger(self) -> Path:
+        return self.path / "ledger.sqlite"
+
+    @property
+    def content(self) -> Path:
+        return self.path / "content"
+
+    @property
+    def runs(self) -> Path:
+        return self.path / "runs"
+
+    @property
+    def secrets(self) -> Path:
+        return self.path / "secrets"
+
+    @property
+    def node(self) -> Path:
+        return self.path / "node"
+
+    @property
+    def login(self) -> Path:
+        return self.path / "login.json"
+
+    @property
+    def endpoint_file(self) -> Path:
+        return self.path / "driver.json"
+
+    def endpoint(self) -> Endpoint | None:
+        try:
+            data = json.loads(self.endpoint_file.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        driver, raylet = ProcessId(**data["driver"]), ProcessId(**data["raylet"])
+        return Endpoint(data["address"], data["ray_address"], driver, raylet)
+
+    def publish(self, endpoint: Endpoint) -> None:
+        write_whole(self.endpoint_file, json.dumps(asdict(endpoint)))

@@ -1,0 +1,135 @@
+"""The record of a job. Stored records keep keys that this version does not know."""
+
+from datetime import datetime, timezone
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from fetchml_ray.model.command import Scalar
+from fetchml_ray.model.spec import JobSpec
+from fetchml_ray.model.states import Reason, State
+
+FORMAT_VERSION = 1
+
+
+def now() -> datetime:
+    return datetime.now(timezone.utc)
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(extra="allow", defer_build=True)
+
+
+class Code(Stored):
+    tree: str
+    """The hash of the list of files, which names each file by its own hash."""
+    source: str | None = None
+    files: int = 0
+    bytes: int = 0
+
+
+class EnvironmentRecord(Stored):
+    kind: str
+    """`requirements`, or `image` or `node` for a job that uses the Python already there."""
+    file: str | None = None
+    inputs: str | None = None
+    """The hash of everything that the resolver reads."""
+    lock: str | None = None
+    """The hash of the resolver's answer, which is in the content store."""
+    key: str | None = None
+    python: str | None = None
+    packages: dict[str, str] = {}
+
+
+class ImageRecord(Stored):
+    reference: str
+    id: str | None = None
+    digest: str | None = None
+
+
+class Granted(Stored):
+    cpus: float = 1
+    cpus_capped: bool = False
+    memory: int | None = None
+    gpus: float = 0
+    gpu_memory: int | None = None
+    gpu_type: str | None = None
+
+
+class GpuRecord(Stored):
+    index: int
+    share: float
+    uuid: str | None = None
+    vendor: str
+    model: str
+    memory: int | None = None
+    logical: bool = False
+    found_by: str
+
+
+class Attempt(Stored):
+    number: int
+    node: str
+    """Our name for the node, which outlasts a restart of Ray."""
+    node_id: str
+    hostname: str
+    supervisor_pid: int | None = None
+    gpus: list[GpuRecord] = []
+    reason: Reason | None = None
+    exit_code: int | None = None
+    message: str | None = None
+    placed_at: datetime
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+
+
+class Results(Stored):
+    files: int = 0
+    bytes: int = 0
+    complete: bool = True
+    partial: dict[str, str] = {}
+    """Files that should be in the run folder and are missing or out of date, and why."""
+    skipped: dict[str, str] = {}
+    """What is never kept: links that lead outside, pipes, sockets and devices."""
+
+
+class Manifest(Stored):
+    format_version: int = FORMAT_VERSION
+    id: str
+    name: str
+    user: str
+    queue: str
+    priority: int = 0
+    state: State = State.QUEUED
+    reason: Reason | None = None
+    message: str | None = None
+    exit_code: int | None = None
+    notices: list[str] = []
+    command: list[str]
+    params: dict[str, Scalar] = {}
+    resources: Granted
+    runtime: str | None = None
+    image: ImageRecord | None = None
+    code: Code
+    environment: EnvironmentRecord
+    snapshot: dict[str, Any] | None = None
+    metrics: dict[str, Any] = {}
+    tracking: dict[str, Any] = {}
+    results: Results | None = None
+    rerun_of: str | None = None
+    resumed_from: str | None = None
+    submitted_at: datetime
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    run_dir: str
+    results_dir: str
+    workspace_dir: str
+    attempts: list[Attempt] = []
+    spec: dict[str, Any]
+
+    def job_spec(self) -> JobSpec:
+        return JobSpec.model_validate(self.spec, extra="ignore")
+
+    def notice(self, text: str) -> None:
+        if text not in self.notices:
+            self.notices.append(text)

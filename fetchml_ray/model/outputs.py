@@ -1,0 +1,35 @@
+"""The list of what a job made: everything in its results, and what it changed in its workspace.
+
+Paths start with `results/` or `workspace/`, as in the run folder.
+"""
+
+import posixpath
+from typing import NamedTuple
+
+FILE, FOLDER, LINK, SPECIAL, DELETED = "file", "folder", "link", "special", "deleted"
+
+
+class Output(NamedTuple):
+    kind: str
+    size: int = 0
+    modified_ns: int = 0
+    mode: int = 0
+    target: str = ""
+    """Of a link."""
+    sha256: str = ""
+
+    def same_as(self, other: "Output | None") -> bool:
+        return other is not None and self[:5] == other[:5]
+
+
+Outputs = dict[str, Output]
+
+
+def link_stays_inside(path: str, target: str) -> bool:
+    """Whether a link can be kept without ever leading out of results/ or workspace/.
+
+    `..` is allowed only at the front. After a name, which may itself be a link, it could go anywhere.
+    """
+    parts = target.split("/")
+    ups = next((i for i, part in enumerate(parts) if part != ".."), len(parts))
+    return not posixpath.isabs(target) and ".." not in parts[ups:] and ups < path.count("/")

@@ -1,0 +1,121 @@
+"""The settings of a home: its `config.yaml`, under the variables that override it."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, model_validator
+
+from fetchml_ray.model.errors import Invalid, Refused
+from fetchml_ray.model.fields import Label
+from fetchml_ray.model.strict import Document, Duration, Section, Size, nearest
+from fetchml_ray.model.units import GB, MB
+from fetchml_ray.model.yamlfile import YamlFile, read_yaml
+
+_VARIABLES = {
+    "FETCH_ML_TOTAL_CPU": "total_cpu",
+    "FETCH_ML_GPU_TYPE": "gpu_type",
+    "FETCH_ML_GPU_COUNT": "gpu_count",
+    "FETCH_ML_GPU_SLOTS_PER_GPU": "gpu_slots_per_gpu",
+}
+
+
+class Limit(Section):
+    max_running: int | None = Field(None, ge=0, description="Jobs at once. 0 pauses.")
+    max_gpus: float | None = Field(None, ge=0, description="GPUs at once.")
+
+
+class Queue(Limit):
+    priority: int = Field(0, description="Higher goes first, before any job's own priority.")
+    per_user: Limit = Field(default_factory=Limit, description="For each user in this queue.")
+
+
+class Hardware(Document):
+    """What to believe about a machine in place of what is detected."""
+
+    total_cpu: int | None = Field(None, ge=0, le=100_000, description="CPUs to offer.")
+    gpu_type: Literal["nvidia", "amd", "apple", "none"] | None = Field(
+        None, description="`nvidia`, `amd`, `apple` or `none`."
+    )
+    gpu_count: int | None = Field(
+        None, ge=0, le=1000, description="GPUs to offer. With no hardware they are logical."
+    )
+    gpu_slots_per_gpu: int = Field(1, ge=1, le=1000, description="What `gpu_slots` counts in.")
+
+
+class Settings(Hardware):
+    queues: dict[Label, Queue] = Field(
+        default_factory=lambda: {"default": Queue()}, min_length=1, description="Queues by name."
+    )
+    default_queue: Label | None = Field(
+        None, description="Left out, the queue named `default`, or else the first."
+    )
+    per_user: Limit = Field(default_factory=Limit, description="For each user, over all queues.")
+    users: dict[Label, Limit] = Field({}, description="For named users, in place of `per_user`.")
+    max_running: int | None = Field(None, ge=0, description="Jobs at once on the whole cluster.")
+    max_losses: int = Field(
+        5, ge=1, description="A job fails once it has lost this many supervisors or nodes."
+    )
+    prewarm: int = Field(4, ge=0, le=100, description="Waiting jobs to prepare ahead of a slot.")
+    max_builds: int = Field(2, ge=1, le=64, description="Builds and transfers at once on a node.")
+    slot_deadline: Duration = Field(
+        30, gt=0, description="How long Ray gets to grant a slot before the job is placed again."
+    )
+    sync_interval: Duration = Field(
+        60, ge=0.1, description="How often a running job's results are copied to the head."
+    )
+    pull: Literal["missing", "never"] = Field(
+        "missing", description="`missing` pulls an image that a node lacks; `never` fails the job."
+    )
+    autoscale: bool | None = Field(
+        None, description="Whether nodes may yet be added. Left out, Ray's autoscaler is asked."
+    )
+    max_code_size: Size = Field(500 * MB, description="The largest project folder.")
+    max_log_size: Size = Field(
+        10 * GB, ge=MB, description="An attempt's log keeps this much, and then its last 1 MB."
+    )
+    min_free_disk: Size = Field(
+        256 * MB, description="With less free under the home, new jobs are refused."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_keys(cls, data: Any) -> Any:
+        data = {key: value for key, value in data.items() if value is not None}
+        if isinstance(queues := data.get("queues"), dict):
+            data["queues"] = {name: queue or {} for name, queue in queues.items()}
+        return data
+
+    @model_validator(mode="after")
+    def _default_exists(self) -> "Settings":
+        if self.default_queue and self.default_queue not in self.queues:
+            advice = nearest(self.default_queue, self.queues)
+            raise Invalid([(("default_queue",), f"there is no such queue; {advice}")])
+        return self
+
+    def hardware(self) -> Hardware:
+        return Hardware.model_validate(self.model_dump(include=set(Hardware.model_fields)))
+
+    def queue_named(self, name: str | None) -> str:
+        if name is None:
+            first = "default" if "default" in self.queues else next(iter(self.queues))
+            return self.default_queue or first
+        if name not in self.queues:
+            raise Refused(f"there is no queue {name!r}; {nearest(name, self.queues)}")
+        return name
+
+
+def hardware_overrides() -> dict[str, Any]:
+    """What this process's variables say, by setting."""
+    given = {name: os.environ.get(name, "").strip().lower() for name in _VARIABLES}
+    try:
+        hardware = Hardware.model_validate({_VARIABLES[n]: v for n, v in given.items() if v})
+    except Invalid as error:
+        names = {key: name for name, key in _VARIABLES.items()}
+        raise Invalid([((names[str(at[0])],), text) for at, text in error.problems]) from None
+    return hardware.model_dump(exclude_unset=True)
+
+
+def load_settings(path: Path) -> Settings:
+    file = read_yaml(path) if path.exists() else YamlFile(path)
+    return file.build(Settings.model_validate).model_copy(update=hardware_overrides())

@@ -1,0 +1,190 @@
+"""What a user asks for: the keys of the job file. The descriptions make the reference."""
+
+import os
+from typing import Any, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from fetchml_ray.model import fields
+from fetchml_ray.model.command import param_variable, read_scalar
+from fetchml_ray.model.errors import Invalid
+from fetchml_ray.model.jobfile import load_job_file
+from fetchml_ray.model.strict import Document, Duration, Section, Size
+from fetchml_ray.model.units import KB, MB, format_size
+
+MAX_SPEC_BYTES = 512 * KB
+MIN_MEMORY = 32 * MB
+_YEAR = 366 * 86400
+
+_NOT_BUILT = ("snapshot", "mounts", "metrics", "tracking")
+
+
+class Environment(Section):
+    file: fields.InsidePath | None = Field(
+        None, description="The dependency file. Left out, the project folder is searched for one."
+    )
+    packages: fields.Packages = Field([], description="Packages to install as well.")
+
+
+class Resources(Section):
+    cpus: float | None = Field(
+        None,
+        ge=0.01,
+        le=100_000,
+        description="CPUs to reserve and cap at. Left out, one is reserved and nothing is capped.",
+    )
+    memory: Size | None = Field(None, description="Memory to reserve and cap at, like `8GB`.")
+    gpus: float = Field(0, ge=0, le=1000, description="Whole GPUs, or a fraction of one.")
+    gpu_slots: int | None = Field(
+        None, ge=1, le=100_000, description="GPUs counted in slots; see `gpu_slots_per_gpu`."
+    )
+    gpu_memory: Size | None = Field(
+        None, ge=MB, description="A share of one GPU by its memory. Using more stops the job."
+    )
+    gpu_type: fields.Label | None = Field(
+        None, description="A vendor or a word of the model's name, like `nvidia` or `A100`."
+    )
+
+    @field_validator("memory")
+    @classmethod
+    def _enough_to_start(cls, memory: int | None) -> int | None:
+        if memory is not None and memory < MIN_MEMORY:
+            raise ValueError(f"a job needs at least {format_size(MIN_MEMORY)} to start")
+        return memory
+
+    @field_validator("gpus")
+    @classmethod
+    def _whole_or_fraction(cls, gpus: float) -> float:
+        if (gpus > 1 and gpus % 1) or 0 < gpus < 0.001:
+            raise ValueError(f"ask for whole GPUs or for 0.001 to 1 of one, not {gpus:g}")
+        return gpus
+
+    @model_validator(mode="after")
+    def _one_way_to_ask(self) -> "Resources":
+        ways = sum(map(bool, (self.gpus, self.gpu_slots, self.gpu_memory)))
+        if ways > 1:
+            raise ValueError("give only one of gpus, gpu_slots and gpu_memory")
+        if self.gpu_type and not ways:
+            raise ValueError("gpu_type needs gpus, gpu_slots or gpu_memory beside it")
+        return self
+
+
+class Resume(Section):
+    if_exists: fields.InsidePath = Field(
+        description="A pattern for checkpoints, in the working folder or the results folder."
+    )
+    args: fields.Argv = Field(
+        description="Added to a later attempt's command. `{checkpoint}` is the newest match."
+    )
+
+
+class Stop(Section):
+    signal: fields.Signal = Field("SIGTERM", description="Sent to every process of the job.")
+    grace: Duration = Field(30, le=86400, description="The time until they are killed.")
+
+
+class Sandbox(Section):
+    network: Literal["private", "none", "host"] | None = Field(
+        None, description="`private` (the default), `none` or `host`."
+    )
+
+    @property
+    def requested(self) -> bool:
+        return self != Sandbox()
+
+
+class JobSpec(Document):
+    """One job. It takes the job file's keys, and `code`."""
+
+    code: fields.Text | None = Field(
+        ".", description="The folder to capture, or none. In a job file, relative to that file."
+    )
+    name: fields.Label | None = Field(None, description="Left out, the folder's name.")
+    command: fields.Argv | None = Field(
+        None, description="A list of arguments, or a line that is split into one. No shell runs."
+    )
+    shell: fields.Text | None = Field(
+        None, description="In place of `command`: run by `sh -c`, with nothing substituted."
+    )
+    params: dict[fields.ParamName, fields.ParamValue] = Field(
+        {}, description="Values for `{name}` in `command` and `env`."
+    )
+    workdir: fields.InsidePath = Field(".", description="Where in the code the job starts.")
+    environment: Environment = Field(default_factory=Environment, description="Packages.")
+    resources: Resources = Field(default_factory=Resources, description="All on one node.")
+    queue: fields.Label | None = Field(None, description="Left out, the default queue.")
+    priority: int = Field(0, ge=-(10**9), le=10**9, description="Higher goes first.")
+    preemptible: bool = Field(
+        False, description="A higher priority may stop the job, which is then queued again."
+    )
+    runtime: Literal["auto", "podman", "process"] = Field(
+        "auto", description="`podman`, `process`, or `auto` for podman wherever it works."
+    )
+    image: fields.Image | None = Field(None, description="A container image that has `sh`.")
+    env: dict[fields.Variable, fields.Text] = Field({}, description="Variables for the job.")
+    secrets: fields.Variables = Field(
+        [], description="Names of variables whose values come from the submitter's environment."
+    )
+    cache: bool = Field(True, description="Whether download caches last from job to job.")
+    timeout: Duration | None = Field(
+        None, gt=0, le=_YEAR, description="The limit for each attempt, like `2h`."
+    )
+    retries: int = Field(0, ge=0, le=1000, description="More attempts after the job's own failure.")
+    resume: Resume | None = Field(None, description="How a later attempt picks up.")
+    stop: Stop = Field(default_factory=Stop, description="How the job is asked to stop.")
+    after: fields.Labels = Field([], description="Ids of jobs that must succeed first.")
+    sandbox: Sandbox = Field(default_factory=Sandbox, description="The container's restrictions.")
+
+    spelling: dict[str, fields.Text] = Field({}, repr=False)
+    """Parameters as they were typed, so that `1e-3` reaches the script as `1e-3`."""
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str] = ".", **overrides: Any) -> "JobSpec":
+        """Reads a project folder, a job file or a script. Overrides merge into its keys."""
+        return load_job_file(path, overrides, cls.model_validate)
+
+    def param_text(self) -> dict[str, str]:
+        """Each parameter as the script receives it."""
+        texts = {name: str(value) for name, value in self.params.items()}
+        for name, typed in self.spelling.items():
+            if name in texts and str(read_scalar(typed)) == texts[name]:
+                texts[name] = typed
+        return texts
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_keys(cls, data: Any) -> Any:
+        """A section whose entries are all commented out reads as null, and means the default."""
+        if not isinstance(data, dict):
+            return data
+        if unbuilt := [key for key in _NOT_BUILT if data.get(key) is not None]:
+            raise Invalid([((key,), "not available in this version") for key in unbuilt])
+        return {key: value for key, value in data.items() if value is not None or key == "code"}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "JobSpec":
+        if problem := self._contradiction():
+            key, text = problem
+            raise Invalid([((key,), text)])
+        return self
+
+    def _contradiction(self) -> tuple[str, str] | None:
+        if self.command and self.shell:
+            return "shell", "give `command` or `shell`, not both"
+        if not (self.command and self.command[0]) and not self.shell:
+            return "command", "nothing to run; put a command after `--`, or in fetchml.yaml"
+        if self.shell and self.resume:
+            return "resume", "it adds arguments, so it needs `command` in place of `shell`"
+        if self.runtime == "process" and (self.image or self.sandbox.requested):
+            return "runtime", "`process` has no image and no sandbox; drop one or the other"
+        if both := sorted(set(self.env) & set(self.secrets)):
+            return "secrets", f"{both[0]} is under `env` too; keep one"
+        variables: dict[str, str] = {}
+        for name in self.params:
+            variable = param_variable(name)
+            if (other := variables.setdefault(variable, name)) != name:
+                return "params", f"{other!r} and {name!r} would both set {variable}; rename one"
+        texts = [*(self.command or ()), *self.env.values(), *map(str, self.params.values())]
+        if sum(len(text) + 16 for text in texts) > MAX_SPEC_BYTES:
+            return "command", f"with env and params, over the limit of {format_size(MAX_SPEC_BYTES)}"
+        return None

@@ -1,0 +1,45 @@
+"""A job's states, and the reasons why an attempt ends."""
+
+from enum import Enum
+
+
+class _Word(str, Enum):
+    def __str__(self) -> str:
+        return str(self.value)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class State(_Word):
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def final(self) -> bool:
+        return self not in (State.QUEUED, State.RUNNING)
+
+
+class Reason(_Word):
+    EXIT_CODE = "exit_code"
+    OUT_OF_MEMORY = "out_of_memory"
+    TIMEOUT = "timeout"
+    START_FAILED = "start_failed"
+    ENVIRONMENT_FAILED = "environment_failed"
+    DEPENDENCY_FAILED = "dependency_failed"
+    CANCELLED = "cancelled"
+    PREEMPTED = "preempted"
+    SUPERVISOR_LOST = "supervisor_lost"
+    NODE_LOST = "node_lost"
+
+
+OWN_FAILURES = frozenset(
+    {Reason.EXIT_CODE, Reason.OUT_OF_MEMORY, Reason.TIMEOUT, Reason.START_FAILED}
+)
+"""These spend `retries`."""
+
+LOSSES = frozenset({Reason.SUPERVISOR_LOST, Reason.NODE_LOST})
+"""These count towards the `max_losses` setting instead."""

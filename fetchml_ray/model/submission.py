@@ -1,0 +1,29 @@
+"""What a client sends to queue jobs."""
+
+from pydantic import Field
+
+from fetchml_ray.model.fields import Label, Text, Variable
+from fetchml_ray.model.spec import JobSpec
+from fetchml_ray.model.strict import Document, Section
+
+MAX_JOBS_PER_SUBMISSION = 20_000
+
+
+class Entry(Section):
+    spec: JobSpec
+    tree: str = Field(pattern=r"^[0-9a-f]{64}$")
+    """The captured code, already uploaded."""
+    notices: list[Text] = Field([], max_length=20)
+    rerun_of: Label | None = None
+    """The job whose packages and image this one must have too."""
+    resume: bool = False
+    """Whether to start from what that job left."""
+
+
+class Submission(Document):
+    key: Label
+    """Sending the same key again returns the same jobs, so a client may always repeat."""
+    user: Label
+    entries: list[Entry] = Field(max_length=MAX_JOBS_PER_SUBMISSION)
+    secrets: dict[Variable, Text] = Field({}, repr=False)
+    gpu_slots_per_gpu: int | None = Field(None, ge=1)
