@@ -1,0 +1,1 @@
+"""Who runs where and when: a state machine with no I/O and no clock."""

@@ -1,0 +1,121 @@
+"""What a job needs, what a node has, and the arithmetic between them.
+
+CPUs and GPUs are whole numbers of ten-thousandths, so that nothing is lost to rounding.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fetchml_ray.model.units import WHOLE
+
+
+class Card(NamedTuple):
+    """One GPU."""
+
+    memory: int | None = None
+    names: frozenset[str] = frozenset()
+    """Lower-case words that `gpu_type` may use for it."""
+
+
+class Demand(NamedTuple):
+    cpus: int = WHOLE
+    memory: int = 0
+    gpus: int = 0
+    gpu_memory: int = 0
+    gpu_names: frozenset[str] = frozenset()
+    features: frozenset[str] = frozenset()
+
+    @property
+    def cards(self) -> int:
+        return max(1, self.gpus // WHOLE) if self.gpus or self.gpu_memory else 0
+
+    def share_of(self, card: Card) -> int | None:
+        """How much of this card the job would take, or None if the card cannot serve it."""
+        if not self.gpu_names <= card.names:
+            return None
+        if not self.gpu_memory:
+            return min(self.gpus, WHOLE)
+        if not card.memory or self.gpu_memory > card.memory:
+            return None
+        return max(1, self.gpu_memory * WHOLE // card.memory)
+
+
+class Slot(NamedTuple):
+    """The part of one node that one attempt holds."""
+
+    cpus: int
+    memory: int
+    cards: tuple[int, ...] = ()
+    share: int = 0
+    """Of each card."""
+
+    @property
+    def gpus(self) -> int:
+        return self.share * len(self.cards)
+
+
+class Room(NamedTuple):
+    """What is free on one node."""
+
+    cpus: int
+    memory: int
+    gpus: tuple[int, ...]
+
+    def minus(self, slot: Slot, sign: int = 1) -> "Room":
+        gpus = self.gpus
+        if slot.cards:
+            share = sign * slot.share
+            gpus = tuple(free - share * (i in slot.cards) for i, free in enumerate(gpus))
+        return Room(self.cpus - sign * slot.cpus, self.memory - sign * slot.memory, gpus)
+
+    def plus(self, slots: Iterable[Slot]) -> "Room":
+        room = self
+        for slot in slots:
+            room = room.minus(slot, -1)
+        return room
+
+
+@dataclass
+class Node:
+    name: str
+    cpus: int
+    memory: int
+    cards: tuple[Card, ...] = ()
+    features: frozenset[str] = frozenset()
+    occupied: frozenset[int] = frozenset()
+    """Cards that a process which is not ours is using."""
+    refusing: set[Demand] = field(default_factory=set)
+    """What Ray just failed to grant here, because other Ray work holds it."""
+
+    @property
+    def empty(self) -> Room:
+        return Room(self.cpus, self.memory, (WHOLE,) * len(self.cards))
+
+    def could_run(self, demand: Demand) -> bool:
+        return bool(self.slots(demand, self.empty, heed_occupied=False))
+
+    def slots(self, demand: Demand, room: Room, heed_occupied: bool = True) -> list[Slot]:
+        """The distinct ways to fit the demand into the room. Of equal cards, the first is used."""
+        if demand.cpus > room.cpus or (demand.memory and demand.memory > room.memory):
+            return []
+        if not demand.features <= self.features:
+            return []
+        if not demand.cards:
+            return [Slot(demand.cpus, demand.memory)]
+        fitting = [
+            (index, share)
+            for index, card in enumerate(self.cards)
+            if (share := demand.share_of(card))
+            and share <= room.gpus[index]
+            and not (heed_occupied and index in self.occupied)
+        ]
+        if demand.cards > 1:
+            cards = tuple(index for index, _ in fitting[: demand.cards])
+            enough = len(cards) == demand.cards
+            return [Slot(demand.cpus, demand.memory, cards, WHOLE)] if enough else []
+        distinct: dict[tuple[int, Card], Slot] = {}
+        for index, share in fitting:
+            slot = Slot(demand.cpus, demand.memory, (index,), share)
+            distinct.setdefault((room.gpus[index], self.cards[index]), slot)
+        return list(distinct.values())

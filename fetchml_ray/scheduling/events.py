@@ -1,0 +1,131 @@
+"""What the scheduler is told. Every report about an attempt names that attempt."""
+
+from dataclasses import dataclass
+
+from fetchml_ray.model.states import Reason, State
+from fetchml_ray.scheduling.capacity import Node, Slot
+from fetchml_ray.scheduling.jobs import Job, Site
+from fetchml_ray.scheduling.policy import Policy
+
+
+@dataclass(frozen=True)
+class Configured:
+    policy: Policy
+
+
+@dataclass(frozen=True)
+class NodeUp:
+    node: Node
+
+
+@dataclass(frozen=True)
+class NodeDown:
+    node: str
+
+
+@dataclass(frozen=True)
+class NodeRested:
+    """Enough time has passed since Ray refused a slot here to ask again."""
+
+    node: str
+
+
+@dataclass(frozen=True)
+class CardsOccupied:
+    node: str
+    cards: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Submitted:
+    """A new job, or one read from the ledger. `job.after` lists those that are not final."""
+
+    job: Job
+    failed_dependency: str | None = None
+
+
+@dataclass(frozen=True)
+class Adopted:
+    """A job that an earlier driver left running."""
+
+    job: Job
+    node: str
+    slot: Slot
+    stopping: bool = False
+
+
+@dataclass(frozen=True)
+class StopAsked:
+    job: str
+    reason: Reason
+
+
+@dataclass(frozen=True)
+class Preparing:
+    job: str
+    attempt: int
+    node: str
+    site: Site
+
+
+@dataclass(frozen=True)
+class PrepareFailed:
+    job: str
+    attempt: int
+    reason: Reason
+    message: str
+
+
+@dataclass(frozen=True)
+class Granted:
+    """The supervisor exists, and Ray gave it these cards."""
+
+    job: str
+    attempt: int
+    cards: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class NotGranted:
+    job: str
+    attempt: int
+
+
+@dataclass(frozen=True)
+class Withdrawn:
+    job: str
+    attempt: int
+
+
+@dataclass(frozen=True)
+class Ended:
+    """Nothing of the attempt is left on its node, or the node is lost. No reason means success."""
+
+    job: str
+    attempt: int
+    reason: Reason | None
+
+
+@dataclass(frozen=True)
+class Finalized:
+    job: str
+    state: State
+
+
+Event = (
+    Configured
+    | NodeUp
+    | NodeDown
+    | NodeRested
+    | CardsOccupied
+    | Submitted
+    | Adopted
+    | StopAsked
+    | Preparing
+    | PrepareFailed
+    | Granted
+    | NotGranted
+    | Withdrawn
+    | Ended
+    | Finalized
+)

@@ -1,0 +1,102 @@
+"""Why a job waits, and why a request can never be met, in words."""
+
+from fetchml_ray.model.units import WHOLE, counted, format_size
+from fetchml_ray.scheduling.books import Books
+from fetchml_ray.scheduling.capacity import Demand, Node
+from fetchml_ray.scheduling.jobs import Job, Line, Obstacle, Phase, Shape
+from fetchml_ray.scheduling.policy import scopes_of
+
+
+def why_waiting(books: Books, job: Job) -> str | None:
+    if job.phase is Phase.DEPENDING:
+        return f"waiting for job {', '.join(job.after[:5])} to succeed"
+    if job.phase in (Phase.STARTING, Phase.WITHDRAWING):
+        return f"waiting for Ray to start its supervisor on {books.holders[job.id].node}"
+    if job.phase is not Phase.WAITING:
+        return None
+    for node, site in job.sites.items():
+        if site.slow:
+            return f"{site.slow} on {node}"
+    line = books.lines[job.shape]
+    if line.obstacle is None:
+        return "preparing its workspace"
+    return f"{_obstacle(books, line)}; place {place_of(books, job)} in queue {job.shape.queue}"
+
+
+def place_of(books: Books, job: Job) -> int:
+    """By priority and arrival. Fair share and backfill may let a job go sooner or later."""
+    shape = job.shape
+    return 1 + sum(
+        len(line.jobs) if line.shape.priority > shape.priority else line.count_before(job)
+        for line in books.lines.values()
+        if line.shape.queue == shape.queue and line.shape.priority >= shape.priority
+    )
+
+
+def _obstacle(books: Books, line: Line) -> str:
+    demand, limit = line.shape.demand, books.policy.limit(line.scope)
+    match line.obstacle:
+        case Obstacle.NO_NODE:
+            return f"waiting for a node with {describe(demand)} to join"
+        case Obstacle.DRAINED:
+            return "waiting because its nodes are drained (`fetchml drain --undo` ends that)"
+        case Obstacle.RUNNING_LIMIT:
+            return f"waiting because {line.scope} may run {counted(limit.running or 0, 'job')} at once"
+        case Obstacle.GPU_LIMIT:
+            gpus = counted((limit.gpus or 0) / WHOLE, "GPU")
+            return f"waiting because {line.scope} may hold {gpus} at once"
+        case Obstacle.PREEMPTING:
+            return "waiting for jobs that were told to stop"
+        case Obstacle.BUILD:
+            return "waiting for the jobs ahead of it to be prepared"
+    return f"waiting for {describe(demand)}{_held_elsewhere(books, demand)}"
+
+
+def _held_elsewhere(books: Books, demand: Demand) -> str:
+    for node in books.nodes.values():
+        if demand in node.refusing:
+            return f" (other Ray work holds resources on {node.name})"
+        if demand.cards and node.occupied and node.could_run(demand):
+            cards = ", ".join(map(str, sorted(node.occupied)))
+            return f" (a process outside fetchml is using GPU {cards} on {node.name})"
+        if node.slots(demand, books.free[node.name]) and not books.policy.is_drained(node.name):
+            return f" (what is free on {node.name} is kept for a job ahead)"
+    return ""
+
+
+def describe(demand: Demand) -> str:
+    kind = " ".join([*sorted(demand.gpu_names), "GPU"])
+    parts = [counted(demand.gpus / WHOLE, kind)] if demand.gpus else []
+    if demand.gpu_memory:
+        parts.append(f"{format_size(demand.gpu_memory)} of one {kind}")
+    parts.append(counted(demand.cpus / WHOLE, "CPU"))
+    if demand.memory:
+        parts.append(f"{format_size(demand.memory)} of memory")
+    return " and ".join(parts)
+
+
+def beyond_limits(books: Books, shape: Shape) -> str | None:
+    for scope in scopes_of(shape.queue, shape.user):
+        limit = books.policy.limit(scope).gpus
+        if limit is not None and max(shape.demand.gpus, shape.demand.cards) > limit:
+            return (
+                f"the job asks for {describe(shape.demand)}, and {scope} may hold "
+                f"{counted(limit / WHOLE, 'GPU')} at once; ask for less, or raise max_gpus"
+            )
+    return None
+
+
+def beyond_nodes(nodes: list[Node], demand: Demand) -> str | None:
+    if any(node.could_run(demand) for node in nodes):
+        return None
+    largest = max(nodes, key=lambda n: (len(n.cards) if demand.cards else 0, n.cpus, n.memory))
+    cards = counted(len(largest.cards), "GPU")
+    if largest.cards and (memory := largest.cards[0].memory):
+        cards += f" of {format_size(memory)}"
+    if largest.cards and demand.gpu_names:
+        cards += f" (gpu_type: {', '.join(sorted(largest.cards[0].names))})"
+    return (
+        f"no node can offer {describe(demand)}. A job runs on one node, and the largest, "
+        f"{largest.name}, has {cards}, {counted(largest.cpus / WHOLE, 'CPU')} and "
+        f"{format_size(largest.memory)} of memory. Ask for less."
+    )

@@ -1,0 +1,62 @@
+"""What the scheduler wants done. The driver commits these to the ledger, then carries them out."""
+
+from dataclasses import dataclass
+
+from fetchml_ray.model.states import Reason, State
+from fetchml_ray.scheduling.capacity import Slot
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Put the job's code and environment on the node. Answered by Preparing or PrepareFailed."""
+
+    job: str
+    attempt: int
+    node: str
+
+
+@dataclass(frozen=True)
+class Start:
+    """Create the supervisor. Answered by Granted or NotGranted."""
+
+    job: str
+    attempt: int
+    node: str
+    slot: Slot
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Run the job in the slot that Ray granted. Answered by Ended."""
+
+    job: str
+    attempt: int
+    slot: Slot
+
+
+@dataclass(frozen=True)
+class Withdraw:
+    """Remove a supervisor that never launched, at no cost to the job. Answered by Withdrawn."""
+
+    job: str
+    attempt: int
+
+
+@dataclass(frozen=True)
+class Stop:
+    job: str
+    attempt: int
+    reason: Reason
+
+
+@dataclass(frozen=True)
+class Finalize:
+    """Collect what there is, then publish this state. Answered by Finalized."""
+
+    job: str
+    state: State
+    reason: Reason | None
+    message: str | None = None
+
+
+Instruction = Prepare | Start | Launch | Withdraw | Stop | Finalize

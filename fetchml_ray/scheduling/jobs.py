@@ -1,0 +1,112 @@
+"""A job as the scheduler sees it, and the lines that jobs wait in."""
+
+from bisect import bisect_left, insort
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from fetchml_ray.model.states import Reason
+from fetchml_ray.scheduling.capacity import Demand, Slot
+from fetchml_ray.scheduling.policy import Scope, scopes_of
+
+
+class Phase(Enum):
+    DEPENDING = auto()
+    WAITING = auto()
+    STARTING = auto()
+    """It has a slot in our books, and Ray is being asked for it."""
+    WITHDRAWING = auto()
+    RUNNING = auto()
+    FINALIZING = auto()
+
+
+class Shape(NamedTuple):
+    """Jobs of one shape differ only in arrival: if the first cannot start, none can."""
+
+    queue: str
+    user: str
+    priority: int
+    demand: Demand
+    setup: str = ""
+    """Stands for the environment and image, whose build all of these jobs wait for."""
+
+
+class Site(NamedTuple):
+    """How far a job's preparation on one node has come."""
+
+    ready: bool = False
+    slow: str | None = None
+    """The build or transfer under way. Without one the job is about to be ready."""
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    id: str
+    arrival: int
+    shape: Shape
+    preemptible: bool = False
+    retries: int = 0
+    attempts: int = 0
+    """Those that have ended."""
+    failures: int = 0
+    losses: int = 0
+    after: tuple[str, ...] = ()
+    cancel: Reason | None = None
+    phase: Phase = Phase.WAITING
+    sites: dict[str, Site] = field(default_factory=dict)
+    passed_at: int | None = None
+    """The count of starts when a job behind this one first took what this one needs."""
+    claim: str | None = None
+    """The node that is being emptied for it."""
+
+    @property
+    def attempt(self) -> int:
+        """The number of the attempt that is under way, or else of the next."""
+        return self.attempts + 1
+
+
+@dataclass(slots=True, eq=False)
+class Holder:
+    """An attempt that holds a slot. It does so until its node confirms that it is gone."""
+
+    job: Job
+    node: str
+    slot: Slot
+    started_at: int
+    """In counts of starts."""
+    stopping: bool = False
+
+
+class Obstacle(Enum):
+    NO_NODE = auto()
+    DRAINED = auto()
+    ROOM = auto()
+    RUNNING_LIMIT = auto()
+    GPU_LIMIT = auto()
+    PREEMPTING = auto()
+    BUILD = auto()
+
+
+class Line:
+    """The waiting jobs of one shape, in order of arrival."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.scopes = scopes_of(shape.queue, shape.user)
+        self.jobs: list[Job] = []
+        self.obstacle: Obstacle | None = None
+        self.scope = Scope()
+        """Whose limit the obstacle is."""
+
+    def add(self, job: Job) -> None:
+        insort(self.jobs, job, key=_arrival)
+
+    def remove(self, job: Job) -> None:
+        del self.jobs[self.count_before(job)]
+
+    def count_before(self, job: Job) -> int:
+        return bisect_left(self.jobs, job.arrival, key=_arrival)
+
+
+def _arrival(job: Job) -> int:
+    return job.arrival

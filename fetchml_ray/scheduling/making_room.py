@@ -1,0 +1,83 @@
+"""What to do for a job that fits nowhere: preempt for it, or stop backfilling past it."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from fetchml_ray.scheduling.books import Books
+from fetchml_ray.scheduling.capacity import Node, Room, Slot
+from fetchml_ray.scheduling.jobs import Holder, Job
+from fetchml_ray.scheduling.packing import Place
+
+
+class Preemption(NamedTuple):
+    place: Place
+    victims: list[Holder]
+
+
+def plan_preemption(books: Books, job: Job, rooms: list[tuple[Node, Room]]) -> Preemption | None:
+    """The cheapest way in, given each node's room once the attempts now stopping are gone."""
+    plans = [plan for node, room in rooms if (plan := _preempt_on(books, job, node, room))]
+
+    def cost(plan: Preemption) -> tuple[object, ...]:
+        dearest = max((books.rank(victim.job.shape) for victim in plan.victims), default=())
+        return dearest, len(plan.victims), plan.place.node.name not in job.sites
+
+    return min(plans, key=cost, default=None)
+
+
+def _preempt_on(books: Books, job: Job, node: Node, room: Room) -> Preemption | None:
+    def slots_without(holders: list[Holder]) -> list[Slot]:
+        return node.slots(job.shape.demand, room.plus(holder.slot for holder in holders))
+
+    rank = books.rank(job.shape)
+    victims = [
+        holder
+        for holder in books.holders_on[node.name].values()
+        if holder.job.preemptible and not holder.stopping and books.rank(holder.job.shape) < rank
+    ]
+    if not slots_without(victims):
+        return None
+    # Spare first those with the highest priority, then those with the most work to lose.
+    victims.sort(key=lambda h: (books.rank(h.job.shape), -h.started_at), reverse=True)
+    for spared in list(victims):
+        rest = [holder for holder in victims if holder is not spared]
+        if slots_without(rest):
+            victims = rest
+    return Preemption(Place(node, slots_without(victims)[0]), victims)
+
+
+def plan_claim(books: Books, job: Job, nodes: Collection[Node]) -> Place | None:
+    """The place to keep for a job that only its overtakers still stand in the way of.
+
+    Until then small jobs backfill freely, as the job could not have started anyway. From then on
+    nothing new takes what it needs there, so it waits for at most one round of overtakers.
+    """
+    if job.passed_at is None:
+        return None
+    best: tuple[tuple[object, ...], Place] | None = None
+    for node in nodes:
+        free = books.free[node.name]
+        holders = books.holders_on[node.name].values()
+        overtakers = [holder.slot for holder in holders if holder.started_at >= job.passed_at]
+        room = free.plus(overtakers)
+        if not node.slots(job.shape.demand, room):
+            continue
+        slot = _nearest_to_free(job, node, free, room)
+        cost = (node.name != job.claim, len(overtakers))
+        if best is None or cost < best[0]:
+            best = (cost, Place(node, slot))
+    return best[1] if best else None
+
+
+def _nearest_to_free(job: Job, node: Node, free: Room, room: Room) -> Slot:
+    """Picks the cards with the most free now. Kept cards only get freer, so the pick holds."""
+    demand = job.shape.demand
+    shares = {
+        index: share
+        for index, card in enumerate(node.cards)
+        if (share := demand.share_of(card))
+        and share <= room.gpus[index]
+        and index not in node.occupied
+    }
+    cards = sorted(shares, key=lambda index: shares[index] - free.gpus[index])[: demand.cards]
+    return Slot(demand.cpus, demand.memory, tuple(cards), shares[cards[0]] if cards else 0)

@@ -1,0 +1,138 @@
+"""The SQLite file that holds every job. What it has committed survives any crash."""
+
+import json
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fetchml_ray.model.errors import NotFound, Refused
+from fetchml_ray.model.states import State
+from fetchml_ray.store.migrations import migrate
+from fetchml_ray.store.record import Record
+
+
+class Ledger:
+    def __init__(self, path: Path) -> None:
+        self._db = sqlite3.connect(path, isolation_level=None)
+        self._db.execute("PRAGMA journal_mode = WAL")
+        self._db.execute("PRAGMA synchronous = FULL")
+        migrate(self._db)
+
+    def close(self) -> None:
+        self._db.close()
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Nested ones join the outermost. Never await inside one."""
+        if self._db.in_transaction:
+            yield
+            return
+        self._db.execute("BEGIN")
+        try:
+            yield
+            self._commit()
+        finally:
+            self._db.rollback()
+
+    def _commit(self) -> None:
+        self._db.commit()
+
+    def add(self, record: Record) -> int:
+        """Returns the job's number in order of arrival."""
+        job = record.manifest
+        cursor = self._db.execute(
+            "INSERT INTO jobs (id, state, queue, user, record) VALUES (?, ?, ?, ?, ?)",
+            (job.id, job.state.value, job.queue, job.user, record.model_dump_json()),
+        )
+        return cursor.lastrowid or 0
+
+    def get(self, id: str) -> Record:
+        row = self._db.execute("SELECT record FROM jobs WHERE id = ?", (id,)).fetchone()
+        if row is None:
+            raise _unknown(id)
+        return Record.model_validate_json(row[0])
+
+    @contextmanager
+    def edit(self, id: str) -> Iterator[Record]:
+        with self.transaction():
+            record = self.get(id)
+            yield record
+            self._db.execute(
+                "UPDATE jobs SET state = ?, owed = ?, record = ? WHERE id = ?",
+                (record.manifest.state.value, record.owed, record.model_dump_json(), id),
+            )
+
+    def state(self, id: str) -> State | None:
+        row = self._db.execute("SELECT state FROM jobs WHERE id = ?", (id,)).fetchone()
+        return State(row[0]) if row else None
+
+    def resolve(self, prefix: str) -> str:
+        """The one id that starts this way."""
+        rows = self._db.execute(
+            "SELECT id FROM jobs WHERE id >= ? AND id < ? LIMIT 6", (prefix, prefix + "~")
+        ).fetchall()
+        if not rows or not prefix:
+            raise _unknown(prefix)
+        if len(rows) > 1:
+            some = ", ".join(id for (id,) in rows[:5])
+            raise Refused(f"{prefix!r} fits several jobs ({some}); give more of the id")
+        return str(rows[0][0])
+
+    def unfinished(self) -> Iterator[tuple[int, Record]]:
+        query = "SELECT arrival, id FROM jobs WHERE state IN ('queued', 'running') ORDER BY arrival"
+        for arrival, id in self._db.execute(query).fetchall():
+            yield arrival, self.get(id)
+
+    def owed(self) -> list[str]:
+        return [id for (id,) in self._db.execute("SELECT id FROM jobs WHERE owed")]
+
+    def uncollected(self) -> set[str]:
+        """The attempts, as `job.number`, whose folders on their nodes are still needed."""
+        ids = [id for (id,) in self._db.execute("SELECT id FROM jobs WHERE state = 'running'")]
+        return {f"{id}.{len(self.get(id).manifest.attempts)}" for id in ids + self.owed()}
+
+    def newest(
+        self,
+        limit: int,
+        before: str | None = None,
+        states: Sequence[State] = (),
+        **equal: str | None,
+    ) -> list[Record]:
+        """A page of jobs, newest first. `equal` names columns, such as queue and user."""
+        where = {f"{column} = ?": value for column, value in equal.items() if value is not None}
+        if before:
+            where["arrival < (SELECT arrival FROM jobs WHERE id = ?)"] = before
+        # One query for each state can stop at the limit, where `IN` would sort them all.
+        filters = [{**where, "state = ?": state.value} for state in set(states)] or [where]
+        rows = []
+        for tests in filters:
+            rows += self._db.execute(
+                f"SELECT arrival, record FROM jobs WHERE {' AND '.join(tests) or 1} "
+                "ORDER BY arrival DESC LIMIT ?",
+                (*tests.values(), limit),
+            )
+        return [Record.model_validate_json(text) for _, text in sorted(rows, reverse=True)[:limit]]
+
+    def counts(self) -> dict[str, int]:
+        found = dict(self._db.execute("SELECT state, count(*) FROM jobs GROUP BY state"))
+        return {state.value: found.get(state.value, 0) for state in State}
+
+    def submission(self, key: str) -> list[str] | None:
+        row = self._db.execute("SELECT ids FROM submissions WHERE key = ?", (key,)).fetchone()
+        return list(json.loads(row[0])) if row else None
+
+    def add_submission(self, key: str, ids: list[str]) -> None:
+        self._db.execute("INSERT INTO submissions VALUES (?, ?)", (key, json.dumps(ids)))
+
+    def note(self, name: str) -> Any:
+        row = self._db.execute("SELECT value FROM notes WHERE name = ?", (name,)).fetchone()
+        return json.loads(row[0]) if row else None
+
+    def set_note(self, name: str, value: Any) -> None:
+        self._db.execute("REPLACE INTO notes VALUES (?, ?)", (name, json.dumps(value)))
+
+
+def _unknown(id: str) -> NotFound:
+    return NotFound(f"there is no job {id!r:.80}; `fetchml ls` lists them")
