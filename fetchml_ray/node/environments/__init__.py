@@ -1,0 +1,1 @@
+"""From a dependency file to a lock to a cached environment."""

@@ -1,0 +1,123 @@
+"""Where things lie in a node's work folder."""
+
+import hashlib
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from urllib.parse import quote
+
+from fetchml_ray.content.blobs import BlobStore
+from fetchml_ray.model.files import locked, write_whole
+
+WORKSPACE = "scratch/code"
+"""Inside a job's folder. Its parent is the scratch space that scripts reach as `..`."""
+
+
+@dataclass(frozen=True)
+class AttemptFolder:
+    path: Path
+
+    @property
+    def job(self) -> Path:
+        """All that the job may write, apart from `tmp` and the caches."""
+        return self.path / "job"
+
+    @property
+    def workspace(self) -> Path:
+        return self.job / WORKSPACE
+
+    @property
+    def results(self) -> Path:
+        return self.job / "results"
+
+    @property
+    def tmp(self) -> Path:
+        return self.path / "tmp"
+
+    @property
+    def control(self) -> Path:
+        """The named pipes between the keeper and the job's init process."""
+        return self.path / "control"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "job.log"
+
+    @property
+    def runtime_log(self) -> Path:
+        return self.path / "runtime.log"
+
+    @property
+    def baseline(self) -> Path:
+        return self.path / "baseline.json"
+
+    @property
+    def launch(self) -> Path:
+        """Written before anything is started. The reaper learns from it what to look for."""
+        return self.path / "launch.json"
+
+    @property
+    def outcome(self) -> Path:
+        """Written once nothing of the job is left."""
+        return self.path / "outcome.json"
+
+    @property
+    def lock(self) -> Path:
+        """Held for as long as the keeper lives."""
+        return self.path / "keeper.lock"
+
+    @property
+    def cores(self) -> Path:
+        return self.path / "cores.json"
+
+
+@dataclass(frozen=True)
+class WorkFolder:
+    path: Path
+    home_id: str
+
+    @property
+    def label(self) -> str:
+        """Marks the containers of this home on this node."""
+        return f"{self.home_id}-{hashlib.sha256(os.fsencode(self.path)).hexdigest()[:6]}"
+
+    @property
+    def content(self) -> BlobStore:
+        return BlobStore(self.path / "content")
+
+    @property
+    def environments(self) -> Path:
+        return self.path / "environments"
+
+    @property
+    def drafts(self) -> Path:
+        """What is half-built, and is renamed into place when it is whole."""
+        return self.path / "drafts"
+
+    @property
+    def host_root(self) -> Path:
+        return self.path / "root"
+
+    @property
+    def attempts(self) -> Path:
+        return self.path / "attempts"
+
+    def attempt(self, job: str, number: int) -> AttemptFolder:
+        return AttemptFolder(self.attempts / f"{job}.{number}")
+
+    def cache(self, user: str) -> Path:
+        return self.path / "caches" / f"user-{quote(user, safe='')[:200]}"
+
+
+def claim_work_folder(base: Path, home_id: str, node_id: str, live: Collection[str]) -> WorkFolder:
+    """This Ray node's own folder. Of several nodes on one machine, no two get the same."""
+    base.mkdir(parents=True, exist_ok=True, mode=0o700)
+    with locked(base / "lock"):
+        owners = {file.parent: file.read_text() for file in base.glob("*/owner")}
+        mine = [path for path, owner in owners.items() if owner == node_id]
+        candidates = (base / f"{home_id}-{number}" for number in count(1))
+        path = mine[0] if mine else next(p for p in candidates if owners.get(p) not in live)
+        write_whole(path / "owner", node_id)
+    return WorkFolder(path, home_id)

@@ -1,0 +1,1 @@
+"""Finding a node's GPUs, handing them to a job and watching their use."""

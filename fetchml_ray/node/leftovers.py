@@ -1,0 +1,28 @@
+"""Clearing a node of what carries its label and has no living keeper, and of nothing else."""
+
+import subprocess
+from collections.abc import Collection
+from contextlib import suppress
+
+from fetchml_ray.model.files import remove_tree
+from fetchml_ray.node.facts import Facts
+from fetchml_ray.node.folders import AttemptFolder
+from fetchml_ray.node.reaper import discard, has_keeper
+from fetchml_ray.node.runtimes.podman import LABEL, remove_command
+from fetchml_ray.node.runtimes.removal import remove_container
+
+
+def clear_leftovers(facts: Facts, keep: Collection[str]) -> None:
+    """`keep` names the attempts whose results are still to be collected."""
+    work = facts.work
+    for folder in map(AttemptFolder, work.attempts.glob("*")):
+        if folder.path.name not in keep and not has_keeper(folder):
+            discard(folder)
+    with suppress(OSError):
+        remove_tree(work.drafts)
+    if podman := facts.podman:
+        listing = ["ps", "--all", f"--filter=label={LABEL}={work.label}", "--format={{.Names}}"]
+        names = subprocess.run([*podman.command, *listing], capture_output=True, text=True).stdout
+        for name in names.split():
+            if not has_keeper(AttemptFolder(work.attempts / name.rpartition("-")[2])):
+                remove_container(remove_command(podman, name), lambda: False)

@@ -1,0 +1,60 @@
+"""A launch and its outcome, as plain data."""
+
+import json
+from dataclasses import asdict, dataclass, field
+
+from fetchml_ray.model.states import Reason
+
+
+@dataclass(frozen=True)
+class Launch:
+    runtime: str
+    command: list[str]
+    """The job's own arguments."""
+    argv: list[str]
+    """What the keeper runs. It leads to an init process, which runs the command."""
+    init: list[str]
+    """How that init process's command line starts."""
+    remove: list[str]
+    """Ends the container, if there is one, and may be repeated."""
+    folder: str
+    workdir: str
+    variables: dict[str, str]
+    secrets: list[str]
+    """Names only."""
+    stop_signal: str
+    grace: float
+    max_log_size: int
+    timeout: float | None = None
+    memory: int | None = None
+    watch_memory: bool = False
+    """No cgroup enforces `memory`, so the supervisor does."""
+    cores: int | None = None
+    """No cgroup caps the CPUs, so the job is pinned to this many."""
+    gpu_memory: int | None = None
+    gpu_uuids: list[str] = field(default_factory=list)
+
+    def encode(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def decode(cls, text: str | bytes) -> "Launch":
+        return cls(**json.loads(text))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reason: Reason | None
+    """None for success."""
+    exit_code: int | None = None
+    detail: str | None = None
+    finished_at: float | None = None
+    log_problem: str | None = None
+
+    def encode(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def decode(cls, text: str | bytes) -> "Outcome":
+        data = json.loads(text)
+        return cls(**{**data, "reason": data["reason"] and Reason(data["reason"])})

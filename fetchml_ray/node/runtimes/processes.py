@@ -1,0 +1,67 @@
+"""Finding and ending the processes of one attempt, and no others."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+
+import psutil
+
+MARK = "FETCH_ML_ATTEMPT_MARK"
+"""Set for a job with no container. It finds the job's processes once they have no keeper."""
+
+
+def _alive(process: psutil.Process) -> bool:
+    """The leader of a group of threads shows as a zombie while the others still run."""
+    return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+
+
+def _members(mark: str, descendants: bool) -> list[psutil.Process]:
+    own = set(psutil.Process().children(recursive=True)) if descendants else set()
+    found = []
+    for process in map(_process, psutil.pids()):
+        with suppress(psutil.Error):
+            if process and (process in own or process.environ().get(MARK) == mark):
+                found += [process] if process.pid != os.getpid() and _alive(process) else []
+    return found
+
+
+def _process(pid: int) -> psutil.Process | None:
+    try:
+        return psutil.Process(pid)
+    except psutil.Error:
+        return None
+
+
+def signal_all(mark: str, number: int, descendants: bool = True) -> int:
+    """Returns how many were signalled. `descendants` is for a caller that has only the job's."""
+    count = 0
+    for process in _members(mark, descendants):
+        with suppress(psutil.Error):
+            process.send_signal(number)
+            count += 1
+    return count
+
+
+def end_all(mark: str, descendants: bool = True) -> None:
+    while signal_all(mark, signal.SIGKILL, descendants):
+        time.sleep(0.005)
+
+
+def is_running(argv: list[str]) -> bool:
+    """Whether some process has these arguments. The program may have run itself anew."""
+    for process in map(_process, psutil.pids()):
+        with suppress(psutil.Error):
+            if process and process.cmdline()[1:] == argv[1:]:
+                return True
+    return False
+
+
+def job_processes(keeper: psutil.Process, init: list[str]) -> list[psutil.Process]:
+    """Those under the init process, which leaves out podman's own."""
+    with suppress(psutil.Error):
+        for process in keeper.children(recursive=True):
+            with suppress(psutil.Error):
+                if process.cmdline()[: len(init)] == init:
+                    return process.children(recursive=True)
+    return []

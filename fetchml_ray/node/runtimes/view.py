@@ -1,0 +1,100 @@
+"""The job's side of a launch: the paths that it sees, its arguments and its variables."""
+
+import posixpath
+from dataclasses import dataclass
+
+from fetchml_ray.model.command import fill, param_variable
+from fetchml_ray.node.facts import Facts
+from fetchml_ray.node.folders import WORKSPACE
+from fetchml_ray.node.gpus.handover import gpu_variables
+from fetchml_ray.node.runtimes.order import Order
+
+_CACHES = {
+    "XDG_CACHE_HOME": "",
+    "HF_HOME": "/huggingface",
+    "HF_DATASETS_CACHE": "/huggingface/datasets",
+    "TORCH_HOME": "/torch",
+    "KERAS_HOME": "/keras",
+    "CUDA_CACHE_PATH": "/cuda",
+    "PIP_CACHE_DIR": "/pip",
+}
+
+
+@dataclass(frozen=True)
+class View:
+    job: str
+    tmp: str
+    cache: str
+    environment: str | None
+    path: str | None
+    """The search path after the job's Python. None leaves an image's own alone."""
+    in_container: bool
+
+    @property
+    def workspace(self) -> str:
+        return f"{self.job}/{WORKSPACE}"
+
+    @property
+    def results(self) -> str:
+        return f"{self.job}/results"
+
+    def workdir(self, order: Order) -> str:
+        return posixpath.normpath(f"{self.workspace}/{order.spec.workdir}")
+
+
+def _placeholders(order: Order, view: View) -> dict[str, str]:
+    return {
+        **order.spec.param_text(),
+        "results_dir": view.results,
+        "job_id": order.job,
+        "attempt": str(order.attempt),
+        "gpus": str(len(order.gpus)),
+    }
+
+
+def job_command(order: Order, view: View) -> list[str]:
+    spec = order.spec
+    if spec.shell:
+        return ["sh", "-c", spec.shell]
+    values = _placeholders(order, view)
+    command = [fill(argument, values) for argument in spec.command or ()]
+    if spec.resume and order.checkpoint:
+        area, _, path = order.checkpoint.partition("/")
+        values["checkpoint"] = f"{view.results if area == 'results' else view.workspace}/{path}"
+        command += [fill(argument, values) for argument in spec.resume.args]
+    return command
+
+
+def job_variables(order: Order, facts: Facts, view: View) -> dict[str, str]:
+    """The job's `env` may change the defaults, and not what we promise it."""
+    spec = order.spec
+    defaults = {
+        "HOME": f"{view.job}/home",
+        "TMPDIR": view.tmp,
+        "USER": facts.login,
+        "LOGNAME": facts.login,
+        "LANG": "C.UTF-8",
+        "PYTHONUNBUFFERED": "1",
+    }
+    if view.path is not None:
+        python = posixpath.dirname(facts.python.executable)
+        defaults["PATH"] = f"{view.environment + '/bin' if view.environment else python}:{view.path}"
+    if view.environment:
+        defaults["VIRTUAL_ENV"] = view.environment
+    if facts.library_path and not view.in_container:
+        defaults["LD_LIBRARY_PATH"] = facts.library_path
+    if spec.cache:
+        defaults |= {name: view.cache + folder for name, folder in _CACHES.items()}
+        if "HF_HOME" in spec.env:
+            del defaults["HF_DATASETS_CACHE"]
+    values = _placeholders(order, view)
+    return {
+        **{name: value for name, value in defaults.items() if name not in spec.secrets},
+        **{name: fill(value, values) for name, value in spec.env.items()},
+        **{param_variable(name): text for name, text in spec.param_text().items()},
+        **gpu_variables(order.gpus, view.in_container),
+        "FETCH_ML_JOB_ID": order.job,
+        "FETCH_ML_ATTEMPT": str(order.attempt),
+        "FETCH_ML_RESULTS_DIR": view.results,
+        "FETCH_ML_METRICS_FILE": f"{view.job}/metrics.jsonl",
+    }
