@@ -1,0 +1,1 @@
+"""The Python API. It speaks HTTP to the driver and never imports ray."""

@@ -1,0 +1,1 @@
+"""The only importer of ray: thin actors, and the embedded cluster."""

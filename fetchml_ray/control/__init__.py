@@ -1,0 +1,1 @@
+"""The driver's work: admission, preparation, attempts, recovery and finalization."""

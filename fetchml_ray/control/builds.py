@@ -1,0 +1,105 @@
+"""Builds and transfers that several jobs need: one of each per node, for as long as one needs it."""
+
+import asyncio
+import os
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Hashable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from fetchml_ray.control.cluster import NodeLost
+from fetchml_ray.control.context import Context
+from fetchml_ray.control.nodes import Member
+from fetchml_ray.model.errors import FetchError
+from fetchml_ray.model.files import read_range
+from fetchml_ray.model.units import MB
+from fetchml_ray.node.building import BuildKilled, Workshop
+
+_TRIES = 3
+
+T = TypeVar("T")
+Make = Callable[[Workshop], Awaitable[T]]
+
+
+@dataclass
+class _Build:
+    member: Member
+    shop: Workshop
+    task: asyncio.Task[Any] | None = None
+    waiters: int = 0
+    begun: bool = False
+
+
+class Builds:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._running: dict[Hashable, _Build] = {}
+        self._busy: defaultdict[str, int] = defaultdict(int)
+
+    async def share(self, key: Hashable, member: Member, make: Make[T], log: Path | None) -> T:
+        """Joins the build with this key, or starts it, and copies its output into the log."""
+        if key not in self._running:
+            build = _Build(member, Workshop(member.facts.work, os.urandom(6).hex()))
+            build.task = self._context.spawn(self._run(build, make))
+            self._running[key] = build
+        build = self._running[key]
+        assert build.task
+        build.waiters += 1
+        try:
+            copied = 0
+            while True:
+                done = bool((await asyncio.wait([build.task], timeout=0.25))[0])
+                if log and build.begun:
+                    copied += await _copy_output(build, copied, log)
+                if done:
+                    break
+        finally:
+            build.waiters -= 1
+            if not build.waiters:
+                del self._running[key]
+                self._context.spawn(self._close(build))
+        if isinstance(result := build.task.result(), Exception):
+            raise result
+        return cast(T, result)
+
+    async def _run(self, build: _Build, make: Make[T]) -> T | Exception:
+        node = build.member.name
+        while self._busy[node] >= self._context.settings.max_builds:
+            await asyncio.sleep(0.05)
+        self._busy[node] += 1
+        build.begun = True
+        try:
+            await build.member.call(build.shop.open)
+            for _ in range(_TRIES - 1):
+                try:
+                    return await make(build.shop)
+                except BuildKilled:
+                    if not build.waiters:
+                        raise
+            return await make(build.shop)
+        except Exception as error:
+            # It is for the waiting jobs to fail, and not for the driver.
+            return error
+        finally:
+            self._busy[node] -= 1
+
+    async def _close(self, build: _Build) -> None:
+        assert build.task
+        with suppress(NodeLost, FetchError, OSError):
+            if not build.begun:
+                build.task.cancel()
+                return
+            while not build.task.done():
+                await build.member.call(build.shop.drop)
+                await asyncio.wait([build.task], timeout=1)
+            await build.member.call(build.shop.close)
+
+
+async def _copy_output(build: _Build, offset: int, log: Path) -> int:
+    data = await build.member.call(read_range, build.shop.log, offset, 4 * MB)
+    if data:
+        with log.open("ab") as stream:
+            stream.write(data)
+    return len(data)

@@ -1,0 +1,78 @@
+"""How the driver reaches machines. `fetchml_ray.cluster` implements this on Ray."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
+
+from fetchml_ray.model.states import Reason
+from fetchml_ray.node.runtimes.launch import Launch, Outcome
+from fetchml_ray.scheduling.capacity import Demand, Slot
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class NodeLost(Exception):
+    """The cluster has given the node up."""
+
+
+class SupervisorLost(Exception):
+    """The supervisor is dead for good."""
+
+
+class Machine(NamedTuple):
+    id: str
+    cpus: float
+    memory: int
+    gpus: int
+    is_head: bool
+
+
+class SlotRequest(NamedTuple):
+    name: str
+    title: str
+    node_id: str
+    slot: Slot
+    gpu_ids: tuple[str, ...]
+    """What Ray calls each of the node's cards."""
+
+
+class Grant(NamedTuple):
+    pid: int
+    cards: tuple[int, ...]
+
+
+class Supervisor(Protocol):
+    """Each call but `kill` may raise SupervisorLost."""
+
+    async def start(self, launch: Launch, secrets: dict[str, str]) -> None: ...
+
+    async def stop(self, reason: Reason) -> None: ...
+
+    async def wait(self) -> Outcome: ...
+
+    async def kill(self) -> None: ...
+
+
+class Cluster(Protocol):
+    async def machines(self) -> list[Machine]:
+        """Those that are alive."""
+
+    async def call(
+        self, node_id: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Runs a function of `fetchml_ray.node` there, maybe twice. Raises NodeLost."""
+
+    async def create_supervisor(self, request: SlotRequest, deadline: float) -> Grant | None:
+        """None if the slot was not granted in time. The supervisor may exist either way."""
+
+    async def find_supervisor(self, name: str) -> Supervisor | None: ...
+
+    def adopt(self, request: SlotRequest) -> None:
+        """Tells of a slot that an earlier driver was granted."""
+
+    async def can_grow(self) -> bool: ...
+
+    async def ask_for(self, demands: Sequence[Demand]) -> None:
+        """Tells the autoscaler about everything that runs or could."""
+
+    def describe(self) -> dict[str, Any]: ...

@@ -1,0 +1,49 @@
+"""The parts that carry out the scheduler's instructions. A reload replaces them all."""
+
+from fetchml_ray.control.attempts import Attempts
+from fetchml_ray.control.context import Context
+from fetchml_ray.control.finalizer import Finalizer
+from fetchml_ray.control.mirroring import Mirrors
+from fetchml_ray.control.nodes import Nodes
+from fetchml_ray.control.preparation import Preparations
+from fetchml_ray.node.facts import Facts
+from fetchml_ray.scheduling import instructions as do
+
+
+class Crew:
+    def __init__(self, context: Context, probed: dict[str, Facts]) -> None:
+        self._context = context
+        self.nodes = Nodes(context, probed)
+        self.mirrors = Mirrors(context)
+        self.preparations = Preparations(context, self.nodes)
+        self.attempts = Attempts(context, self.nodes, self.preparations, self.mirrors)
+        self.finalizer = Finalizer(context, self.nodes, self.mirrors)
+
+    def journal(self, instruction: do.Instruction) -> None:
+        match instruction:
+            case do.Start():
+                self.attempts.journal_start(instruction)
+            case do.Launch():
+                self.attempts.journal_launch(instruction)
+            case do.Stop(job, _, reason):
+                with self._context.ledger.edit(job) as record:
+                    record.stop = reason
+            case do.Finalize():
+                self.finalizer.journal(instruction)
+
+    def carry_out(self, instruction: do.Instruction) -> None:
+        match instruction:
+            case do.Prepare():
+                self.preparations.begin(instruction)
+            case do.Start():
+                self.attempts.start(instruction)
+            case do.Launch(job):
+                self.preparations.drop(job, keep=self._context.scheduler.books.holders[job].node)
+                self.attempts.launch(job)
+            case do.Withdraw(job, number):
+                self.attempts.withdraw(job, number)
+            case do.Stop(job):
+                self.attempts.stop(job)
+            case do.Finalize(job):
+                self.preparations.drop(job)
+                self._context.spawn(self.finalizer.finalize(job))

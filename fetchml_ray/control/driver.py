@@ -1,0 +1,76 @@
+"""The driver's life: recover, keep house, and recover again if a commit fails."""
+
+import asyncio
+import sqlite3
+from collections.abc import Awaitable, Callable
+
+from fetchml_ray.control.autoscaling import Autoscaling
+from fetchml_ray.control.cluster import Cluster
+from fetchml_ray.control.configuration import Configuration
+from fetchml_ray.control.context import Context, log
+from fetchml_ray.control.crew import Crew
+from fetchml_ray.control.disk import tend_reserve
+from fetchml_ray.control.recovery import recover
+from fetchml_ray.model.errors import Unreachable
+from fetchml_ray.model.home import Home
+from fetchml_ray.node.facts import Facts
+from fetchml_ray.scheduling.machine import Scheduler
+from fetchml_ray.store.ledger import Ledger
+
+
+class Driver:
+    crew: Crew
+
+    def __init__(self, home: Home, cluster: Cluster, ledger: Ledger | None = None) -> None:
+        ledger = ledger or Ledger(home.ledger)
+        self.context = Context(home, ledger, cluster, Configuration.first_settings(home, ledger))
+        self.configuration = Configuration(self.context)
+        self.loaded = False
+        self._probed: dict[str, Facts] = {}
+
+    async def start(self) -> None:
+        context = self.context
+        context.scheduler = Scheduler()
+        context.executor = self.crew = crew = Crew(context, self._probed)
+        context.broken.clear()
+        self.configuration.apply()
+        await recover(context, crew)
+        self.loaded = True
+        autoscaling = Autoscaling(context)
+        context.spawn(_every(1, self._tend))
+        context.spawn(_every(2, crew.nodes.refresh))
+        context.spawn(_every(2, autoscaling.report))
+        context.spawn(_every(2, crew.nodes.check_gpus))
+        context.spawn(_every(10, crew.finalizer.retry_owed))
+
+    async def run(self) -> None:
+        """Goes on after `start`, until it is cancelled."""
+        while True:
+            await self.context.broken.wait()
+            await self.halt()
+            tend_reserve(self.context.home)
+            await asyncio.sleep(1)
+            try:
+                await self.start()
+            except (sqlite3.Error, OSError, Unreachable) as error:
+                log.warning("the ledger cannot be reloaded yet: %s", error)
+                self.context.broken.set()
+
+    async def halt(self) -> None:
+        """Stops all of the driver's own work. Jobs run on."""
+        self.loaded = False
+        self.context.broken.set()
+        while tasks := list(self.context.tasks):
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def _tend(self) -> None:
+        self.configuration.reload()
+        tend_reserve(self.context.home)
+
+
+async def _every(seconds: float, step: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        await step()
+        await asyncio.sleep(seconds)

@@ -1,0 +1,76 @@
+"""Stored records and settings, in the scheduler's terms."""
+
+from fetchml_ray.control.nodes import name_words
+from fetchml_ray.model import settings
+from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.model.states import LOSSES, OWN_FAILURES
+from fetchml_ray.model.units import to_units
+from fetchml_ray.scheduling.capacity import Demand
+from fetchml_ray.scheduling.events import Submitted
+from fetchml_ray.scheduling.jobs import Job, Shape
+from fetchml_ray.scheduling.policy import Limit, Policy, QueuePolicy
+from fetchml_ray.model.states import State
+from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.store.record import Record
+
+
+def shape_of(record: Record) -> Shape:
+    manifest, granted = record.manifest, record.manifest.resources
+    demand = Demand(
+        cpus=to_units(granted.cpus),
+        memory=granted.memory or 0,
+        gpus=to_units(granted.gpus),
+        gpu_memory=granted.gpu_memory or 0,
+        gpu_names=name_words(granted.gpu_type or ""),
+        features=frozenset(record.features),
+    )
+    return Shape(manifest.queue, manifest.user, manifest.priority, demand, _setup(manifest))
+
+
+def _setup(manifest: Manifest) -> str:
+    return f"{manifest.environment.inputs} {manifest.image and manifest.image.reference}"
+
+
+def job_of(arrival: int, record: Record) -> Job:
+    manifest = record.manifest
+    reasons = [attempt.reason for attempt in manifest.attempts if attempt.finished_at]
+    return Job(
+        id=manifest.id,
+        arrival=arrival,
+        shape=shape_of(record),
+        preemptible=manifest.spec["preemptible"],
+        retries=manifest.spec["retries"],
+        attempts=len(reasons),
+        failures=sum(reason in OWN_FAILURES for reason in reasons),
+        losses=sum(reason in LOSSES for reason in reasons),
+        cancel=record.cancel,
+    )
+
+
+def submitted(ledger: Ledger, arrival: int, record: Record) -> Submitted:
+    job = job_of(arrival, record)
+    # A job that has run was already released by those before it, which may since be removed.
+    states = {id: ledger.state(id) for id in ([] if job.attempts else record.manifest.spec["after"])}
+    job.after = tuple(id for id, state in states.items() if state and not state.final)
+    failed = (id for id, state in states.items() if state in (State.FAILED, State.CANCELLED))
+    return Submitted(job, next(failed, None))
+
+
+def policy_of(given: settings.Settings, drained: list[str], all_drained: bool) -> Policy:
+    return Policy(
+        queues={
+            name: QueuePolicy(queue.priority, _limit(queue), _limit(queue.per_user))
+            for name, queue in given.queues.items()
+        },
+        users={name: _limit(limit) for name, limit in given.users.items()},
+        per_user=_limit(given.per_user),
+        overall=Limit(given.max_running),
+        max_losses=given.max_losses,
+        prewarm=given.prewarm,
+        drained=frozenset(drained),
+        all_drained=all_drained,
+    )
+
+
+def _limit(limit: settings.Limit) -> Limit:
+    return Limit(limit.max_running, None if limit.max_gpus is None else to_units(limit.max_gpus))

@@ -1,0 +1,65 @@
+"""Sending content and earlier results to a node, a few megabytes at a time."""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from fetchml_ray.content.blobs import CHUNK, BlobStore
+from fetchml_ray.control.nodes import Member
+from fetchml_ray.model.files import read_range
+from fetchml_ray.model.outputs import Outputs
+from fetchml_ray.node.building import Workshop
+from fetchml_ray.node.folders import AttemptFolder
+from fetchml_ray.node.outputs import Span, restore_bytes, restore_layout
+from fetchml_ray.node.stage import Piece, receive_pieces
+from fetchml_ray.store.runs import RunFolder
+
+_MAX_PER_BATCH = 500
+
+K = TypeVar("K")
+
+
+def in_batches(sizes: Iterable[tuple[K, int]]) -> Iterator[list[tuple[K, int, int]]]:
+    """Cuts large things up and puts small ones together. Each part is a key, offset and size."""
+    batch: list[tuple[K, int, int]] = []
+    total = 0
+    for key, size in sizes:
+        for offset in range(0, size or 1, CHUNK):
+            batch.append((key, offset, min(CHUNK, size - offset)))
+            total += batch[-1][2]
+            if total >= CHUNK or len(batch) >= _MAX_PER_BATCH:
+                yield batch
+                batch, total = [], 0
+    if batch:
+        yield batch
+
+
+def span_batches(outputs: Outputs, paths: Iterable[str]) -> Iterator[list[Span]]:
+    for batch in in_batches((path, outputs[path].size) for path in paths):
+        yield [(path, outputs[path], offset, size) for path, offset, size in batch]
+
+
+async def send_blobs(store: BlobStore, member: Member, shop: Workshop, sizes: dict[str, int]) -> None:
+    def read(batch: list[tuple[str, int, int]]) -> list[Piece]:
+        return [
+            (digest, at, read_range(store.path(digest), at, size), at + size == sizes[digest])
+            for digest, at, size in batch
+        ]
+
+    for batch in in_batches(sizes.items()):
+        pieces = await asyncio.to_thread(read, batch)
+        await member.call(receive_pieces, member.content, shop, pieces)
+
+
+async def restore_outputs(
+    run: RunFolder, outputs: Outputs, member: Member, folder: AttemptFolder, own: bool
+) -> None:
+    """Another job's files are always copied, since a link would let this job change them."""
+
+    def read(spans: list[Span]) -> list[tuple[Span, bytes]]:
+        return [(span, read_range(run.path / span[0], span[2], span[3])) for span in spans]
+
+    link_from = run.path if own and member.machine.is_head else None
+    needed = await member.call(restore_layout, folder, outputs, link_from)
+    for spans in span_batches(outputs, needed):
+        await member.call(restore_bytes, folder, await asyncio.to_thread(read, spans))
