@@ -54,12 +54,12 @@ class BlobStore:
             self.receive(digest, [data])
         return digest
 
-    def receive(self, digest: str, chunks: Iterable[bytes]) -> None:
+    def receive(self, digest: str, chunks: Iterable[bytes], durable: bool = True) -> None:
         """Stores the bytes only if they have the hash that the sender claims."""
         path = self.path(digest)
         path.parent.mkdir(parents=True, exist_ok=True)
         actual = hashlib.sha256()
-        with replacing(path, 0o444) as stream:
+        with replacing(path, 0o444, durable) as stream:
             for chunk in chunks:
                 actual.update(chunk)
                 stream.write(chunk)

@@ -78,7 +78,9 @@ def _check_size(folder: Path, found: dict[str, os.stat_result], max_size: int) -
         )
 
 
-def _read(folder: Path, found: dict[str, os.stat_result], progress: Callable[[str], None]) -> Capture:
+def _read(
+    folder: Path, found: dict[str, os.stat_result], progress: Callable[[str], None]
+) -> Capture:
     items: dict[str, Item] = {}
     sources: dict[str, Path | bytes] = {}
     dangling = []

@@ -11,18 +11,8 @@ from pathspec.patterns.gitignore import GitIgnorePatternError
 from fetchml_ray.model.errors import Refused
 
 _DEFAULTS = """
-.git
-.hg
-.venv/
-.env
-.env.*
-!.env.example
-__pycache__/
-.ipynb_checkpoints/
-.mypy_cache/
-.pytest_cache/
-.ruff_cache/
-.DS_Store
+.git .hg .venv/ .env .env.* !.env.example __pycache__/ .ipynb_checkpoints/ .mypy_cache/
+.pytest_cache/ .ruff_cache/ .DS_Store
 """.split()
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 

@@ -1,7 +1,7 @@
 """Many blobs in one stream: for each, a line with its hash and size, then its bytes."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -26,11 +26,13 @@ def pack(blobs: Iterable[tuple[str, Path | bytes]]) -> Iterator[bytes]:
     yield bytes(piece)
 
 
-def unpack(stream: IO[bytes], store: BlobStore) -> None:
+def unpack(stream: IO[bytes], store: BlobStore, admit: Callable[[int], None]) -> None:
+    """`admit` sees each size first, and may refuse it."""
     while line := stream.readline(100):
         header = _HEADER.fullmatch(line)
         if not header:
             raise Refused("the upload is not a list of hashes, sizes and contents")
+        admit(int(header[2]))
         store.receive(header[1].decode(), _take(stream, int(header[2])))
 
 

@@ -70,7 +70,9 @@ def read_tree(store: BlobStore, tree_id: str) -> Tree:
         if size_of(store.path(tree_id)) > _MAX_BYTES:
             raise ValueError
         listed = json.loads(store.read(tree_id))["items"]
-        items = {path: Item(kind, str(text), int(size)) for path, (kind, text, size) in listed.items()}
+        items = {
+            path: Item(kind, str(text), int(size)) for path, (kind, text, size) in listed.items()
+        }
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise Refused(f"the content {tree_id[:12]} is not a list of files") from None
     tree = Tree(items)

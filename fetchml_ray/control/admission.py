@@ -60,7 +60,9 @@ async def admit(context: Context, nodes: Nodes, submission: Submission) -> list[
 async def _check_possible(context: Context, nodes: Nodes, demand: Demand) -> None:
     def problem() -> str | None:
         known = list(context.scheduler.books.nodes.values())
-        lacking = lacks_features((member.facts for member in nodes.members.values()), demand.features)
+        lacking = lacks_features(
+            (member.facts for member in nodes.members.values()), demand.features
+        )
         return lacking or beyond_nodes([n for n in known if demand.features <= n.features], demand)
 
     if not problem():
@@ -100,5 +102,7 @@ def _inherit(new: Manifest, old: Manifest, entry: Entry) -> None:
         new.environment.lock = old.environment.lock
     if entry.resume:
         if not old.state.final:
-            raise Refused(f"job {old.id} is {old.state}; cancel it or let it end before resuming it")
+            raise Refused(
+                f"job {old.id} is {old.state}; cancel it or let it end before resuming it"
+            )
         new.resumed_from = old.id if old.attempts else old.resumed_from

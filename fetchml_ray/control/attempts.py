@@ -23,10 +23,6 @@ _REST = 5
 """Seconds before a node that did not grant a slot is asked for the like again."""
 
 
-def supervisor_name(job: str, number: int) -> str:
-    return f"{job}.{number}"
-
-
 @dataclass
 class _Live:
     acquiring: asyncio.Task[None] | None = None
@@ -35,7 +31,12 @@ class _Live:
 
 class Attempts:
     def __init__(self, context: Context, nodes: Nodes, prepared: Preparations, mirrors: Mirrors):
-        self._context, self._nodes, self._prepared, self._mirrors = context, nodes, prepared, mirrors
+        self._context, self._nodes, self._prepared, self._mirrors = (
+            context,
+            nodes,
+            prepared,
+            mirrors,
+        )
         self._live: dict[str, _Live] = {}
 
     def journal_start(self, start: instructions.Start) -> None:
@@ -45,6 +46,7 @@ class Attempts:
             node=start.node,
             node_id=member.machine.id,
             hostname=member.facts.hostname,
+            supervisor=f"{start.job}.{start.attempt}",
             placed_at=now(),
         )
         with self._context.ledger.edit(start.job) as record:
@@ -82,32 +84,39 @@ class Attempts:
     def stop(self, job: str) -> None:
         self._live[job].stop_asked.set()
 
-    async def remove_supervisor(self, job: str, number: int) -> None:
-        if supervisor := await self._context.cluster.find_supervisor(supervisor_name(job, number)):
-            await supervisor.kill()
-
-    def _request(self, job: str, number: int, member: Member, slot: Slot) -> SlotRequest:
-        title = self._context.ledger.get(job).manifest.name
+    def _request(self, job: str, member: Member, slot: Slot) -> SlotRequest:
+        manifest = self._context.ledger.get(job).manifest
+        name, title = manifest.attempts[-1].supervisor, f"{manifest.name} ({job})"
         gpu_ids = tuple(gpu.ray_id for gpu in member.facts.gpus)
-        return SlotRequest(supervisor_name(job, number), title, member.machine.id, slot, gpu_ids)
+        return SlotRequest(name, title, member.machine.id, slot, gpu_ids)
 
     async def _acquire(self, start: instructions.Start, member: Member) -> None:
         context = self._context
-        request = self._request(start.job, start.attempt, member, start.slot)
+        request = self._request(start.job, member, start.slot)
         grant = await context.cluster.create_supervisor(request, context.settings.slot_deadline)
-        if grant is None or self._nodes.members.get(start.node) is not member:
+        if grant is None:
             context.feed(events.NotGranted(start.job, start.attempt))
             return
         with context.deciding() as pending, context.ledger.edit(start.job) as record:
-            record.manifest.attempts[-1].supervisor_pid = grant.pid
-            pending.append(events.Granted(start.job, start.attempt, grant.cards))
+            attempt = record.manifest.attempts[-1]
+            attempt.supervisor, attempt.supervisor_pid, attempt.actor_id = (
+                grant.name,
+                grant.pid,
+                grant.actor_id,
+            )
+            if self._nodes.members.get(start.node) is member:
+                pending.append(events.Granted(start.job, start.attempt, grant.cards))
+            else:
+                pending.append(events.NotGranted(start.job, start.attempt))
 
     async def _withdraw(self, job: str, number: int, live: _Live) -> None:
         context = self._context
         if live.acquiring:
             live.acquiring.cancel()
             await asyncio.wait([live.acquiring])
-        await self.remove_supervisor(job, number)
+        await context.cluster.remove_supervisor(
+            context.ledger.get(job).manifest.attempts[-1].supervisor
+        )
         with context.deciding() as pending, context.ledger.edit(job) as record:
             node = record.manifest.attempts.pop().node
             pending.append(events.Withdrawn(job, number))
@@ -120,14 +129,14 @@ class Attempts:
         attempt = record.manifest.attempts[-1]
         assert record.launch and record.slot
         member = await self._nodes.reach(attempt)
-        supervisor = await context.cluster.find_supervisor(supervisor_name(job, attempt.number))
+        supervisor = await context.cluster.find_supervisor(attempt.supervisor)
         outcome = None
         if supervisor:
             if member and not live.acquiring:
-                context.cluster.adopt(self._request(job, attempt.number, member, Slot(*record.slot)))
+                context.cluster.adopt(self._request(job, member, Slot(*record.slot)))
             with self._mirrors.following(job, attempt.number, member):
                 outcome = await self._supervise(job, supervisor, Launch.decode(record.launch), live)
-            await supervisor.kill()
+        await context.cluster.remove_supervisor(attempt.supervisor, reusable=outcome is not None)
         outcome = outcome or await self._reap(job, attempt, member)
         del self._live[job]
         with context.deciding() as pending, context.ledger.edit(job) as record:
@@ -165,7 +174,9 @@ class Attempts:
         """The slot stays held until this returns."""
         while member:
             try:
-                found = await member.call(confirm_gone, member.facts.work.attempt(job, attempt.number))
+                found = await member.call(
+                    confirm_gone, member.facts.work.attempt(job, attempt.number)
+                )
             except NodeLost:
                 break
             except (FetchError, OSError) as error:

@@ -1,6 +1,6 @@
 """How the driver reaches machines. `fetchml_ray.cluster` implements this on Ray."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from fetchml_ray.model.states import Reason
@@ -34,23 +34,26 @@ class SlotRequest(NamedTuple):
     slot: Slot
     gpu_ids: tuple[str, ...]
     """What Ray calls each of the node's cards."""
+    reuse: str | None = None
+    """Requests that share this may be served by the same supervisor, one after the other."""
 
 
 class Grant(NamedTuple):
+    name: str
+    """That of the request, unless an earlier supervisor is reused."""
     pid: int
     cards: tuple[int, ...]
+    actor_id: str | None = None
 
 
 class Supervisor(Protocol):
-    """Each call but `kill` may raise SupervisorLost."""
+    """Each call may raise SupervisorLost."""
 
     async def start(self, launch: Launch, secrets: dict[str, str]) -> None: ...
 
     async def stop(self, reason: Reason) -> None: ...
 
     async def wait(self) -> Outcome: ...
-
-    async def kill(self) -> None: ...
 
 
 class Cluster(Protocol):
@@ -66,6 +69,12 @@ class Cluster(Protocol):
         """None if the slot was not granted in time. The supervisor may exist either way."""
 
     async def find_supervisor(self, name: str) -> Supervisor | None: ...
+
+    async def remove_supervisor(self, name: str, reusable: bool = False) -> None:
+        """`reusable` says that it is alive and that its job is gone."""
+
+    async def keep_supervisors(self, names: Collection[str]) -> None:
+        """Removes every other supervisor of this home."""
 
     def adopt(self, request: SlotRequest) -> None:
         """Tells of a slot that an earlier driver was granted."""

@@ -45,7 +45,9 @@ def _append(file: Path, data: bytes) -> None:
         stream.write(data)
 
 
-async def pull_outputs(member: Member, folder: AttemptFolder, run: RunFolder, ended: bool) -> Collected:
+async def pull_outputs(
+    member: Member, folder: AttemptFolder, run: RunFolder, ended: bool
+) -> Collected:
     listing = await member.call(list_outputs, folder, ended)
     mirror = _Mirror(run, listing.found, Collected(listing.problems))
     needed = await asyncio.to_thread(mirror.lay_out, folder if member.machine.is_head else None)

@@ -37,12 +37,16 @@ class Drafter:
         if not tree.is_folder(spec.workdir):
             raise Refused(f"workdir: there is no folder {spec.workdir!r} in the captured code")
         if missing := [name for name in spec.secrets if name not in self._submission.secrets]:
-            raise Refused(f"the secret {missing[0]} has no value; set that variable and submit again")
+            raise Refused(
+                f"the secret {missing[0]} has no value; set that variable and submit again"
+            )
         id = os.urandom(6).hex()
         run = RunFolder(self._runs / id)
         granted = self._granted(spec.resources)
         texts = spec.param_text()
-        command = ["sh", "-c", spec.shell] if spec.shell else [fill(a, texts) for a in spec.command or ()]
+        command = (
+            ["sh", "-c", spec.shell] if spec.shell else [fill(a, texts) for a in spec.command or ()]
+        )
         manifest = Manifest(
             id=id,
             name=spec.name or printable(Path(spec.code or "").name) or "job",
@@ -80,13 +84,19 @@ class Drafter:
         key = (tree, spec.environment.model_dump_json())
         if key not in self._environments:
             found = declare(self._store, self._tree(tree), spec.environment)
-            self._environments[key] = found and EnvironmentRecord(
-                kind=found.kind, file=found.file, inputs=found.inputs
+            self._environments[key] = (
+                EnvironmentRecord(kind=found.kind, file=found.file, inputs=found.inputs)
+                if found
+                else None
             )
         record = self._environments[key]
         if record and spec.image:
             raise Refused("this version cannot install packages into an image")
-        return record.model_copy() if record else EnvironmentRecord(kind="image" if spec.image else "node")
+        return (
+            record.model_copy()
+            if record
+            else EnvironmentRecord(kind="image" if spec.image else "node")
+        )
 
     def _granted(self, asked: Resources) -> Granted:
         gpus = asked.gpus

@@ -42,7 +42,9 @@ def failure_message(manifest: Manifest, tail: str) -> str:
         return f"{message}, and it has now been lost {losses} times (max_losses)"
     if attempt.reason not in _QUOTING or not tail.strip():
         return message
-    lines = [line if len(line) <= _MAX_LINE else "..." + line[-_MAX_LINE:] for line in tail.split("\n")]
+    lines = [
+        line if len(line) <= _MAX_LINE else "..." + line[-_MAX_LINE:] for line in tail.split("\n")
+    ]
     return f"{message}. The end of its log:\n" + "\n".join(f"  {line}" for line in lines)
 
 

@@ -18,13 +18,12 @@ from fetchml_ray.model import outputs
 from fetchml_ray.model.errors import FetchError
 from fetchml_ray.model.manifest import Attempt, Manifest, Results, now
 from fetchml_ray.model.states import Reason, State
-from fetchml_ray.model.text import printable
+from fetchml_ray.model.text import printable, redact
 from fetchml_ray.node.reaper import discard
 from fetchml_ray.scheduling.events import Finalized
 from fetchml_ray.scheduling.instructions import Finalize
 from fetchml_ray.store.record import Record, Verdict
 from fetchml_ray.store.runs import RunFolder, tail_of
-from fetchml_ray.store.secrets import redact
 
 _MAX_LISTED = 100
 
@@ -75,7 +74,10 @@ class Finalizer:
                 record.manifest.results, record.recollect = await self._collect(job, attempt)
             written = await self._write_manifest(record.manifest)
             with ledger.edit(job) as stored:
-                stored.manifest.results, stored.recollect = record.manifest.results, record.recollect
+                stored.manifest.results, stored.recollect = (
+                    record.manifest.results,
+                    record.recollect,
+                )
                 stored.owed = record.recollect or not written
             if attempt and not record.recollect:
                 await self._discard(job, attempt)
@@ -125,7 +127,11 @@ class Finalizer:
 def _conclude(record: Record, results: Results | None, tail: str, finished: datetime) -> None:
     manifest, verdict, attempt = record.manifest, record.verdict, record.uncollected_attempt
     assert verdict
-    manifest.state, manifest.reason, manifest.message = verdict.state, verdict.reason, verdict.message
+    manifest.state, manifest.reason, manifest.message = (
+        verdict.state,
+        verdict.reason,
+        verdict.message,
+    )
     manifest.results = results or manifest.results
     if attempt and verdict.state is State.FAILED:
         manifest.message = failure_message(manifest, tail)

@@ -12,7 +12,12 @@ from fetchml_ray.scheduling.capacity import Slot
 
 
 def launch_for(
-    manifest: Manifest, number: int, facts: Facts, slot: Slot, prepared: Prepared, settings: Settings
+    manifest: Manifest,
+    number: int,
+    facts: Facts,
+    slot: Slot,
+    prepared: Prepared,
+    settings: Settings,
 ) -> Launch:
     spec = manifest.job_spec()
     runtime, notices = choose_runtime(spec, facts, bool(slot.cards))

@@ -53,7 +53,9 @@ class Mirrors:
         while not await set_within(ended, self._context.settings.sync_interval):
             await self.sync(job)
 
-    async def _follow_log(self, job: str, number: int, member: Member, ended: asyncio.Event) -> None:
+    async def _follow_log(
+        self, job: str, number: int, member: Member, ended: asyncio.Event
+    ) -> None:
         folder = member.facts.work.attempt(job, number)
         log = self._context.run_folder(job).attempt_log(number)
         while True:

@@ -86,7 +86,9 @@ class Nodes:
     async def settle(self, timeout: float = 60) -> None:
         """Waits until each machine that is in the cluster now is a member or has a problem."""
         await self.refresh()
-        await self._context.until(lambda: self._joining.keys() <= self.problems.keys(), timeout, 0.1)
+        await self._context.until(
+            lambda: self._joining.keys() <= self.problems.keys(), timeout, 0.1
+        )
 
     async def reach(self, attempt: Attempt) -> Member | None:
         """The node of an attempt, under a new id if Ray was restarted. None if it is lost."""
@@ -96,7 +98,10 @@ class Nodes:
         return self.members.get(attempt.node)
 
     async def check_gpus(self) -> None:
-        await asyncio.gather(*map(self._check_gpus, list(self.members.values())))
+        """An idle worker node is left alone, since asking it would keep the autoscaler from removing it."""
+        wanted = any(shape.demand.cards for shape in self._context.scheduler.books.lines)
+        members = [member for member in self.members.values() if wanted or member.machine.is_head]
+        await asyncio.gather(*map(self.check_gpus_of, members))
 
     def named(self, word: str) -> str:
         """A node by its name, or by a prefix of its name or Ray id that fits no other."""
@@ -106,7 +111,9 @@ class Nodes:
             if word and (name.startswith(word) or member.machine.id.startswith(word))
         ]
         if len(fitting) != 1:
-            raise NotFound(f"{word!r} does not name one node; choose from: {', '.join(self.members)}")
+            raise NotFound(
+                f"{word!r} does not name one node; choose from: {', '.join(self.members)}"
+            )
         return fitting[0]
 
     async def _try_join(self, machine: Machine, live: list[str]) -> None:
@@ -129,7 +136,14 @@ class Nodes:
             base: Path | None = context.home.node if machine.is_head else None
             hardware = context.settings.hardware() if machine.is_head else Hardware()
             self._probed[machine.id] = await cluster.call(
-                machine.id, probe_for_home, base, context.home.id, machine.id, live, hardware, machine.gpus
+                machine.id,
+                probe_for_home,
+                base,
+                context.home.id,
+                machine.id,
+                live,
+                hardware,
+                machine.gpus,
             )
         facts = self._probed[machine.id]
         content = context.content if machine.is_head else facts.work.content
@@ -140,7 +154,7 @@ class Nodes:
         self.members[facts.name] = member
         context.feed(NodeDown(facts.name), NodeUp(node))
 
-    async def _check_gpus(self, member: Member) -> None:
+    async def check_gpus_of(self, member: Member) -> None:
         try:
             occupied = await _occupied(member)
         except (NodeLost, FetchError):

@@ -125,6 +125,8 @@ class Preparations:
         await member.call(stage_attempt, work.folder, member.content, manifest.code.tree, cache)
         if outputs:
             await restore_outputs(earlier, outputs, member, work.folder, own)
+        if manifest.resources.gpus or manifest.resources.gpu_memory:
+            await self._nodes.check_gpus_of(member)
         prepared.checkpoint = newest_checkpoint(spec, outputs)
 
 

@@ -29,12 +29,14 @@ def preview(record: Record, nodes: list[tuple[Node, Facts]], settings: Settings)
     node, facts = next((node, facts) for node, facts in nodes if node.could_run(demand))
     slot = node.slots(demand, node.empty, heed_occupied=False)[0]
     prepared = Prepared(
-        image=manifest.image and Image(manifest.image.reference, None),
+        image=Image(manifest.image.reference, None) if manifest.image else None,
         environment=Installed(_LATER, "", {}) if manifest.environment.inputs else None,
     )
     launch = launch_for(manifest, 1, facts, slot, prepared, settings)
     return {
-        **manifest.model_dump(mode="json", include={"name", "queue", "resources", "code", "notices"}),
+        **manifest.model_dump(
+            mode="json", include={"name", "queue", "resources", "code", "notices"}
+        ),
         "environment": manifest.environment.model_dump(include={"kind", "file"}),
         "node": node.name,
         "gpus": slot.gpus / WHOLE,

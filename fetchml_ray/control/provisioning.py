@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -75,7 +74,10 @@ class Provisioner:
                 f"the image {source} is not on {member.name}, and the setting `pull` is never; "
                 "load it there with podman"
             )
-        pull = partial(member.call, pull_image, podman=podman, reference=source)
+
+        async def pull(shop: Workshop) -> Image:
+            return await member.call(pull_image, shop, podman, source)
+
         return await self._build(f"pulling {source}", (member.name, source), pull)
 
     async def environment(self) -> Installed:

@@ -11,7 +11,7 @@ from fetchml_ray.scheduling.jobs import Phase
 async def recover(context: Context, crew: Crew) -> None:
     events: list[Event] = []
     running: dict[str, bool] = {}
-    finalizing, unlaunched, unfinished = [], [], set()
+    finalizing, unlaunched, unfinished, supervisors = [], [], set(), set()
     for arrival, record in context.ledger.unfinished():
         id, attempt = record.manifest.id, record.open_attempt
         unfinished.add(id)
@@ -21,15 +21,16 @@ async def recover(context: Context, crew: Crew) -> None:
             events.append(Submitted(job))
             finalizing.append(id)
         elif attempt and record.slot:
+            supervisors.add(attempt.supervisor)
             running[id] = record.stop is not None
             job = job_of(arrival, record)
             events.append(Adopted(job, attempt.node, Slot(*record.slot), running[id]))
         else:
             # `start` is called only after the launch is committed, so this one never ran.
-            unlaunched += [(id, attempt.number)] if attempt else []
+            unlaunched += [id] if attempt else []
             events.append(submitted(context.ledger, arrival, record))
-    for id, number in unlaunched:
-        await crew.attempts.remove_supervisor(id, number)
+    await context.cluster.keep_supervisors(supervisors)
+    for id in unlaunched:
         with context.ledger.edit(id) as record:
             record.manifest.attempts.pop()
     context.secrets.keep_only(unfinished)

@@ -3,13 +3,12 @@
 from fetchml_ray.control.nodes import name_words
 from fetchml_ray.model import settings
 from fetchml_ray.model.manifest import Manifest
-from fetchml_ray.model.states import LOSSES, OWN_FAILURES
+from fetchml_ray.model.states import LOSSES, OWN_FAILURES, State
 from fetchml_ray.model.units import to_units
 from fetchml_ray.scheduling.capacity import Demand
 from fetchml_ray.scheduling.events import Submitted
 from fetchml_ray.scheduling.jobs import Job, Shape
 from fetchml_ray.scheduling.policy import Limit, Policy, QueuePolicy
-from fetchml_ray.model.states import State
 from fetchml_ray.store.ledger import Ledger
 from fetchml_ray.store.record import Record
 
@@ -50,7 +49,9 @@ def job_of(arrival: int, record: Record) -> Job:
 def submitted(ledger: Ledger, arrival: int, record: Record) -> Submitted:
     job = job_of(arrival, record)
     # A job that has run was already released by those before it, which may since be removed.
-    states = {id: ledger.state(id) for id in ([] if job.attempts else record.manifest.spec["after"])}
+    states = {
+        id: ledger.state(id) for id in ([] if job.attempts else record.manifest.spec["after"])
+    }
     job.after = tuple(id for id, state in states.items() if state and not state.final)
     failed = (id for id, state in states.items() if state in (State.FAILED, State.CANCELLED))
     return Submitted(job, next(failed, None))

@@ -39,7 +39,9 @@ def span_batches(outputs: Outputs, paths: Iterable[str]) -> Iterator[list[Span]]
         yield [(path, outputs[path], offset, size) for path, offset, size in batch]
 
 
-async def send_blobs(store: BlobStore, member: Member, shop: Workshop, sizes: dict[str, int]) -> None:
+async def send_blobs(
+    store: BlobStore, member: Member, shop: Workshop, sizes: dict[str, int]
+) -> None:
     def read(batch: list[tuple[str, int, int]]) -> list[Piece]:
         return [
             (digest, at, read_range(store.path(digest), at, size), at + size == sizes[digest])

@@ -51,14 +51,6 @@ def locked(path: Path) -> Iterator[int]:
         yield stream.fileno()
 
 
-def sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def remove_tree(path: Path) -> None:
     """Removes a folder, even where a job has taken away its own permission to."""
     shutil.rmtree(path, ignore_errors=True)

@@ -95,6 +95,11 @@ class Home:
         return self.path / "login.json"
 
     @property
+    def ray_node(self) -> Path:
+        """Describes the Ray node that this home started."""
+        return self.path / "ray" / "node.json"
+
+    @property
     def endpoint_file(self) -> Path:
         return self.path / "driver.json"
 

@@ -39,6 +39,11 @@ def load_job_file(
     return file.build(lambda data: make(_with_typed_params(data)))
 
 
+def overridden(data: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    _merge(YamlFile(Path()), data, overrides, ())
+    return _with_typed_params(data)
+
+
 def _find(folder: Path) -> YamlFile:
     found = [folder / name for name in _NAMES if (folder / name).exists()]
     if len(found) > 1:
@@ -74,4 +79,8 @@ def _with_typed_params(data: dict[str, Any]) -> dict[str, Any]:
             raise Invalid([(("params", name), problem)])
     typed = {name: str(value) for name, value in params.items() if isinstance(value, Unquoted)}
     values = {name: read_scalar(text) for name, text in typed.items()}
-    return {**data, "params": {**params, **values}, "spelling": typed}
+    return {
+        **data,
+        "params": {**params, **values},
+        "spelling": {**data.get("spelling", {}), **typed},
+    }

@@ -73,6 +73,9 @@ class Attempt(Stored):
     """Our name for the node, which outlasts a restart of Ray."""
     node_id: str
     hostname: str
+    supervisor: str
+    """The actor's name."""
+    actor_id: str | None = None
     supervisor_pid: int | None = None
     gpus: list[GpuRecord] = []
     reason: Reason | None = None

@@ -70,6 +70,12 @@ class Settings(Hardware):
     autoscale: bool | None = Field(
         None, description="Whether nodes may yet be added. Left out, Ray's autoscaler is asked."
     )
+    port: int | None = Field(
+        None,
+        ge=1,
+        le=65535,
+        description="The driver's port. Left out, a free one is found and kept.",
+    )
     max_code_size: Size = Field(500 * MB, description="The largest project folder.")
     max_log_size: Size = Field(
         10 * GB, ge=MB, description="An attempt's log keeps this much, and then its last 1 MB."

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from fetchml_ray.model import fields
 from fetchml_ray.model.command import param_variable, read_scalar
 from fetchml_ray.model.errors import Invalid
-from fetchml_ray.model.jobfile import load_job_file
+from fetchml_ray.model.jobfile import load_job_file, overridden
 from fetchml_ray.model.strict import Document, Duration, Section, Size
 from fetchml_ray.model.units import KB, MB, format_size
 
@@ -143,6 +143,10 @@ class JobSpec(Document):
         """Reads a project folder, a job file or a script. Overrides merge into its keys."""
         return load_job_file(path, overrides, cls.model_validate)
 
+    def changed(self, **overrides: Any) -> "JobSpec":
+        """A copy with the overrides merged into its keys."""
+        return JobSpec.model_validate(overridden(self.model_dump(exclude_defaults=True), overrides))
+
     def param_text(self) -> dict[str, str]:
         """Each parameter as the script receives it."""
         texts = {name: str(value) for name, value in self.params.items()}
@@ -186,5 +190,8 @@ class JobSpec(Document):
                 return "params", f"{other!r} and {name!r} would both set {variable}; rename one"
         texts = [*(self.command or ()), *self.env.values(), *map(str, self.params.values())]
         if sum(len(text) + 16 for text in texts) > MAX_SPEC_BYTES:
-            return "command", f"with env and params, over the limit of {format_size(MAX_SPEC_BYTES)}"
+            return (
+                "command",
+                f"with env and params, over the limit of {format_size(MAX_SPEC_BYTES)}",
+            )
         return None

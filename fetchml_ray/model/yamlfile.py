@@ -91,7 +91,9 @@ def read_yaml(path: Path) -> YamlFile:
     except OSError as error:
         raise Refused(f"cannot read {path}: {error.strerror}") from None
     if len(raw) > MAX_BYTES:
-        raise Refused(f"{path} is over the limit of {format_size(MAX_BYTES)}; is it the right file?")
+        raise Refused(
+            f"{path} is over the limit of {format_size(MAX_BYTES)}; is it the right file?"
+        )
     file = YamlFile(path)
     root = _compose(path, raw)
     data = file._convert(root, ()) if root else None

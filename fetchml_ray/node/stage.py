@@ -33,10 +33,14 @@ def receive_pieces(store: BlobStore, shop: Workshop, pieces: list[Piece]) -> Non
             draft.unlink()
 
 
-def stage_attempt(folder: AttemptFolder, store: BlobStore, tree: str | None, cache: Path | None) -> None:
+def stage_attempt(
+    folder: AttemptFolder, store: BlobStore, tree: str | None, cache: Path | None
+) -> None:
     remove_tree(folder.path)
     write_tree(store, read_tree(store, tree) if tree else Tree({}), folder.workspace)
-    for path in filter(None, (folder.results, folder.job / "home", folder.tmp, folder.control, cache)):
+    for path in filter(
+        None, (folder.results, folder.job / "home", folder.tmp, folder.control, cache)
+    ):
         path.mkdir(parents=True, exist_ok=True)
     for name in ("lifeline", "status", "log"):
         os.mkfifo(folder.control / name)

@@ -23,7 +23,9 @@ def choose_cores(folder: AttemptFolder, count: int | None) -> list[int] | None:
         pinned: Counter[int] = Counter()
         for other in map(AttemptFolder, attempts.iterdir()):
             with suppress(FileNotFoundError):
-                pinned.update([] if other.outcome.exists() else json.loads(other.cores.read_bytes()))
+                pinned.update(
+                    [] if other.outcome.exists() else json.loads(other.cores.read_bytes())
+                )
         cores = sorted(os.sched_getaffinity(0), key=lambda core: (pinned[core], core))[:count]
         write_whole(folder.cores, json.dumps(cores), durable=False)
     return cores

@@ -41,7 +41,9 @@ def _obstacle(books: Books, line: Line) -> str:
         case Obstacle.DRAINED:
             return "waiting because its nodes are drained (`fetchml drain --undo` ends that)"
         case Obstacle.RUNNING_LIMIT:
-            return f"waiting because {line.scope} may run {counted(limit.running or 0, 'job')} at once"
+            return (
+                f"waiting because {line.scope} may run {counted(limit.running or 0, 'job')} at once"
+            )
         case Obstacle.GPU_LIMIT:
             gpus = counted((limit.gpus or 0) / WHOLE, "GPU")
             return f"waiting because {line.scope} may hold {gpus} at once"

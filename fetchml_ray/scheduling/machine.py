@@ -50,7 +50,9 @@ class Scheduler:
             case ev.Preparing(id, attempt, name, site) if job := self._current(id, attempt):
                 if name in job.sites:
                     job.sites[name] = site
-            case ev.PrepareFailed(id, attempt, reason, message) if job := self._current(id, attempt):
+            case ev.PrepareFailed(id, attempt, reason, message) if job := self._current(
+                id, attempt
+            ):
                 if job.phase is Phase.WAITING:
                     self._finalize(job, State.FAILED, reason, message)
                 else:

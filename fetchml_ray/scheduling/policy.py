@@ -17,7 +17,9 @@ class Scope(NamedTuple):
     user: str | None = None
 
     def __str__(self) -> str:
-        parts = [f"{kind} {name}" for kind, name in (("user", self.user), ("queue", self.queue)) if name]
+        parts = [
+            f"{kind} {name}" for kind, name in (("user", self.user), ("queue", self.queue)) if name
+        ]
         return " in ".join(parts) or "the cluster"
 
 

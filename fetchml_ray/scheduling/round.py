@@ -106,7 +106,8 @@ class Round:
         return None
 
     def _over_limit(self, line: Line, gpus: int) -> Obstacle | None:
-        for line.scope in line.scopes:
+        for scope in line.scopes:
+            line.scope = scope
             limit = self.books.policy.limit(line.scope)
             if limit.running is not None and self.usage.running[line.scope] >= limit.running:
                 return Obstacle.RUNNING_LIMIT

@@ -106,7 +106,7 @@ class Ledger:
             where["arrival < (SELECT arrival FROM jobs WHERE id = ?)"] = before
         # One query for each state can stop at the limit, where `IN` would sort them all.
         filters = [{**where, "state = ?": state.value} for state in set(states)] or [where]
-        rows = []
+        rows: list[tuple[int, str]] = []
         for tests in filters:
             rows += self._db.execute(
                 f"SELECT arrival, record FROM jobs WHERE {' AND '.join(tests) or 1} "

@@ -27,12 +27,3 @@ class Secrets:
         for path in self.folder.glob("*"):
             if path.name not in jobs:
                 path.unlink()
-
-
-def redact(text: str, values: dict[str, str]) -> str:
-    """For quoting a log, where a job may have printed its secrets."""
-    for name, value in values.items():
-        for line in value.splitlines():
-            if len(line.strip()) >= 4:
-                text = text.replace(line.strip(), f"<{name}>")
-    return text

@@ -36,7 +36,9 @@ class Declaration:
 def declare(store: BlobStore, tree: Tree, wanted: Environment) -> Declaration | None:
     """None if the job needs nothing installed."""
     inputs = Inputs(store, tree)
-    file = wanted.file or next((name for name in _SEARCH_ORDER if _declares(store, tree, name)), None)
+    file = wanted.file or next(
+        (name for name in _SEARCH_ORDER if _declares(store, tree, name)), None
+    )
     if file and not file.endswith((".txt", ".in")):
         raise Refused(f"{file} cannot be installed by this version; set environment.file")
     if file:

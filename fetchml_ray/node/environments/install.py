@@ -53,9 +53,23 @@ def install(shop: Workshop, facts: Facts, store: BlobStore, tree: str, lock: Loc
         try:
             write_tree(store, read_tree(store, tree), scratch)
             (scratch / "fetchml-lock.txt").write_text("\n".join(lock.requirements))
-            create = [uv, "venv", "--quiet", "--no-project", f"--python={facts.base_python.executable}"]
+            create = [
+                uv,
+                "venv",
+                "--quiet",
+                "--no-project",
+                f"--python={facts.base_python.executable}",
+            ]
             shop.run([*create, folder], "the environment could not be created", holding=held)
-            fill = [uv, "pip", "install", "--no-deps", f"--python={folder}", "-r", "fetchml-lock.txt"]
+            fill = [
+                uv,
+                "pip",
+                "install",
+                "--no-deps",
+                f"--python={folder}",
+                "-r",
+                "fetchml-lock.txt",
+            ]
             shop.run(fill, "the packages could not be installed", cwd=scratch, holding=held)
         except BaseException:
             remove_tree(folder)

@@ -90,7 +90,9 @@ class Inputs:
         elif option in _LINKS:
             folder = self.find(beside) or self.need(value, file)
             self.options.append(f"--find-links ./{folder}")
-            self.archives |= {p for p, _ in self.tree.files() if (posixpath.dirname(p) or ".") == folder}
+            self.archives |= {
+                p for p, _ in self.tree.files() if (posixpath.dirname(p) or ".") == folder
+            }
         elif value and (option is None or option in _EDITABLE):
             self.has_packages = True
             if local := _LOCAL.match(value.partition(" --")[0]):

@@ -16,7 +16,9 @@ def resolve(shop: Workshop, facts: Facts, store: BlobStore, tree: str, wanted: D
         code, extra, answer = scratch / "code", scratch / "with.txt", scratch / "lock.txt"
         write_tree(store, read_tree(store, tree), code)
         extra.write_text("\n".join(wanted.wanted.packages))
-        sources = [f"./{wanted.file}"] * bool(wanted.file) + [str(extra)] * bool(extra.stat().st_size)
+        sources = [f"./{wanted.file}"] * bool(wanted.file) + [str(extra)] * bool(
+            extra.stat().st_size
+        )
         flags = ["--no-header", "--no-annotate", f"--python={python.executable}", f"-o={answer}"]
         failure = "the packages could not be resolved"
         shop.run([find_uv_bin(), "pip", "compile", *flags, *sources], failure, cwd=code, quiet=True)

@@ -36,7 +36,9 @@ def find_gpus(
         count, counted_by = ray_gpus, "the number that Ray was started with"
     if found:
         if ray_gpus is None and count is not None and count > len(found):
-            raise Refused(f"{count} GPUs were asked for, and {found[0].found_by} shows {len(found)}")
+            raise Refused(
+                f"{count} GPUs were asked for, and {found[0].found_by} shows {len(found)}"
+            )
         fewer = count is not None and count < len(found)
         how = found[0].found_by + (f", limited by {counted_by}" if fewer else "")
         return tuple(replace(gpu, found_by=how) for gpu in found[:count]), how

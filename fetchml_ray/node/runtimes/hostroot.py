@@ -29,7 +29,9 @@ def make_host_root(facts: Facts) -> None:
             (root / top.name).symlink_to(top.readlink())
     users = {0: ("root", 0), facts.uid: (facts.login, facts.gid)}
     files = {
-        "passwd": [f"{name}:x:{uid}:{gid}::/job/home:/bin/sh" for uid, (name, gid) in users.items()],
+        "passwd": [
+            f"{name}:x:{uid}:{gid}::/job/home:/bin/sh" for uid, (name, gid) in users.items()
+        ],
         "group": [f"{name}:x:{gid}:" for name, gid in users.values()],
         "nsswitch.conf": ["passwd: files", "group: files", "hosts: files dns"],
     }

@@ -37,4 +37,6 @@ class LogSink:
                 stream.write(gap.encode() + self._tail)
         except OSError:
             self._dropped += len(self._tail)
-        return f"the log lacks {format_size(self._dropped)}: {self._cause}" if self._dropped else None
+        return (
+            f"the log lacks {format_size(self._dropped)}: {self._cause}" if self._dropped else None
+        )

@@ -71,4 +71,6 @@ def plan_launch(order: Order, facts: Facts) -> Launch:
         return podman.contain(launch, order, facts)
     init = [facts.python.executable, "-I", "-m", f"{__package__}.process", str(folder.control)]
     argv = [*init, launch.workdir, *launch.command]
-    return replace(launch, argv=argv, init=init, variables={**launch.variables, MARK: launch.folder})
+    return replace(
+        launch, argv=argv, init=init, variables={**launch.variables, MARK: launch.folder}
+    )

@@ -78,7 +78,9 @@ def job_variables(order: Order, facts: Facts, view: View) -> dict[str, str]:
     }
     if view.path is not None:
         python = posixpath.dirname(facts.python.executable)
-        defaults["PATH"] = f"{view.environment + '/bin' if view.environment else python}:{view.path}"
+        defaults["PATH"] = (
+            f"{view.environment + '/bin' if view.environment else python}:{view.path}"
+        )
     if view.environment:
         defaults["VIRTUAL_ENV"] = view.environment
     if facts.library_path and not view.in_container:

@@ -1,0 +1,237 @@
+"""Commands about the cluster."""
+
+import json
+import os
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from fetchml_ray import __version__
+from fetchml_ray.cli.terminal import (
+    Json,
+    driver,
+    progress,
+    say,
+    show,
+    show_fields,
+    show_json,
+    show_table,
+)
+from fetchml_ray.client.connection import Connection
+from fetchml_ray.client.launcher import launch
+from fetchml_ray.model.errors import Refused, Unreachable
+from fetchml_ray.model.files import write_whole
+from fetchml_ray.model.home import Home
+from fetchml_ray.model.units import counted, format_size
+
+app = typer.Typer()
+
+
+def _here() -> Connection:
+    """These commands act on this machine, whatever driver is logged in to."""
+    return Connection(Home.current(), None)
+
+
+@app.command()
+def up(
+    cpus: Annotated[int | None, typer.Option(min=0, help="CPUs to offer.")] = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=0, help="GPUs to offer; logical with no hardware.")
+    ] = None,
+    listen: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDRESS", help="This machine's address, for others to join or log in."
+        ),
+    ] = None,
+    join: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Add this machine to a head.")
+    ] = None,
+) -> None:
+    """Start this machine's cluster and driver, or join another machine's."""
+    if listen and join:
+        raise Refused("give --listen on the head and --join on the other machines, not both")
+    connection = _here()
+    progress("starting")
+    launch(connection.home, "up", cpus=cpus, gpus=gpus, listen=listen, join=join)
+    if join:
+        say(f"this machine has joined {join}; `fetchml down` takes it out")
+        return
+    found = connection.get("status")
+    _show_status(found, connection)
+    if listen:
+        say(
+            f"on another machine, copy ~/.ray/auth_token and run: fetchml up --join {found['ray_address']}"
+        )
+
+
+@app.command()
+def down(
+    force: Annotated[
+        bool, typer.Option("--force", help="Stop running jobs, and queue them again.")
+    ] = False,
+) -> None:
+    """Stop the driver, and the Ray node if this home started it."""
+    connection, queued = _here(), 0
+    home = connection.home
+    if not home.endpoint() and not home.ray_node.exists():
+        say("nothing is running")
+        return
+    progress("stopping")
+    try:
+        queued = connection.post("close", force=force)["queued"]
+    except Unreachable:
+        if connection.is_up() and not force:
+            raise Refused(
+                "the driver does not answer, and jobs may be running; add --force"
+            ) from None
+    launch(home, "down")
+    say("stopped" + (f"; the next start finds {counted(queued, 'job')} queued" if queued else ""))
+
+
+@app.command()
+def restart() -> None:
+    """Replace the driver, as after an upgrade. Running jobs go on."""
+    connection = _here()
+    progress("restarting the driver")
+    launch(connection.home, "restart")
+    say(f"the driver is back, with version {connection.get('status')['version']}")
+
+
+@app.command()
+def drain(
+    node: Annotated[str | None, typer.Argument(help="Left out, every node.")] = None,
+    undo: Annotated[bool, typer.Option("--undo", help="Start jobs there again.")] = False,
+) -> None:
+    """Let running jobs finish, and start no more."""
+    name = driver().post("drain", node=node, undo=undo)["node"]
+    say(
+        f"jobs start on {name or 'every node'} again"
+        if undo
+        else f"no more jobs start on {name or 'any node'}"
+    )
+
+
+@app.command()
+def login(
+    address: Annotated[
+        str | None, typer.Argument(help="The driver's address, from `status` there.")
+    ] = None,
+    forget: Annotated[
+        bool, typer.Option("--forget", help="Use this machine's own driver again.")
+    ] = False,
+) -> None:
+    """Store a remote driver's address and token. The token is asked for, or FETCH_ML_TOKEN."""
+    home = Home.current()
+    if forget:
+        home.login.unlink(missing_ok=True)
+        return
+    if not address:
+        raise Refused("give the driver's address, as `fetchml status` prints it on the head")
+    token = os.environ.get("FETCH_ML_TOKEN") or (
+        typer.prompt("Token", hide_input=True, err=True)
+        if sys.stdin.isatty()
+        else sys.stdin.readline()
+    )
+    found = Connection(home, (address, token)).get("status")
+    home.create()
+    write_whole(home.login, json.dumps({"address": address, "token": token.strip()}), 0o600)
+    say(f"logged in to {address}, which has {counted(len(found['nodes']), 'node')}")
+
+
+@app.command()
+def status(as_json: Json = False) -> None:
+    """Show the driver, queues, nodes and GPUs. Exits 1 if no driver runs."""
+    connection = driver()
+    if not connection.remote and not connection.is_up():
+        if as_json:
+            unknown = dict.fromkeys(("ray_address", "dashboard_url", "driver_pid"))
+            show_json({"running": False, "version": __version__, **unknown})
+        say(f"no driver is running for {connection.home.path}; start one with `fetchml up`")
+        raise typer.Exit(1)
+    found = connection.get("status")
+    if as_json:
+        show_json({**found, "address": _address(connection)})
+    else:
+        _show_status(found, connection)
+
+
+def _address(connection: Connection) -> str | None:
+    endpoint = connection.home.endpoint()
+    return connection.remote[0] if connection.remote else endpoint.address if endpoint else None
+
+
+def _show_status(found: dict[str, Any], connection: Connection) -> None:
+    stale = (
+        ""
+        if found["version"] == __version__
+        else f" (this command is {__version__}: `fetchml restart`)"
+    )
+    show_fields(
+        [
+            (
+                "driver",
+                f"{_address(connection)}, pid {found['driver_pid']}, version {found['version']}{stale}",
+            ),
+            ("home", found["home"]),
+            ("ray", found["ray_address"]),
+            ("dashboard", found["dashboard_url"]),
+            (
+                "jobs",
+                ", ".join(f"{count} {state}" for state, count in found["jobs"].items() if count)
+                or "none",
+            ),
+            *(("problem", problem) for problem in found["problems"]),
+        ]
+    )
+    show()
+    keys = ("priority", "running", "max_running", "gpus", "max_gpus", "waiting")
+    queues = [(q["name"] + "*" * q["default"], *(q[key] for key in keys)) for q in found["queues"]]
+    show_table(("QUEUE", *(key.upper().replace("_", " ") for key in keys)), queues)
+    show()
+    show_table(
+        ("NODE", "JOBS", "FREE CPUS", "FREE MEMORY", "RUNTIME", "GPUS"),
+        map(_node_row, found["nodes"]),
+    )
+    if cards := [_gpu_row(node, gpu) for node in found["nodes"] for gpu in node["gpus"]]:
+        show()
+        show_table(("NODE", "GPU", "MODEL", "MEMORY", "FREE"), cards)
+
+
+def _node_row(node: dict[str, Any]) -> tuple[object, ...]:
+    return (
+        node["name"] + " (drained)" * node["drained"],
+        node["running"],
+        f"{node['cpus_free']:g} of {node['cpus']:g}",
+        f"{format_size(node['memory_free'])} of {format_size(node['memory'])}",
+        f"podman {node['podman']}" if node["podman"] else "process",
+        f"{len(node['gpus'])}: {node['gpus_found_by']}",
+    )
+
+
+def _gpu_row(node: dict[str, Any], gpu: dict[str, Any]) -> tuple[object, ...]:
+    free = "none: used outside fetchml" if gpu["occupied"] else gpu["free"]
+    return (
+        node["name"],
+        gpu["index"],
+        gpu["model"],
+        gpu["memory"] and format_size(gpu["memory"]),
+        free,
+    )
+
+
+@app.command()
+def doctor() -> None:
+    """Say what this machine can and cannot enforce, and how to fix it."""
+    from fetchml_ray.node.doctor import examine
+
+    progress("trying the sandbox")
+    findings = examine(Home.current())
+    show_fields(
+        (
+            f"{'ok' if each.fine else 'NO':4}{each.topic}",
+            each.text + (f"\nFix: {each.fix}" if each.fix else ""),
+        )
+        for each in findings
+    )

@@ -1,0 +1,152 @@
+"""Commands that look at jobs."""
+
+import shlex
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fetchml_ray.cli import wording
+from fetchml_ray.cli.running import stream
+from fetchml_ray.cli.terminal import (
+    Id,
+    Json,
+    driver,
+    progress,
+    say,
+    show_fields,
+    show_json,
+    show_table,
+)
+from fetchml_ray.client.following import job_path
+from fetchml_ray.client.listing import list_jobs
+from fetchml_ray.model.units import MB, counted, format_size
+
+app = typer.Typer()
+_SHOWN = 50
+
+
+@app.command()
+def ls(
+    state: Annotated[
+        list[str] | None, typer.Option(metavar="STATE", help="Only in this state.")
+    ] = None,
+    queue: Annotated[str | None, typer.Option(metavar="NAME", help="Only in this queue.")] = None,
+    user: Annotated[str | None, typer.Option(metavar="NAME", help="Only this user's.")] = None,
+    limit: Annotated[
+        int | None,
+        typer.Option("--limit", "-n", min=1, help=f"Only the newest. A table shows {_SHOWN}."),
+    ] = None,
+    every: Annotated[bool, typer.Option("--all", "-a", help="Show every job.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List jobs, newest first."""
+    limit = limit or (None if every or as_json else _SHOWN)
+    jobs = list_jobs(driver(), state or (), limit, queue=queue, user=user)
+    if as_json:
+        show_json(jobs)
+        return
+    rows = [
+        (
+            *(job[key] for key in ("id", "name", "state", "user", "queue")),
+            wording.since(job["submitted_at"]),
+            wording.since(job["started_at"], job["finished_at"]),
+            wording.outcome(job) or wording.pairs(job["metrics"]) or wording.pairs(job["params"]),
+        )
+        for job in jobs
+    ]
+    show_table(("ID", "NAME", "STATE", "USER", "QUEUE", "AGE", "TIME", "DETAIL"), rows)
+    if len(jobs) == limit == _SHOWN:
+        say(
+            f"these are the newest {_SHOWN}; --all shows every job, and --state running those that run"
+        )
+
+
+@app.command()
+def show(id: Id, as_json: Json = False) -> None:
+    """Show a job's manifest."""
+    job = driver().get(job_path(id))
+    if as_json:
+        show_json(job)
+    else:
+        show_fields(_fields(job))
+
+
+def _fields(job: wording.Data) -> Iterator[tuple[str, object]]:
+    yield from ((key, job[key]) for key in ("id", "name"))
+    yield "state", job["state"] + (f" ({job['reason']})" if job["reason"] else "")
+    yield from ((key.replace("_", " "), job[key]) for key in ("message", "exit_code", "user"))
+    yield "queue", job["queue"] + (f", priority {job['priority']}" if job["priority"] else "")
+    yield "command", shlex.join(job["command"])
+    yield "params", wording.pairs(job["params"])
+    yield "metrics", wording.pairs(job["metrics"])
+    yield "resources", wording.resources(job["resources"])
+    yield "runtime", job["runtime"]
+    if image := job["image"]:
+        yield "image", f"{image['reference']} {image['digest'] or ''}"
+    code = job["code"]
+    yield "code", f"{code['tree'][:12]}, {counted(code['files'], 'file')} from {code['source']}"
+    yield "environment", wording.environment(job["environment"])
+    yield "rerun of", job["rerun_of"]
+    yield from (
+        (key, wording.clock(job[f"{key}_at"])) for key in ("submitted", "started", "finished")
+    )
+    for attempt in job["attempts"]:
+        gpus = "".join(
+            f", {g['share']:g} of GPU {g['index']} ({g['model']})" for g in attempt["gpus"]
+        )
+        took = wording.since(attempt["started_at"], attempt["finished_at"])
+        ended = f": {attempt['message']}" if attempt["message"] else ""
+        yield f"attempt {attempt['number']}", f"{took} on {attempt['node']}{gpus}{ended}"
+    if kept := job["results"]:
+        yield "kept", f"{counted(kept['files'], 'file')}, {format_size(kept['bytes'])}"
+        for kind in ("partial", "skipped"):
+            yield kind, "\n".join(f"{path}: {why}" for path, why in kept[kind].items())
+    yield "run folder", job["run_dir"]
+    yield from (("note", notice) for notice in job["notices"])
+
+
+@app.command()
+def logs(
+    id: Id,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on until the job ends.")
+    ] = False,
+    tail: Annotated[
+        int | None, typer.Option(min=1, help="Only the last lines, from the last 1 MB.")
+    ] = None,
+    build: Annotated[
+        bool, typer.Option("--build", help="The output of building its environment.")
+    ] = False,
+) -> None:
+    """Print a job's output."""
+    connection, path, name = driver(), job_path(id), "build" if build else "job"
+    end = connection.get(f"{path}/watch")["build_bytes" if build else "log_bytes"]
+    chunks = connection.download(
+        f"{path}/log", stream=name, offset=max(0, end - MB) if tail else 0, end=end
+    )
+    sys.stdout.buffer.writelines(
+        b"".join(chunks).splitlines(keepends=True)[-tail:] if tail else chunks
+    )
+    sys.stdout.buffer.flush()
+    if follow and not build:
+        stream(connection, id, [], end)
+
+
+@app.command()
+def get(
+    id: Id,
+    destination: Annotated[Path, typer.Argument(metavar="DEST", help="The folder to copy into.")],
+    only: Annotated[
+        str | None, typer.Option(metavar="PATTERN", help="Only these, like '*.pt'.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace files that are there.")] = False,
+) -> None:
+    """Copy a job's run folder: its results, changed workspace files, logs and manifest."""
+    from fetchml_ray.client.download import download
+
+    files = download(driver(), id, destination, only, force, progress)
+    size = format_size(sum(output.size for output in files.values()))
+    say(f"{counted(len(files), 'file')} ({size}) in {destination}")

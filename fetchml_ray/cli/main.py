@@ -1,0 +1,57 @@
+"""The `fetchml` command. Commands import what is heavy only when they run."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from fetchml_ray import __version__
+from fetchml_ray.cli import cluster, inspecting, running
+from fetchml_ray.cli.terminal import say
+from fetchml_ray.model.errors import FetchError
+
+app = typer.Typer(
+    help="Queue unmodified training scripts on Ray, each in a sandbox, each with a true record.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for module in (running, inspecting, cluster):
+    app.add_typer(module.app)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    at = arguments.index("--") if "--" in arguments else len(arguments)
+    # `run` passes on the job's exit code, so its own refusals need one that jobs seldom use.
+    refused = 125 if arguments[:1] == ["run"] else 2
+    try:
+        app(arguments[:at], prog_name="fetchml", obj=arguments[at + 1 :])
+    except running.JobEnded as ended:
+        sys.exit(ended.code)
+    except SystemExit as done:
+        sys.exit(refused if done.code == 2 else done.code)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (FetchError, OSError) as error:
+        say(f"error: {error}")
+        sys.exit(refused)

@@ -1,0 +1,87 @@
+"""The options that describe a job, shared by every command that makes one."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from fetchml_ray.model.errors import Refused
+
+Target = Annotated[
+    str, typer.Argument(metavar="[DIR|FILE]", help="A project folder, a job file or a script.")
+]
+
+_ONE = {
+    "name": ("name", "TEXT", "The job's name."),
+    "cpus": ("resources.cpus", "N", "CPUs to reserve and cap at."),
+    "memory": ("resources.memory", "SIZE", "Memory to reserve and cap at, like 8GB."),
+    "gpus": ("resources.gpus", "N", "Whole GPUs, or a fraction of one."),
+    "gpu_slots": ("resources.gpu_slots", "N", "GPUs counted in slots."),
+    "gpu_memory": ("resources.gpu_memory", "SIZE", "A share of one GPU, by its memory."),
+    "gpu_type": ("resources.gpu_type", "WORD", "A vendor or model, like A100."),
+    "queue": ("queue", "NAME", "The queue to wait in."),
+    "priority": ("priority", "N", "Higher goes first."),
+    "runtime": ("runtime", "NAME", "auto, podman, docker or process."),
+    "image": ("image", "REF", "A container image to run in."),
+    "network": ("sandbox.network", "MODE", "private, none or host."),
+    "timeout": ("timeout", "TIME", "The limit for each attempt, like 2h."),
+    "retries": ("retries", "N", "More attempts after the job's own failure."),
+    "grace": ("stop.grace", "TIME", "The time between the stop signal and the kill."),
+}
+_MANY = {
+    "with": ("environment.packages", "PKG", "Install this package too."),
+    "env": ("env", "K=V", "Set a variable."),
+    "secret": ("secrets", "NAME", "Pass this variable's value without storing it."),
+    "param": ("params", "K=V", "Set a parameter, for {K} in the command."),
+    "after": ("after", "ID", "Start only once this job has succeeded."),
+}
+_FLAGS = {"preemptible": ("preemptible", None, "Let a higher priority stop and requeue it.")}
+
+
+def with_job_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command these options. It receives them as `overrides`, in the job file's keys."""
+    kinds: list[tuple[Any, Any]] = [
+        (_ONE, str | None),
+        (_MANY, list[str] | None),
+        (_FLAGS, bool | None),
+    ]
+    added = [
+        inspect.Parameter(
+            f"job_{name}",
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=Annotated[
+                kind, typer.Option(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
+            ],
+        )
+        for options, kind in kinds
+        for name, (_, metavar, text) in options.items()
+    ]
+    added.append(
+        inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
+    )
+
+    @functools.wraps(command)
+    def wrapper(context: typer.Context, **given: Any) -> None:
+        overrides: dict[str, Any] = {"command": context.obj} if context.obj else {}
+        for name, (key, _, _) in {**_ONE, **_MANY, **_FLAGS}.items():
+            if (value := given.pop(f"job_{name}")) is not None:
+                section, _, leaf = key.rpartition(".")
+                into = overrides.setdefault(section, {}) if section else overrides
+                into[leaf] = pairs(f"--{name}", value) if name in ("env", "param") else value
+        command(overrides=overrides, **given)
+
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "overrides"]
+    wrapper.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
+    return wrapper
+
+
+def pairs(option: str, given: list[str]) -> dict[str, str]:
+    from fetchml_ray.model.yamlfile import Unquoted
+
+    if bad := [text for text in given if "=" not in text]:
+        raise Refused(f"{option} takes NAME=VALUE, and {bad[0]!r:.60} has no value")
+    return {name: Unquoted(value) for name, _, value in (text.partition("=") for text in given)}

@@ -1,0 +1,70 @@
+"""`--dry-run`: the plan that a job would get. With no driver up, it is made here and starts none."""
+
+import os
+import shlex
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from fetchml_ray.cli import wording
+from fetchml_ray.cli.terminal import driver, progress, show_fields, show_json
+from fetchml_ray.client.client import Client
+from fetchml_ray.client.outbox import Outbox
+from fetchml_ray.content.blobs import BlobStore, chunks_of
+from fetchml_ray.control.drafting import Drafter
+from fetchml_ray.control.nodes import node_of
+from fetchml_ray.control.preview import preview
+from fetchml_ray.model.home import Home
+from fetchml_ray.model.settings import load_settings
+from fetchml_ray.model.spec import JobSpec
+from fetchml_ray.model.submission import Submission
+from fetchml_ray.model.units import counted, format_size
+from fetchml_ray.node.folders import WorkFolder
+from fetchml_ray.node.probe import probe
+
+
+def show_plan(spec: JobSpec, as_json: bool) -> None:
+    connection = driver()
+    if connection.remote or connection.is_up():
+        (plan,) = connection.post("plans", **Client(connection, progress).prepare([spec]))
+    else:
+        plan = _plan_here(connection.home, spec)
+    if as_json:
+        show_json(plan)
+        return
+    launch, code = plan["launch"], plan["code"]
+    show_fields(
+        [
+            ("name", plan["name"]),
+            ("queue", plan["queue"]),
+            ("resources", wording.resources(plan["resources"])),
+            ("node", plan["node"]),
+            ("runtime", launch["runtime"]),
+            ("code", f"{counted(code['files'], 'file')}, {format_size(code['bytes'])}"),
+            ("environment", wording.environment(plan["environment"])),
+            ("command", shlex.join(launch["command"])),
+            ("secrets", " ".join(launch["secrets"])),
+            *(("note", notice) for notice in plan["notices"]),
+            ("launch", " \\\n  ".join(map(shlex.quote, launch["argv"]))),
+        ]
+    )
+
+
+def _plan_here(home: Home, spec: JobSpec) -> dict[str, Any]:
+    settings = load_settings(home.settings)
+    outbox = Outbox(home, settings.model_dump(), progress)
+    outbox.add(spec)
+    with tempfile.TemporaryDirectory(prefix="fetchml-plan-") as scratch:
+        store = BlobStore(Path(scratch, "content"))
+        for found in outbox.captures():
+            for digest, source in found.sources.items():
+                store.receive(
+                    digest,
+                    [source] if isinstance(source, bytes) else chunks_of(source),
+                    durable=False,
+                )
+        submission = Submission.model_validate(outbox.submission())
+        (record,) = Drafter(store, home.runs, settings, submission).draft_all()
+        facts = probe(WorkFolder(Path(scratch), "plan"), settings.hardware())
+    node = node_of(facts, settings.total_cpu or os.cpu_count() or 1, facts.memory)
+    return preview(record, [(node, facts)], settings)

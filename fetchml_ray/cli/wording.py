@@ -1,0 +1,76 @@
+"""Parts of a manifest in words. They take its JSON form, so that `ls` needs no models."""
+
+from datetime import datetime, timezone
+from typing import Any
+
+from fetchml_ray.model.units import counted, format_duration, format_size
+
+Data = dict[str, Any]
+
+
+def resources(granted: Data) -> str:
+    kind = f"{granted['gpu_type']} GPU" if granted["gpu_type"] else "GPU"
+    if granted["gpu_memory"]:
+        gpus = f"{format_size(granted['gpu_memory'])} of one {kind}"
+    else:
+        gpus = counted(round(granted["gpus"], 4), kind) if granted["gpus"] else "no GPU"
+    cpus = counted(granted["cpus"], "CPU") + ("" if granted["cpus_capped"] else " (not capped)")
+    memory = (
+        f"{format_size(granted['memory'])} of memory" if granted["memory"] else "no memory limit"
+    )
+    return f"{cpus}, {memory}, {gpus}"
+
+
+def environment(record: Data) -> str:
+    borrowed = {"node": "the node's own Python", "image": "the image's Python"}
+    parts = [borrowed.get(record["kind"]) or record["file"] or "packages named in the job"]
+    if record.get("packages"):
+        parts.append(counted(len(record["packages"]), "package"))
+    if record.get("python"):
+        parts.append(f"Python {record['python']}")
+    return ", ".join(parts)
+
+
+def moment(text: str) -> datetime:
+    return datetime.fromisoformat(text.replace("Z", "+00:00"))
+
+
+def clock(text: str | None) -> str | None:
+    return text and f"{moment(text).astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def since(start: str | None, end: str | None = None) -> str:
+    if not start:
+        return ""
+    until = moment(end) if end else datetime.now(timezone.utc)
+    return format_duration(max(0, (until - moment(start)).total_seconds()))
+
+
+def outcome(job: Data) -> str:
+    """One line, without the quoted log."""
+    return (job["message"] or "").partition("\n")[0].removesuffix(". The end of its log:")
+
+
+def ending(job: Data) -> str:
+    took = since(job["started_at"], job["finished_at"])
+    head = f"job {job['id']} {job['state']}" + (f" after {took}" if took else "")
+    if job["state"] == "failed":
+        head += f": {job['message']}"
+    kept = job["results"] or {}
+    if kept.get("files"):
+        files = f"{counted(kept['files'], 'file')} ({format_size(kept['bytes'])})"
+        head += f"\n{files} kept in {job['run_dir']}"
+    return head + (
+        "\nsome results are partial; `fetchml show` lists them" if kept.get("partial") else ""
+    )
+
+
+def pairs(values: Data) -> str:
+    return " ".join(
+        f"{name}={value:.5g}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in values.items()
+    )
+
+
+def some(ids: list[str]) -> str:
+    return ", ".join(ids[:5]) + (f" and {len(ids) - 5} more" if len(ids) > 5 else "")

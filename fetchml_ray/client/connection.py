@@ -1,0 +1,145 @@
+"""Reaching a driver over HTTP, and riding out its restarts. Every request may be repeated."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import httpx
+
+from fetchml_ray.model.errors import FetchError, NotFound, Refused, Unreachable
+from fetchml_ray.model.home import Home
+
+_PATIENCE = 60
+_FIRST_CONTACT = 3
+"""A remote address that has never answered is more likely wrong than restarting."""
+_LONG_PATIENCE = 3600
+
+
+def remote_login(home: Home) -> tuple[str, str] | None:
+    if address := os.environ.get("FETCH_ML_ADDRESS"):
+        return address, os.environ.get("FETCH_ML_TOKEN", "")
+    if home.login.exists():
+        stored = json.loads(home.login.read_bytes())
+        return stored["address"], stored["token"]
+    return None
+
+
+class Connection:
+    def __init__(self, home: Home, remote: tuple[str, str] | None) -> None:
+        self.home, self.remote = home, remote
+        self.on_outage: Callable[[str], None] = lambda _: None
+        self._answered = False
+        # Loading certificates takes longer than a request, and plain HTTP needs none.
+        secure = bool(remote and remote[0].startswith("https://"))
+        timeout = httpx.Timeout(600, connect=10)
+        self._http = httpx.Client(trust_env=secure, verify=secure, timeout=timeout)
+
+    def get(self, path: str, patient: bool = False, **query: Any) -> Any:
+        return self._json("GET", path, patient, params=_given(query))
+
+    def post(self, path: str, patient: bool = False, /, **body: Any) -> Any:
+        return self._json("POST", path, patient, content=json.dumps(body))
+
+    def upload(self, path: str, chunks: Callable[[], Iterable[bytes]]) -> None:
+        for _ in self._tries(patient=False):
+            if self._send("POST", path, content=chunks()):
+                return
+
+    def download(self, path: str, /, **query: Any) -> Iterator[bytes]:
+        """Raises Unreachable if the stream breaks, as only the caller knows how to resume."""
+        for _ in self._tries(patient=False):
+            if response := self._send("GET", path, stream=True, params=_given(query)):
+                try:
+                    yield from response.iter_raw()
+                except httpx.TransportError as error:
+                    raise Unreachable(
+                        f"the connection to the driver broke ({error}); try again"
+                    ) from None
+                finally:
+                    response.close()
+                return
+
+    def is_up(self) -> bool:
+        """Whether this home has a driver, or a Ray that is about to bring it back."""
+        endpoint = self.home.endpoint()
+        return bool(endpoint and endpoint.raylet.find())
+
+    def _json(self, method: str, path: str, patient: bool, **request: Any) -> Any:
+        for _ in self._tries(patient):
+            if response := self._send(method, path, **request):
+                break
+        return response and response.json()
+
+    def _send(
+        self, method: str, path: str, stream: bool = False, **parts: Any
+    ) -> httpx.Response | None:
+        """None if it is worth another try."""
+        if not (target := self._target()):
+            return None
+        address, token = target
+        try:
+            headers = {"Authorization": f"Bearer {token.strip()}".strip()}
+            request = self._http.build_request(
+                method, f"{address}/v1/{path}", headers=headers, **parts
+            )
+            response = self._http.send(request, stream=stream)
+            if not response.is_success:
+                response.read()
+        except (
+            httpx.InvalidURL,
+            httpx.UnsupportedProtocol,
+            httpx.LocalProtocolError,
+            UnicodeError,
+        ):
+            raise Refused(
+                f"cannot use the address {address!r} and its token; write http://HOST:PORT"
+            ) from None
+        except httpx.TransportError as error:
+            self._cause = str(error) or type(error).__name__
+            return None
+        self._answered = True
+        if response.is_success:
+            return response
+        if "json" not in response.headers.get("Content-Type", ""):
+            raise Refused(f"{address} is not a fetchml driver: it answered {response.status_code}")
+        self._cause = response.json().get("error", response.reason_phrase)
+        if response.status_code == 503:
+            return None
+        raise {404: NotFound, 500: FetchError}.get(response.status_code, Refused)(self._cause)
+
+    def _target(self) -> tuple[str, str] | None:
+        if self.remote:
+            address, token = self.remote
+            return (address if "://" in address else f"http://{address}").rstrip("/"), token
+        # Another program may have a dead driver's port by now, and must not get the token.
+        endpoint = self.home.endpoint()
+        self._cause = "it is restarting"
+        return (endpoint.address, self.home.token) if endpoint and endpoint.driver.find() else None
+
+    def _tries(self, patient: bool) -> Iterator[None]:
+        """`patient` is for following a job, which also outlasts a restart of Ray."""
+        yield
+        failed_at, told = time.monotonic(), False
+        while True:
+            waited = time.monotonic() - failed_at
+            if not self.remote and not (
+                self.home.endpoint() if patient and self._answered else self.is_up()
+            ):
+                raise Unreachable(
+                    f"no driver is running for {self.home.path}; start one with `fetchml up`"
+                )
+            limit = _LONG_PATIENCE if patient else _PATIENCE
+            if waited > (_FIRST_CONTACT if self.remote and not self._answered else limit):
+                where = f" at {self.remote[0]}" if self.remote else ""
+                raise Unreachable(f"the driver{where} does not answer ({self._cause})")
+            if waited > 10 and not told:
+                told = True
+                self.on_outage("the driver does not answer; still trying (`fetchml up` starts one)")
+            time.sleep(min(1, 0.05 + waited / 10))
+            yield
+
+
+def _given(query: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in query.items() if value is not None}

@@ -1,0 +1,50 @@
+"""Following a job: its log, its build output and what it waits for, through lost connections."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from fetchml_ray.client.connection import Connection
+from fetchml_ray.model.errors import NotFound, Unreachable
+from fetchml_ray.model.states import State
+
+
+class Output(NamedTuple):
+    stream: str
+    data: bytes
+
+
+class Update(NamedTuple):
+    state: State
+    message: str | None
+    notices: list[str]
+    attempts: list[str | None]
+    """How each attempt ended."""
+
+
+def job_path(id: str) -> str:
+    if not id.isalnum():
+        raise NotFound(f"there is no job {id!r:.80}; `fetchml ls` lists them")
+    return f"jobs/{quote(id)}"
+
+
+def follow(connection: Connection, id: str, log_bytes: int = 0) -> Iterator[Output | Update]:
+    path = job_path(id)
+    seen: dict[str, Any] = {"log_bytes": log_bytes, "build_bytes": 0, "mark": ""}
+    while True:
+        news = connection.get(f"{path}/watch", True, timeout=30, **seen)
+        update = Update(State(news["state"]), news["message"], news["notices"], news["attempts"])
+        with suppress(Unreachable):
+            for stream, key in (("build", "build_bytes"), ("job", "log_bytes")):
+                if stream == "job" and news["mark"] != seen["mark"]:
+                    seen["mark"] = news["mark"]
+                    yield update
+                if news[key] > seen[key]:
+                    for data in connection.download(
+                        f"{path}/log", stream=stream, offset=seen[key], end=news[key]
+                    ):
+                        seen[key] += len(data)
+                        yield Output(stream, data)
+            if update.state.final:
+                return

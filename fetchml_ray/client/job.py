@@ -1,0 +1,87 @@
+"""A handle on one job. It holds nothing but the id, so it is never out of date."""
+
+import math
+import os
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from fetchml_ray.client.connection import Connection
+from fetchml_ray.client.download import download
+from fetchml_ray.client.following import Output, follow, job_path
+from fetchml_ray.client.outbox import user_name
+from fetchml_ray.model.command import Scalar
+from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.model.states import State
+from fetchml_ray.model.submission import MAX_JOBS_PER_SUBMISSION
+from fetchml_ray.model.units import counted
+
+
+class Job:
+    def __init__(self, connection: Connection, id: str) -> None:
+        self._connection, self.id = connection, id
+
+    def __repr__(self) -> str:
+        return f"Job({self.id!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Job) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    @property
+    def state(self) -> State:
+        return self.manifest().state
+
+    @property
+    def name(self) -> str:
+        return self.manifest().name
+
+    @property
+    def params(self) -> dict[str, Scalar]:
+        return self.manifest().params
+
+    def manifest(self) -> Manifest:
+        return Manifest.model_validate(self._connection.get(job_path(self.id)))
+
+    def wait(self, timeout: float | None = None) -> Manifest:
+        """Returns the final manifest, or raises TimeoutError. Interrupting it cancels nothing."""
+        return next(as_completed([self], timeout)).manifest()
+
+    def logs(self, tail_bytes: int | None = None) -> str:
+        """The output so far, of all attempts."""
+        chunks = self._connection.download(f"{job_path(self.id)}/log", offset=-(tail_bytes or 0))
+        return b"".join(chunks).decode(errors="replace")
+
+    def follow(self) -> Iterator[bytes]:
+        """The output as it comes, until the job is final."""
+        news = follow(self._connection, self.id)
+        return (each.data for each in news if isinstance(each, Output) and each.stream == "job")
+
+    def cancel(self, force: bool = False) -> None:
+        """Returns once the request is stored. `force` is for another user's job."""
+        self._connection.post("cancel", ids=[self.id], user=user_name(), force=force)
+
+    def get(self, destination: str | os.PathLike[str], only: str | None = None) -> Path:
+        """Copies the run folder, or the paths in it that match the pattern `only`."""
+        download(self._connection, self.id, Path(destination).expanduser(), only)
+        return Path(destination).expanduser()
+
+    def read(self, path: str) -> bytes:
+        """One file of the run folder, such as `results/model.pt`."""
+        return b"".join(self._connection.download(f"{job_path(self.id)}/file", path=path))
+
+
+def as_completed(jobs: Iterable[Job], timeout: float | None = None) -> Iterator[Job]:
+    pending = {job.id: job for job in jobs}
+    end = time.monotonic() + (math.inf if timeout is None else timeout)
+    while pending:
+        connection = next(iter(pending.values()))._connection
+        left = max(0, min(30, end - time.monotonic()))
+        ended = connection.post(
+            "wait", True, ids=list(pending)[:MAX_JOBS_PER_SUBMISSION], timeout=left
+        )
+        yield from [pending.pop(id) for id in ended]
+        if not ended and time.monotonic() >= end:
+            raise TimeoutError(f"{counted(len(pending), 'job')} not final after {timeout:g} s")

@@ -1,0 +1,30 @@
+"""`python -m fetchml_ray.cluster ACTION OPTIONS_JSON`: what the client runs, so as not to import ray."""
+
+import json
+import sys
+
+from fetchml_ray.cluster import lifecycle
+from fetchml_ray.cluster.embedded import Options
+from fetchml_ray.model.errors import FetchError
+from fetchml_ray.model.files import locked
+from fetchml_ray.model.home import Home
+
+
+def main(action: str, options: str) -> None:
+    home = Home.current()
+    home.create()
+    with locked(home.path / "start.lock"):
+        if action == "down":
+            lifecycle.down(home)
+        elif action == "restart":
+            lifecycle.restart(home)
+        else:
+            lifecycle.up(home, Options(**json.loads(options)))
+
+
+if __name__ == "__main__":
+    try:
+        main(*sys.argv[1:])
+    except FetchError as error:
+        print(error)
+        sys.exit(2)

@@ -1,0 +1,135 @@
+"""Bringing a home's driver up and down. The caller holds the home's start lock."""
+
+import logging
+import os
+import time
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from fetchml_ray.cluster import embedded
+from fetchml_ray.cluster.embedded import LOOPBACK, Options
+from fetchml_ray.cluster.loopback import QUIET
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.home import Endpoint, Home
+from fetchml_ray.model.settings import load_settings
+
+_PATIENCE = 600
+
+
+def up(home: Home, options: Options) -> None:
+    node, endpoint = embedded.recorded(home), home.endpoint()
+    running = bool(node and node.host.find())
+    if node and running and options not in (Options(), node.options):
+        raise Refused("this home's Ray node is up with other options; run `fetchml down` first")
+    if endpoint and endpoint.raylet.find() and (endpoint.driver.find() or not running):
+        if options != Options() and not running:
+            raise Refused("the driver is up on a Ray cluster of its own; run `fetchml down` first")
+        _start_driver(home, endpoint.ray_address, _host_of(endpoint))
+    elif (address := os.environ.get("RAY_ADDRESS")) and not running and not options.join:
+        if replace(options, listen=None) != Options():
+            raise Refused(
+                "RAY_ADDRESS is set, and that cluster has its own CPUs and GPUs; unset it"
+            )
+        load_settings(home.settings)
+        _start_driver(home, "auto" if "://" in address else address, options.listen or LOOPBACK)
+    else:
+        _up_embedded(home, options, node, running)
+
+
+def _up_embedded(
+    home: Home, options: Options, node: embedded.Embedded | None, running: bool
+) -> None:
+    if not (node and running):
+        # After a crash or a reboot, the node comes back as it was.
+        node = embedded.start(home, node.options if node and options == Options() else options)
+    if node.options.join:
+        if not options.join:
+            raise Refused(
+                f"this machine has joined the head at {node.options.join}; submit there, "
+                "or reach its driver from here with `fetchml login`"
+            )
+        return
+    try:
+        _start_driver(home, node.address, node.address.rpartition(":")[0])
+    except Refused:
+        if not running:
+            embedded.stop(home)
+        raise
+
+
+def restart(home: Home) -> None:
+    endpoint = home.endpoint()
+    if not (endpoint and endpoint.raylet.find()):
+        raise Refused("no driver is running; start one with `fetchml up`")
+    load_settings(home.settings)
+    _stop_driver(home, endpoint)
+    _start_driver(home, endpoint.ray_address, _host_of(endpoint))
+
+
+def down(home: Home) -> None:
+    endpoint, node = home.endpoint(), embedded.recorded(home)
+    if endpoint and endpoint.raylet.find() and not (node and node.host.find()):
+        _stop_driver(home, endpoint)
+    embedded.stop(home)
+    home.endpoint_file.unlink(missing_ok=True)
+
+
+def _host_of(endpoint: Endpoint) -> str:
+    return endpoint.address.removeprefix("http://").rpartition(":")[0]
+
+
+def _connect(home: Home, address: str) -> Any:
+    """Ray reads its variables as it is imported, and importing it takes a second."""
+    node = embedded.recorded(home)
+    os.environ.update(node.variables if node and node.host.find() else QUIET)
+    os.environ.pop("RAY_ADDRESS", None)
+    import ray
+
+    from fetchml_ray.cluster.driver import namespace
+
+    if not ray.is_initialized():
+        try:
+            ray.init(
+                address, namespace=namespace(home), log_to_driver=False, logging_level=logging.ERROR
+            )
+        except Exception as error:
+            raise Refused(
+                f"cannot connect to the Ray cluster at {address} ({str(error).strip().splitlines()[0]}). "
+                "Run this on its head, or unset RAY_ADDRESS to get an embedded cluster."
+            ) from None
+    return ray
+
+
+def _start_driver(home: Home, address: str, host: str) -> None:
+    ray = _connect(home, address)
+    from fetchml_ray.cluster.driver import create_driver
+
+    actor, end = create_driver(home, host), time.monotonic() + _PATIENCE
+    while True:
+        try:
+            problem = ray.get(actor.problem.remote(), timeout=max(1, end - time.monotonic()))
+        except ray.exceptions.ActorUnavailableError as error:
+            if time.monotonic() < end:
+                time.sleep(0.2)
+                continue
+            problem = f"the driver keeps crashing: {error}"
+        except ray.exceptions.RayError as error:
+            problem = (
+                f"the driver did not start: {str(error).strip().splitlines()[-1]}. "
+                "Is fetchml_ray installed in the Python that runs Ray?"
+            )
+        if problem:
+            ray.kill(actor)
+            raise Refused(problem)
+        return
+
+
+def _stop_driver(home: Home, endpoint: Endpoint) -> None:
+    ray = _connect(home, endpoint.ray_address)
+    with suppress(ValueError):
+        while True:
+            ray.kill(ray.get_actor("driver"))
+            time.sleep(0.05)
+    while endpoint.driver.find():
+        time.sleep(0.02)

@@ -1,0 +1,45 @@
+"""The settings that keep Ray on this machine.
+
+Even with statistics off, Ray reports that they are off, and asks the cloud metadata addresses
+unless its home folder holds `ray_bootstrap_config.yaml`. So Ray gets a home folder of its own.
+"""
+
+import os
+from pathlib import Path
+
+from fetchml_ray.model.files import token_in, write_whole
+
+_USER_HOME = "FETCH_ML_USER_HOME"
+
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1/",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "DO_NOT_TRACK": "true",
+}
+
+
+def network_variables(loopback: bool) -> dict[str, str]:
+    """On Linux too, this variable decides whether Ray listens beyond 127.0.0.1."""
+    return {**QUIET, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if loopback else "1"}
+
+
+def token_variables(create: bool) -> dict[str, str]:
+    """Ray's token stays where the `ray` command looks for it."""
+    if os.environ.get("RAY_AUTH_TOKEN"):
+        return {"RAY_AUTH_MODE": "token"}
+    path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
+    if create:
+        token_in(path)
+    return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(path)}
+
+
+def private_home(folder: Path) -> dict[str, str]:
+    write_whole(folder / "ray_bootstrap_config.yaml", "provider:\n  type: local\n")
+    return {"HOME": str(folder), _USER_HOME: str(Path.home())}
+
+
+def restore_home() -> None:
+    """For our own actors: podman, uv and git need the user's real home folder."""
+    if real := os.environ.get(_USER_HOME):
+        os.environ["HOME"] = real

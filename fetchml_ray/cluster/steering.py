@@ -1,0 +1,62 @@
+"""Making Ray pick the cards that the scheduler chose.
+
+Ray takes the first free cards for whole GPUs, and the fullest that fits for a fraction. It cannot
+be told otherwise, and knows nothing of models or of outside processes. So while a supervisor is
+created, the cards that Ray would prefer are filled with shims: placement groups that hold them.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+
+import ray
+from ray.util.placement_group import placement_group, remove_placement_group
+
+from fetchml_ray.control.cluster import SlotRequest
+from fetchml_ray.model.units import WHOLE
+from fetchml_ray.scheduling.capacity import Slot
+
+_PATIENCE = 2
+
+
+def shims_for(slot: Slot, cards: int, taken: Iterable[Slot]) -> list[tuple[int, bool]]:
+    """The amounts to take in turn, and whether each is to be given back before the real request."""
+    free = [WHOLE] * cards
+    for other in taken:
+        for card in other.cards:
+            free[card] -= other.share
+    preferred = sorted((free[card], card) for card in range(cards) if free[card] >= slot.share)
+    while preferred and preferred[-1][1] not in slot.cards:
+        preferred.pop()
+    steps = [(amount, card in slot.cards) for amount, card in preferred]
+    while steps and steps[-1][1]:
+        steps.pop()
+    return steps
+
+
+@asynccontextmanager
+async def steering(request: SlotRequest, taken: list[Slot], namespace: str) -> AsyncIterator[None]:
+    shims = []
+    try:
+        for amount, give_back in shims_for(request.slot, len(request.gpu_ids), taken):
+            shim = placement_group(
+                [{"GPU": 1 if amount == WHOLE else (amount + 0.01) / WHOLE}],
+                name=f"{namespace}-shim-{ray.ObjectRef.from_random().hex()[:12]}",
+                bundle_label_selector=[{"ray.io/node-id": request.node_id}],
+            )
+            shims.append((shim, give_back))
+            await asyncio.to_thread(shim.wait, _PATIENCE)
+        for shim, give_back in shims:
+            if give_back:
+                await asyncio.to_thread(remove_placement_group, shim)
+        yield
+    finally:
+        for shim, _ in shims:
+            remove_placement_group(shim)
+
+
+def remove_stray_shims(namespace: str) -> None:
+    """Those of a driver that crashed while it was steering."""
+    for group in ray.util.placement_group_table().values():
+        if group["name"].startswith(f"{namespace}-shim-") and group["state"] != "REMOVED":
+            remove_placement_group(ray.util.get_placement_group(group["name"]))

@@ -1,0 +1,50 @@
+"""The supervisor actor: it holds a job's Ray resources, and the job dies with it."""
+
+import os
+import threading
+from pathlib import Path
+
+import ray
+
+from fetchml_ray.cluster.loopback import restore_home
+from fetchml_ray.model.states import Reason
+from fetchml_ray.node.echo import echo_log
+from fetchml_ray.node.folders import AttemptFolder
+from fetchml_ray.node.runtimes.launch import Launch
+from fetchml_ray.node.supervision import Supervision
+
+
+class Supervisor:
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._lock = threading.Lock()
+        self._folder: str | None = None
+        self._supervision = Supervision()
+
+    def __repr__(self) -> str:
+        return self._title
+
+    def grant(self) -> tuple[int, list[str]]:
+        return os.getpid(), [str(id) for id in ray.get_gpu_ids()]
+
+    def start(self, encoded: str, secrets: dict[str, str]) -> None:
+        """May be repeated. A launch for another attempt first makes sure that the last is gone."""
+        restore_home()
+        launch = Launch.decode(encoded)
+        with self._lock:
+            if launch.folder == self._folder:
+                return
+            self._supervision.abandon()
+            self._folder, self._supervision = launch.folder, Supervision()
+            self._supervision.start(launch, secrets)
+        log = AttemptFolder(Path(launch.folder)).log
+        threading.Thread(
+            target=echo_log, args=(log, self._supervision, secrets), daemon=True
+        ).start()
+
+    def stop(self, reason: str) -> None:
+        self._supervision.stop(Reason(reason))
+
+    def wait(self, timeout: float) -> str | None:
+        outcome = self._supervision.wait(timeout)
+        return outcome.encode() if outcome else None
