@@ -72,9 +72,10 @@ class Outbox:
         def chunks() -> Iterator[bytes]:
             sent = 0
             for chunk in pack((digest, found.sources[digest]) for digest in missing):
+                if sent:
+                    self._progress(f"sending files: {format_size(sent)}")
                 yield chunk
                 sent += len(chunk)
-                self._progress(f"sending files: {format_size(sent)}")
 
         try:
             connection.upload("content", chunks)
