@@ -4,13 +4,23 @@ import signal
 import sys
 import threading
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
 from fetchml_ray.cli import wording
 from fetchml_ray.cli.options import Target, with_job_options
-from fetchml_ray.cli.terminal import Id, Ids, Json, driver, end_progress, progress, say, show
+from fetchml_ray.cli.terminal import (
+    Id,
+    Ids,
+    Json,
+    driver,
+    end_progress,
+    progress,
+    say,
+    show,
+    show_json,
+)
 from fetchml_ray.client.connection import Connection
 from fetchml_ray.client.following import Output, follow
 from fetchml_ray.model.errors import FetchError
@@ -40,13 +50,14 @@ def connected() -> "Client":
 def _prepared(
     target: str, overrides: dict[str, Any], dry_run: bool, as_json: bool
 ) -> tuple["Client", dict[str, Any]]:
-    from fetchml_ray.cli.planning import show_plan
     from fetchml_ray.client.outbox import secrets_of
     from fetchml_ray.model.spec import JobSpec
 
     spec = JobSpec.load(target, **overrides)
     secrets_of(spec)
     if dry_run:
+        from fetchml_ray.cli.planning import show_plan
+
         show_plan(spec, as_json)
         raise typer.Exit
     client = connected()
@@ -96,12 +107,14 @@ def run(
     canceller = threading.Thread(target=cancel_when_asked, daemon=True)
     canceller.start()
     try:
-        stream(client.connection, job.id, _announce(job))
+        stream(client.connection, job.id, _announce(job), log_to=sys.stderr if as_json else None)
     finally:
         if asked.is_set():
             canceller.join(10)
     manifest = job.manifest()
     say(wording.ending(manifest.model_dump(mode="json")))
+    if as_json:
+        show_json(manifest.model_dump(mode="json"))
     if manifest.state is State.CANCELLED:
         raise JobEnded(130)
     if manifest.reason is Reason.TIMEOUT:
@@ -109,13 +122,19 @@ def run(
     raise JobEnded(0 if manifest.state is State.SUCCEEDED else manifest.exit_code or 125)
 
 
-def stream(connection: Connection, id: str, told: list[str], log_bytes: int = 0) -> None:
+def stream(
+    connection: Connection,
+    id: str,
+    told: list[str],
+    log_bytes: int = 0,
+    log_to: TextIO | None = None,
+) -> None:
     """The job's output goes to standard output, and all else to standard error."""
     attempts = None
     for news in follow(connection, id, log_bytes):
         if isinstance(news, Output):
             end_progress()
-            target = sys.stdout if news.stream == "job" else sys.stderr
+            target = (log_to or sys.stdout) if news.stream == "job" else sys.stderr
             target.buffer.write(news.data)
             target.buffer.flush()
             continue
@@ -141,7 +160,7 @@ def submit(
 ) -> None:
     """Submit a job and print its id. A command goes after `--`."""
     client, submission = _prepared(target, overrides, dry_run, as_json)
-    _queue(client, submission)
+    _queue(client, submission, as_json)
 
 
 @app.command()
@@ -159,9 +178,12 @@ def rerun(
     _queue(client, client.prepare_rerun(id, resume, overrides))
 
 
-def _queue(client: "Client", submission: dict[str, Any]) -> None:
+def _queue(client: "Client", submission: dict[str, Any], as_json: bool = False) -> None:
     (job,) = client.send(submission)
-    show(job.id)
+    if as_json:
+        show_json(job.manifest().model_dump(mode="json"))
+    else:
+        show(job.id)
     with suppress(FetchError):
         _announce(job)
 

@@ -54,6 +54,9 @@ class Preparations:
 
     def begin(self, order: Prepare) -> None:
         member = self._nodes.members[order.node]
+        # The node left and came back while the job was being prepared on it.
+        if (earlier := self._work[order.job].get(order.node)) and earlier.task:
+            earlier.task.cancel()
         work = _Work(member, member.facts.work.attempt(order.job, order.attempt), Prepared())
         work.task = self._context.spawn(self._run(order, work))
         self._work[order.job][order.node] = work

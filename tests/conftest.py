@@ -1,0 +1,62 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from fetchml_ray.cluster.loopback import QUIET
+from tests import needs
+from tests.lab import Lab
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith("FETCH_ML_") and "_TEST_" not in name]:
+    del os.environ[name]
+os.environ.update(QUIET)
+
+
+@pytest.fixture(autouse=True)
+def own_home(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("FETCH_ML_HOME", str(tmp_path_factory.getbasetemp() / "unused-home"))
+
+
+@pytest.fixture(scope="session")
+def shared_lab(tmp_path_factory):
+    # Ray takes 10 s and more to notice a dead node unless it is told to look more often.
+    quick = {"RAY_health_check_period_ms": "1000", "RAY_health_check_failure_threshold": "3"}
+    with Lab(tmp_path_factory.mktemp("lab"), quick) as lab:
+        yield lab.up("--cpus", 4, "--gpus", 2)
+
+
+@pytest.fixture
+def lab(shared_lab):
+    """One node with 4 CPUs and 2 GPUs, which are logical if the machine has none."""
+    yield shared_lab
+    shared_lab.clear()
+    shared_lab.configure()
+
+
+@pytest.fixture(params=["host-root", "image", "process"])
+def runtime(request):
+    """The keys that choose each way of running a job."""
+    return _keys(request.param)
+
+
+@pytest.fixture(params=["host-root", "image"])
+def container(request):
+    return _keys(request.param)
+
+
+@pytest.fixture
+def podman():
+    return _keys("host-root")
+
+
+def _keys(kind):
+    if kind == "process":
+        return {"runtime": "process"}
+    if kind == "image":
+        needs.need_image()
+        return {"image": needs.IMAGE}
+    needs.need_podman()
+    return {"runtime": "podman"}

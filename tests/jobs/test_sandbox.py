@@ -1,0 +1,115 @@
+"""Each restriction, proved from inside a real container, as root and rootless."""
+
+import json
+import os
+import pwd
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from fetchml_ray.model.units import MB
+from tests import needs
+from tests.lab import Lab, processes_of, python, until
+
+INSIDE = (Path(__file__).parent / "inside.py").read_text()
+
+
+@pytest.fixture(scope="module")
+def rootless():
+    user = os.environ.get("FETCH_ML_TEST_ROOTLESS_USER")
+    needs.need(user and os.getuid() == 0, "root, and a user named in FETCH_ML_TEST_ROOTLESS_USER")
+    needs.need_image()
+    folder = Path(tempfile.mkdtemp(prefix="fetchml-rootless-", dir="/tmp"))
+    prefix = [sys.executable, Path(__file__).parent / "become.py", user, folder]
+    variables = {
+        "HOME": str(folder),
+        "USER": user,
+        "LOGNAME": user,
+        "XDG_RUNTIME_DIR": str(folder / "run"),
+    }
+    (folder / "run").mkdir()
+    (folder / "empty").mkdir()
+    lab = Lab(folder, variables, prefix)
+    subprocess.run(
+        ["podman", "save", "--quiet", "-o", folder / "image.tar", needs.IMAGE], check=True
+    )
+    subprocess.run(["chown", "-R", f"{user}:", folder], check=True)
+    try:
+        lab.cli("load", "-i", folder / "image.tar", program="podman")
+        with lab:
+            yield lab.up("--cpus", 2)
+    finally:
+        # This ends the process that holds the user namespace open.
+        lab.cli("system", "migrate", program="podman", code=None)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def look(lab, **keys):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        arguments = [str(lab.home.path / "token"), str(port)]
+        if keys.get("sandbox", {}).get("network") == "host":
+            source = INSIDE.replace(', "10.0.2.2"', ",")
+        else:
+            source = INSIDE
+        job = lab.run(["python3", "-c", source, *arguments], **keys)
+    return json.loads(job.logs())
+
+
+def assert_default_sandbox(seen):
+    assert seen["capabilities"] == 0
+    assert seen["no_new_privileges"]
+    assert not seen["can_chown"]
+    assert (seen["writable"], seen["root_mount"], seen["home_writable"]) == (["/tmp"], "ro", True)
+    assert seen["user"]
+    assert seen["pid"] != 1
+    assert seen["processes"] < 6
+    assert not seen["sees_host_file"]
+    assert (seen["reaches_host"], seen["interfaces"]) == ([], ["lo", "tap0"])
+    assert seen["shared_memory"]
+    assert 0 < seen["open_files"] <= 65536
+    assert 0 < seen["process_limit"] <= 16384
+    assert seen["niceness"] == 0
+
+
+def test_the_default_sandbox(lab, container):
+    assert_default_sandbox(look(lab, **container))
+
+
+def test_cgroups_cap_cpus_and_memory_with_no_swap(lab, podman):
+    needs.need_root()
+    seen = look(lab, resources={"cpus": 0.5, "memory": "512MB"}, **podman)
+    assert (seen["cpu_quota"], int(seen["memory_limit"])) == ("50000", 512 * MB)
+    assert seen["swap_limit"] in ("0", seen["memory_limit"])
+
+
+def test_the_network_can_be_none_or_the_hosts(lab, podman):
+    assert look(lab, sandbox={"network": "none"})["interfaces"] == ["lo"]
+    assert look(lab, sandbox={"network": "host"})["reaches_host"] == ["127.0.0.1"]
+
+
+def test_the_default_sandbox_rootless(rootless, container):
+    seen = look(rootless, resources={"cpus": 1}, **container)
+    assert_default_sandbox(seen)
+    assert seen["cores"] == 1 or seen["cpu_quota"] == "100000"
+
+
+def test_rootless_memory_limit_and_ownership(rootless, container):
+    hog = python("import time\nopen('made', 'w').close()\nheld = b'x' * 2**29\ntime.sleep(60)")
+    manifest = rootless.submit(hog, resources={"memory": "128MB"}, **container).wait(60)
+    assert manifest.reason == "out_of_memory"
+    owner = Path(manifest.workspace_dir, "made").stat().st_uid
+    assert pwd.getpwuid(owner).pw_name == rootless.variables["USER"]
+
+
+def test_a_rootless_job_dies_with_its_supervisor(rootless, podman):
+    rootless.configure(max_losses=1)
+    job = rootless.hold(**podman)
+    rootless.kill_supervisor(job)
+    until(lambda: not processes_of(job.id), 10)
+    assert job.wait(60).reason == "supervisor_lost"
