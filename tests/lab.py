@@ -192,14 +192,3 @@ class Lab:
     def ray(self, *arguments, **options):
         dashboard = {"RAY_ADDRESS": self.client.status()["dashboard_url"]}
         return self.cli(*arguments, program=BIN / "ray", variables=dashboard, **options)
-
-    def worker(self, name, *options, **variables):
-        """Another Ray node, with a home and so a work folder of its own."""
-        shared = {"RAY_AUTH_TOKEN_PATH": self.variables["RAY_AUTH_TOKEN_PATH"]}
-        before, other = (
-            len(self.client.status()["nodes"]),
-            Lab(self.folder / name, shared | variables),
-        )
-        other.up("--join", self.client.status()["ray_address"], *options)
-        until(lambda: len(self.client.status()["nodes"]) > before)
-        return other

@@ -1,0 +1,65 @@
+# A fetchml cluster for Ray's launcher: `ray up cluster.yaml`. See docs/clusters.md.
+# Fill in the region, the machine image and FETCHML_SOURCE before the first use.
+cluster_name: fetchml
+max_workers: 8
+idle_timeout_minutes: 10
+
+provider:
+  type: aws
+  region: us-west-2
+  # `ray down` stops the machines and keeps their disks.
+  cache_stopped_nodes: true
+
+auth:
+  ssh_user: ubuntu
+
+available_node_types:
+  head:
+    resources: {CPU: 0}
+    node_config:
+      InstanceType: m6i.xlarge
+      ImageId: ami-REPLACE-WITH-UBUNTU-24.04
+      BlockDeviceMappings:
+        # The home is on this volume, which outlasts the machine.
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 500, VolumeType: gp3, DeleteOnTermination: false}
+  gpu:
+    min_workers: 0
+    max_workers: 8
+    resources: {CPU: 8, GPU: 1}
+    node_config:
+      InstanceType: g5.2xlarge
+      ImageId: ami-REPLACE-WITH-UBUNTU-24.04-AND-NVIDIA-DRIVER
+      BlockDeviceMappings:
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 300, VolumeType: gp3}
+head_node_type: head
+
+file_mounts:
+  # FETCHML_SOURCE: this checkout, which every node installs.
+  ~/fetchml-source: .
+  # Create it once: mkdir -p ~/.ray && openssl rand -hex 32 > ~/.ray/auth_token
+  ~/.ray/auth_token: ~/.ray/auth_token
+rsync_exclude: [.git, .venv, demo-output]
+
+setup_commands:
+  - sudo apt-get update -qq && sudo apt-get install -y -qq podman runc slirp4netns uidmap python3-venv
+  - sudo loginctl enable-linger "$USER"
+  - python3 -m venv ~/fetchml-venv && ~/fetchml-venv/bin/pip install --quiet ~/fetchml-source
+  - sudo install -d -o "$USER" -m 700 /var/lib/fetchml
+  - |
+    cat > ~/.fetchml-env <<'END'
+    export PATH="$HOME/fetchml-venv/bin:$PATH" FETCH_ML_HOME=/var/lib/fetchml
+    export RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:1/
+    export RAY_worker_niceness=0 RAY_worker_oom_score_adjustment=0 RAY_memory_monitor_refresh_ms=0
+    END
+  - grep -q fetchml-env ~/.bashrc || echo '. ~/.fetchml-env' >> ~/.bashrc
+
+head_start_ray_commands:
+  - >-
+    . ~/.fetchml-env; ray status >/dev/null 2>&1 ||
+    ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+  - . ~/.fetchml-env; RAY_ADDRESS=auto fetchml up
+
+worker_start_ray_commands:
+  - . ~/.fetchml-env; ray start --address=$RAY_HEAD_IP:6379

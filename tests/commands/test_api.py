@@ -1,0 +1,86 @@
+"""The HTTP server's guards."""
+
+import json
+import re
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+from fetchml_ray import NotFound, Refused
+from fetchml_ray.api.server import make_app
+from fetchml_ray.content.blobs import digest_of
+from fetchml_ray.content.pack import pack
+
+
+@pytest.fixture
+def http(lab):
+    headers = {"Authorization": f"Bearer {lab.home.token}"}
+    with httpx.Client(
+        base_url=lab.home.endpoint().address, headers=headers, trust_env=False
+    ) as client:
+        yield client
+
+
+def test_every_route_refuses_a_missing_or_wrong_token(lab, http):
+    routes = list(make_app(SimpleNamespace(context=SimpleNamespace(home=lab.home))).router.routes())
+    assert len(routes) > 15
+    del http.headers["Authorization"]
+    for route in routes:
+        path = re.sub(r"\{.*?\}", "a", route.resource.canonical)
+        for token in (None, "Bearer", "Bearer wrong", f"Bearer {lab.home.token}x", lab.home.token):
+            headers = {"Authorization": token} if token else {}
+            assert http.request(route.method, path, headers=headers).status_code == 401, path
+
+
+def test_no_path_leads_out_of_a_run_folder(lab):
+    job = lab.run("ln -s ../../.. up; ln -s . here")
+    for path in (
+        "../../token",
+        str(lab.home.path / "token"),
+        "workspace/up/token",
+        "workspace/here/../../../token",
+        "a\0",
+    ):
+        with pytest.raises(NotFound):
+            job.read(path)
+
+
+@pytest.mark.parametrize("path", ["../escape", "/tmp/escape", "link/escape", "a/../../escape"])
+def test_no_uploaded_path_leads_out_of_the_workspace(lab, path):
+    items = {"link": ["link", "..", 0], "a": ["folder", "", 0], path: ["file", digest_of(b"x"), 1]}
+    tree = json.dumps({"items": items}).encode()
+    lab.client.connection.upload(
+        "content", lambda: pack((digest_of(data), data) for data in (b"x", tree))
+    )
+    entry = {"spec": {"command": ["true"]}, "tree": digest_of(tree)}
+    with pytest.raises(Refused, match="inside the project"):
+        lab.client.send({"key": path, "user": "user1", "entries": [entry]})
+
+
+def test_an_upload_must_have_the_hash_that_it_claims(http):
+    claimed = digest_of(b"honest")
+    assert http.post("/v1/content", content=f"{claimed} 1\nx").status_code == 400
+    assert http.post("/v1/content", content="../token 1\nx").status_code == 400
+    assert http.post("/v1/content/missing", json={"digests": [claimed]}).json() == [claimed]
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"[]", b"\xff", pytest.param(b"[" * 100_000, id="deep"), b'{"key": 1}']
+)
+def test_a_malformed_request_is_refused(http, body):
+    answer = http.post("/v1/jobs", content=body)
+    assert answer.status_code == 400
+    assert answer.json()["error"]
+
+
+def test_a_repeated_submit_makes_one_job(lab):
+    first, second = (lab.client.submit(lab.spec("true"), key="once") for _ in range(2))
+    assert first == second == lab.client.jobs(limit=1)[0]
+
+
+def test_a_submission_is_taken_whole_or_not_at_all(lab):
+    before = lab.client.jobs(limit=1)
+    with pytest.raises(Refused):
+        lab.client.submit_many([lab.spec("true"), lab.spec("true", resources={"gpus": 8})])
+    assert lab.client.jobs(limit=1) == before

@@ -1,0 +1,95 @@
+"""Which GPUs a node offers, and which devices enter a container."""
+
+import os
+import stat
+from dataclasses import replace
+
+import pytest
+
+from fetchml_ray import JobSpec, Refused
+from fetchml_ray.model.settings import Hardware, load_settings
+from fetchml_ray.model.units import GB, MB
+from fetchml_ray.node.facts import Gpu
+from fetchml_ray.node.folders import WorkFolder
+from fetchml_ray.node.gpus import amd, apple, detect
+from fetchml_ray.node.gpus.handover import container_devices
+from fetchml_ray.node.probe import probe
+from fetchml_ray.node.runtimes.order import Order
+from fetchml_ray.node.runtimes.plan import choose_runtime, plan_launch
+from fetchml_ray.node.stage import stage_attempt
+from fetchml_ray.node.supervision import Supervision
+from tests import needs
+from tests.lab import write
+
+
+@pytest.fixture(scope="module")
+def facts(tmp_path_factory):
+    needs.need_podman()
+    return probe(WorkFolder(tmp_path_factory.mktemp("node"), "test"), Hardware())
+
+
+def test_variables_override_settings_which_override_detection(monkeypatch, tmp_path):
+    found = [Gpu(i, "nvidia", "A100", str(i), "NVML") for i in range(4)]
+    monkeypatch.setitem(detect._DETECTORS, "nvidia", lambda: found)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert len(detect.find_gpus(Hardware(), {})[0]) == 4
+    assert (
+        detect.find_gpus(Hardware(gpu_count=3), {})[1] == "NVML, limited by the setting gpu_count"
+    )
+    gpus, how = detect.find_gpus(Hardware(gpu_count=3), {"gpu_count": 1})
+    assert (len(gpus), how) == (1, "NVML, limited by FETCH_ML_GPU_COUNT")
+    assert detect.find_gpus(Hardware(), {"gpu_type": "none"})[0] == ()
+    monkeypatch.setenv("FETCH_ML_TOTAL_CPU", "6")
+    assert load_settings(write(tmp_path, {"c": "total_cpu: 2"}) / "c").total_cpu == 6
+
+
+@pytest.mark.parametrize("name", ["FETCH_ML_GPU_TYPE", "FETCH_ML_GPU_COUNT", "FETCH_ML_TOTAL_CPU"])
+def test_an_unknown_value_is_an_error(monkeypatch, tmp_path, name):
+    monkeypatch.setenv(name, "plenty")
+    with pytest.raises(Refused, match=name):
+        load_settings(tmp_path / "none")
+
+
+def test_amd_gpus_come_from_the_kfd_topology(tmp_path):
+    nodes, card = "class/kfd/kfd/topology/nodes", "class/drm/renderD129/device"
+    files = {
+        f"{nodes}/0/properties": "simd_count 0\n",
+        f"{nodes}/1/properties": "simd_count 416\ndrm_render_minor 129\nunique_id 255\n",
+        f"{card}/product_name": "Instinct MI210\n",
+        f"{card}/mem_info_vram_total": str(64 * GB),
+    }
+    (gpu,) = amd.detect(write(tmp_path, files))
+    assert (gpu.model, gpu.memory) == ("Instinct MI210", 64 * GB)
+    assert container_devices([gpu], with_image=True) == ["/dev/kfd", "/dev/dri/renderD129"]
+
+
+def test_an_apple_gpu_uses_the_process_runtime(facts, monkeypatch):
+    monkeypatch.setattr(apple.platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(apple.platform, "machine", lambda: "arm64")
+    monkeypatch.setattr(apple.subprocess, "check_output", lambda *_, **__: "Apple M3\n")
+    mac = replace(facts, gpus=tuple(apple.detect()))
+    runtime, (notice,) = choose_runtime(JobSpec(command="true"), mac, with_gpus=True)
+    assert (runtime, mac.gpus[0].model) == ("process", "Apple M3")
+    assert "Apple GPU" in notice
+
+
+def test_an_image_gets_an_nvidia_gpu_through_cdi():
+    gpu = Gpu(1, "nvidia", "A100", "1", "NVML", uuid="GPU-1", devices=("/dev/nvidia3",))
+    assert container_devices([gpu], with_image=True) == ["nvidia.com/gpu=GPU-1"]
+
+
+def test_a_real_container_holds_only_its_own_device_nodes(facts, tmp_path):
+    needs.need_root()
+    gpus = []
+    for index in range(2):
+        os.mknod(tmp_path / f"card{index}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
+        device = f"{tmp_path}/card{index}:/dev/nvidia{index}"
+        gpus.append(Gpu(index, "nvidia", "fake", str(index), "a test", devices=(device,)))
+    spec = JobSpec(shell="echo /dev/nvidia* $CUDA_VISIBLE_DEVICES", cache=False)
+    folder, supervision = facts.work.attempt("devices", 1), Supervision()
+    stage_attempt(folder, facts.work.content, None, None)
+    supervision.start(
+        plan_launch(Order("devices", 1, "u", spec, "podman", MB, (gpus[1],)), facts), {}
+    )
+    assert supervision.wait(60).reason is None
+    assert folder.log.read_text() == "/dev/nvidia1 0\n"

@@ -1,0 +1,153 @@
+"""Two real Ray nodes that cannot see each other's work folders."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from ray.autoscaler._private.util import prepare_config, validate_config
+from ruamel.yaml import YAML
+
+from fetchml_ray import Refused
+from tests import needs
+from tests.lab import GATE, ROOT, Lab, processes_of, until, write
+
+
+def hiding(folder):
+    """Runs a command in a mount namespace where the folder is empty."""
+    folder.mkdir(parents=True, exist_ok=True)
+    return ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o ro none "$0" && exec "$@"', folder]
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    """Only the worker has 3 CPUs, and so a job that asks for them runs there."""
+    needs.need_root()
+    base = tmp_path_factory.mktemp("pair")
+    quick = {"RAY_AUTH_TOKEN_PATH": str(base / "token"), "RAY_health_check_period_ms": "500"}
+    with (
+        Lab(base / "head", quick, hiding(base / "worker"), sync_interval=0.5) as head,
+        Lab(base / "worker", quick, hiding(base / "head")) as worker,
+    ):
+        head.up("--cpus", 2, "--gpus", 2)
+        worker.up("--cpus", 3, "--gpus", 2, "--join", head.client.status()["ray_address"])
+        until(lambda: len(head.client.status()["nodes"]) == 2)
+        yield head, worker
+
+
+@pytest.fixture
+def head(pair):
+    yield pair[0]
+    pair[0].clear()
+    pair[0].configure()
+
+
+def test_code_goes_out_and_logs_and_results_come_back(head, pair, tmp_path):
+    data = os.urandom(9_000_000)
+    code = write(tmp_path, {"data.bin": data})
+    script = f'ls -A {head.folder}; cp data.bin "$FETCH_ML_RESULTS_DIR"; {GATE}; six=$(python -c "import six"); echo end > last'
+    job = head.submit(
+        script,
+        code=code,
+        resources={"cpus": 3},
+        runtime="process",
+        environment={"packages": ["six"]},
+    )
+    assert head.printed(job, "waiting").logs() == "waiting\n"
+    assert head.attempt_folder(job).is_relative_to(pair[1].folder)
+    until((head.home.runs / job.id / "results/data.bin").exists)
+    head.succeeded(head.release(job))
+    assert (job.read("results/data.bin"), job.read("workspace/last"), job.logs()) == (
+        data,
+        b"end\n",
+        "waiting\n",
+    )
+    until(lambda: not head.attempt_folder(job).exists())
+
+
+def test_a_request_that_no_node_can_meet_is_refused_unless_nodes_may_come(head):
+    with pytest.raises(Refused, match=r"the largest, \S+, has 2 GPUs"):
+        head.submit("true", resources={"gpus": 3})
+    head.configure(autoscale=True)
+    head.waits_for(head.submit("true", resources={"gpus": 3}), "a node with 3 GPUs")
+    head.run("true", resources={"gpus": 2})
+    address = head.client.status()["ray_address"]
+    until(lambda: "'GPU': 3" in head.ray("status", "--address", address).stdout)
+
+
+def test_four_fractions_run_and_the_fifth_says_why_not(head):
+    jobs = head.client.submit_many([head.spec(GATE, resources={"gpus": 0.6, "cpus": 0.5})] * 5)
+    attempts = [head.printed(job, "waiting").manifest().attempts[0] for job in jobs[:4]]
+    assert len({(attempt.node_id, attempt.gpus[0].index) for attempt in attempts}) == 4
+    head.waits_for(jobs[4], "waiting for 0.6 GPUs")
+    head.release(jobs[0])
+    head.printed(jobs[4], "waiting")
+
+
+def test_a_lost_nodes_job_goes_on_elsewhere_from_its_last_sync(head, pair):
+    (name,) = [node["name"] for node in head.client.status()["nodes"] if node["head"]]
+    head.cli("drain", name)
+    job = head.submit(f"[ -e saved ] && exec cat saved; echo progress > saved; {GATE}")
+    until((head.home.runs / job.id / "workspace/saved").exists)
+    head.cli("drain", "--undo")
+    pair[1].kill_ray()
+    first, second = head.succeeded(job).manifest().attempts
+    assert (first.reason, second.node) == ("node_lost", name)
+    assert job.logs().endswith("progress\n")
+    assert not processes_of(job.id)
+
+
+def test_ray_accepts_the_cluster_file():
+    config = YAML(typ="safe").load(ROOT / "cluster.yaml")
+    validate_config(prepare_config(config))
+    for command in config["setup_commands"] + config["head_start_ray_commands"]:
+        subprocess.run(["bash", "-n", "-c", command], check=True)
+
+
+@pytest.fixture
+def machines():
+    """Two network namespaces, joined by a cable and to nothing else."""
+    needs.need_root()
+    needs.need(shutil.which("ip"), "iproute2")
+    names = [f"fetchml-{os.getpid()}-{end}" for end in "ab"]
+    steps = [f"netns add {name}" for name in names]
+    steps.append(f"-n {names[0]} link add eth0 type veth peer name eth0 netns {names[1]}")
+    for number, name in enumerate(names, 1):
+        steps += [
+            f"-n {name} {step}"
+            for step in (
+                f"addr add 192.0.2.{number}/24 dev eth0",
+                "link set eth0 up",
+                "link set lo up",
+            )
+        ]
+    try:
+        for step in steps:
+            subprocess.run(["ip", *step.split()], check=True)
+        yield [["nsenter", f"--net=/run/netns/{name}"] for name in names]
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name])
+
+
+def test_listen_join_and_login_across_a_network(machines, tmp_path):
+    token = {"RAY_AUTH_TOKEN_PATH": str(tmp_path / "token")}
+    head, worker = (
+        Lab(tmp_path / name, token, prefix) for name, prefix in zip("ab", machines, strict=True)
+    )
+    try:
+        said = head.cli("up", "--listen", "192.0.2.1", "--cpus", 0).stderr
+        worker.up("--join", said.split()[-1], "--cpus", 1)
+        worker.cli(
+            "login", head.home.endpoint().address, variables={"FETCH_ML_TOKEN": head.home.token}
+        )
+        show = [
+            sys.executable,
+            "-c",
+            "import psutil; print(psutil.net_if_addrs()['eth0'][0].address)",
+        ]
+        assert worker.cli("run", "--runtime", "process", "--", *show).stdout == "192.0.2.2\n"
+    finally:
+        worker.cli("down", "--force")
+        head.cli("down", "--force")

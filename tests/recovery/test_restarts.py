@@ -1,0 +1,84 @@
+"""Crashes of the driver and of Ray, upgrades and a full disk."""
+
+import json
+import sqlite3
+import subprocess
+from contextlib import closing, suppress
+
+import pytest
+
+from fetchml_ray import Refused
+from fetchml_ray.store.ledger import Ledger
+from tests import needs
+from tests.lab import GATE, Lab, processes_of, until
+
+
+def test_a_new_driver_adopts_running_jobs_and_their_slots(lab):
+    running, ending = lab.hold(resources={"gpus": 1}), lab.hold("exit 4", resources={"gpus": 1})
+    queued = lab.submit("true", resources={"gpus": 2})
+    go = lab.attempt_folder(ending) / "tmp/go"
+    lab.kill_driver()
+    go.touch()
+    assert ending.wait(60).exit_code == 4
+    pid = lab.client.status()["driver_pid"]
+    lab.cli("restart")
+    assert lab.client.status()["driver_pid"] != pid
+    lab.waits_for(queued, "2 GPUs")
+    assert len(lab.succeeded(lab.release(running)).manifest().attempts) == 1
+    lab.succeeded(queued)
+
+
+def test_history_queue_and_logs_survive_a_restart_of_ray(tmp_path):
+    with Lab(tmp_path).up("--cpus", 1) as lab:
+        finished = lab.run("echo old")
+        running = lab.printed(
+            lab.submit(f"echo x >> n; cat n; [ $FETCH_ML_ATTEMPT = 2 ] || {{ {GATE}; }}"), "waiting"
+        )
+        queued = lab.submit("echo queued")
+        lab.kill_ray()
+        until(lambda: not processes_of(running.id), 10)
+        lab.up()
+        assert (finished.state, finished.logs()) == ("succeeded", "old\n")
+        assert lab.succeeded(running).logs() == "x\nwaiting\nx\nx\n"
+        assert [attempt.reason for attempt in running.manifest().attempts] == ["node_lost", None]
+        assert lab.succeeded(queued).logs() == "queued\n"
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    needs.need_root()
+    (tmp_path / "home").mkdir()
+    subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=120m", "none", tmp_path / "home"], check=True
+    )
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path / "home"], check=True)
+
+
+def test_a_full_disk_refuses_new_jobs_and_marks_partial_results(small_disk):
+    with Lab(small_disk, min_free_disk="20MB").up("--cpus", 2) as lab:
+        job = lab.hold('head -c 50000000 /dev/zero > "$FETCH_ML_RESULTS_DIR/model"')
+        go, filler = lab.attempt_folder(job) / "tmp/go", lab.home.path / "filler"
+        with suppress(OSError), filler.open("wb", buffering=0) as stream:
+            while True:
+                stream.write(bytes(2**16))
+        with pytest.raises(Refused, match=r"disk.*full"):
+            lab.submit("true")
+        go.touch()
+        until(lambda: not processes_of(job.id))
+        manifest = job.wait(90)
+        assert (manifest.state, manifest.results.complete) == ("failed", False)
+        assert "full" in manifest.results.partial["results/model"]
+        filler.unlink()
+        lab.run("true")
+        written = lab.home.runs / job.id / "manifest.json"
+        until(lambda: written.exists() and json.loads(written.read_text())["state"] == "failed")
+        with closing(sqlite3.connect(lab.home.ledger)) as ledger:
+            assert ledger.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+
+
+def test_a_ledger_from_a_later_version_is_refused_untouched(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "ledger")) as ledger:
+        ledger.execute("PRAGMA user_version = 999")
+    with pytest.raises(Refused, match="upgrade fetchml"):
+        Ledger(tmp_path / "ledger")

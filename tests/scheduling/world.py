@@ -1,0 +1,107 @@
+"""A pretend cluster around the real state machine. It keeps its own accounts of every slot."""
+
+from collections import Counter
+
+from fetchml_ray.model.states import Reason
+from fetchml_ray.model.units import GB, WHOLE, to_units
+from fetchml_ray.scheduling import events as ev
+from fetchml_ray.scheduling import instructions as do
+from fetchml_ray.scheduling.capacity import Card, Demand, Node
+from fetchml_ray.scheduling.explain import why_waiting
+from fetchml_ray.scheduling.jobs import Job, Shape, Site
+from fetchml_ray.scheduling.machine import Scheduler
+from fetchml_ray.scheduling.policy import Policy
+
+
+def node(name, cpus=8, gpus=0, memory=16 * GB, model="a100"):
+    return Node(name, cpus * WHOLE, 64 * GB, (Card(memory, frozenset({model})),) * gpus)
+
+
+class World:
+    def __init__(self, *nodes, **policy):
+        self.scheduler, self.nodes = Scheduler(), {each.name: each for each in nodes}
+        self.pending, self.held, self.running = [], {}, {}
+        self.started, self.ended, self.stopped, self.jobs = [], {}, {}, {}
+        self.tell(ev.Configured(Policy(**policy)), *map(ev.NodeUp, nodes))
+
+    def add(
+        self, id, cpus=1, gpus=0, user="u", queue="q", priority=0, gpu_memory=0, gpu_type=(), **job
+    ):
+        demand = Demand(to_units(cpus), 0, to_units(gpus), gpu_memory, frozenset(gpu_type))
+        self.jobs[id] = Job(id, len(self.jobs), Shape(queue, user, priority, demand), **job)
+        self.tell(ev.Submitted(self.jobs[id]))
+
+    def submit(self, id, **keys):
+        self.add(id, **keys)
+        self.settle()
+
+    def finish(self, id, reason=None):
+        self.end(id, reason)
+        self.settle()
+
+    def end(self, id, reason=None):
+        del self.held[id]
+        self.tell(ev.Ended(id, self.running.pop(id), self.stopped.pop(id, reason)))
+
+    def why(self, id):
+        return why_waiting(self.scheduler.books, self.jobs[id])
+
+    def tell(self, *events):
+        for instruction in self.scheduler.handle(events):
+            match instruction:
+                case do.Start(job, _, name, slot):
+                    assert job not in self.held
+                    assert job not in self.ended
+                    self.held[job] = (name, slot)
+                    self.check(name)
+                case do.Launch(job, attempt, _):
+                    assert job not in self.running
+                    self.running[job] = attempt
+                    self.started.append(job)
+                case do.Stop(job, _, reason):
+                    assert reason is Reason.CANCELLED or self.jobs[job].preemptible
+                    self.stopped[job] = reason
+                case do.Finalize(job, state) if state.final:
+                    assert job not in self.ended
+                    assert job not in self.held
+                    self.ended[job] = state
+            if not isinstance(instruction, do.Launch | do.Stop):
+                self.pending.append(instruction)
+
+    def answer(self, instruction, trouble=False):
+        self.pending.remove(instruction)
+        match instruction:
+            case do.Prepare(job, attempt, name):
+                if trouble:
+                    self.pending.append(instruction)
+                self.tell(
+                    ev.Preparing(
+                        job, attempt, name, Site(not trouble, "building" if trouble else None)
+                    )
+                )
+            case do.Start(job, attempt, _, slot):
+                self.tell(
+                    ev.NotGranted(job, attempt) if trouble else ev.Granted(job, attempt, slot.cards)
+                )
+            case do.Withdraw(job, attempt):
+                self.pending = [
+                    i for i in self.pending if not (isinstance(i, do.Start) and i.job == job)
+                ]
+                name, _ = self.held.pop(job)
+                self.tell(ev.Withdrawn(job, attempt), ev.NodeRested(name))
+            case do.Finalize(job, state):
+                self.tell(ev.Finalized(job, state))
+
+    def settle(self):
+        while self.pending:
+            self.answer(self.pending[0])
+
+    def check(self, name):
+        slots = [slot for at, slot in self.held.values() if at == name]
+        assert sum(slot.cpus for slot in slots) <= self.nodes[name].cpus
+        cards = Counter()
+        for slot in slots:
+            cards.update(dict.fromkeys(slot.cards, slot.share))
+        assert all(
+            used <= WHOLE and card < len(self.nodes[name].cards) for card, used in cards.items()
+        )
