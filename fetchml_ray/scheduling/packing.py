@@ -14,7 +14,7 @@ from fetchml_ray.scheduling.capacity import Card, Demand, Node, Room, Slot
 _KINDS = 64
 """The most common demands stand for all."""
 _REFRESH_EVERY = 1024
-_CACHE_SIZE = 50_000
+_CACHE_SIZE = 100_000
 
 
 class Place(NamedTuple):
@@ -69,15 +69,21 @@ class Packer:
 
 
 def _usable(demand: Demand, node: Node, room: Room) -> float:
-    """How much of the room's GPU is of use to jobs of this kind."""
+    """How much of the room's GPU is of use to jobs of this kind.
+
+    The next such job can reach every piece that is large enough. A stream of them gets only as far
+    as the CPUs and memory last. A mix of kinds lies between the two, so this takes their mean.
+    """
     if demand.cpus > room.cpus or demand.memory > room.memory:
         return 0
-    pieces = [
-        free
-        for card, free in zip(node.cards, room.gpus, strict=True)
-        if (share := demand.share_of(card)) and share <= free
-    ]
-    return sum(pieces) if len(pieces) >= demand.cards else 0
+    reach = pieces = share = 0
+    for card, free in zip(node.cards, room.gpus, strict=True):
+        if free and (needed := demand.share_of(card)) and needed <= free:
+            reach, pieces, share = reach + free, pieces + 1, needed
+    if pieces < demand.cards:
+        return 0
+    jobs = min(room.cpus / (demand.cpus or 1), room.memory / (demand.memory or 1))
+    return (reach + min(reach, jobs * share * demand.cards)) / 2
 
 
 def _floor2(number: int) -> int:

@@ -3,6 +3,7 @@
 import random
 import time
 
+import psutil
 import pytest
 
 from tests.lab import GATE, containers_of, processes_of, python, until
@@ -51,6 +52,17 @@ def test_the_job_dies_with_its_supervisor_or_keeper(lab, runtime, victim):
     manifest = job.wait(60)
     assert (manifest.state, manifest.reason) == ("failed", "supervisor_lost")
     assert_gone(job)
+
+
+def test_the_job_dies_with_its_keeper_though_its_supervisor_hangs(lab, runtime):
+    job = lab.printed(lab.submit(python(DAEMON), **runtime), "detached")
+    supervisor = psutil.Process(job.manifest().attempts[0].supervisor_pid)
+    supervisor.suspend()
+    try:
+        lab.kill_keeper(job)
+        until(lambda: not processes_of(job.id), 10)
+    finally:
+        supervisor.resume()
 
 
 def test_a_slot_is_free_only_once_its_last_job_is_gone(lab, podman):

@@ -11,8 +11,8 @@ exec 4<>"$_fetchml/lifeline" 3<"$_fetchml/lifeline" 4<>"$_fetchml/status" 5<>"$_
 
 (
     trap '' TERM INT HUP QUIT USR1 USR2
-    while read -r _fetchml_signal <&3; do kill -s "$_fetchml_signal" -1; done
-    while :; do kill -s KILL -1; done
+    while read -r _fetchml_signal <&3; do kill "-$_fetchml_signal" -1; done
+    while :; do kill -KILL -1; done
 ) 2>/dev/null &
 
 # Unlike ignoring a signal, handling it is not inherited by the job.

@@ -1,0 +1,1 @@
+"""Each benchmark measures fetchml beside a peer, or beside itself, in one run."""

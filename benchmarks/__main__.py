@@ -1,0 +1,27 @@
+"""`python -m benchmarks [NAME...] [--openb FOLDER]`. Exits 1 if a target is missed."""
+
+import argparse
+import sys
+from importlib import import_module
+from pathlib import Path
+
+NAMES = ("long_queue", "packing")
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NAMES))
+parser.add_argument("--openb", type=Path, help="the folder with the openb trace, for `packing`")
+arguments = parser.parse_args()
+if unknown := set(arguments.names) - set(NAMES):
+    parser.error(f"there is no benchmark {unknown.pop()}")
+
+missed = False
+for name in arguments.names or NAMES:
+    print(f"== {name}", flush=True)
+    if name == "packing" and not arguments.openb:
+        print("NOT RUN: give the trace with --openb FOLDER")
+        continue
+    inputs = [arguments.openb] * (name == "packing")
+    for figure in import_module(f"benchmarks.{name}").measure(*inputs):
+        print(figure, flush=True)
+        missed |= figure.missed
+sys.exit(missed)
