@@ -12,7 +12,7 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith("FETCH_ML_") and "_TEST_" not in name]:
     del os.environ[name]
-os.environ.update(QUIET)
+os.environ.update(QUIET, DOCKER_HOST="unix:///nonexistent/docker.sock")
 
 
 @pytest.fixture(autouse=True)

@@ -60,6 +60,12 @@ def processes_of(job_id):
     return found
 
 
+def is_alive(process):
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def containers_of(job_id):
     with suppress(FileNotFoundError):
         listed = subprocess.check_output(
@@ -77,6 +83,7 @@ class Lab:
             **QUIET,
             "PATH": f"{BIN}:{os.environ['PATH']}",
             "FETCH_ML_HOME": str(self.home.path),
+            "DOCKER_HOST": f"unix://{folder}/docker.sock",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN_PATH": str(folder / "ray-token"),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -90,9 +97,11 @@ class Lab:
         return self
 
     def __exit__(self, *_):
-        if self.client.connection.is_up():
-            self.clear()
-        self.cli("down", "--force")
+        try:
+            if self.client.connection.is_up():
+                self.clear()
+        finally:
+            self.cli("down", "--force")
 
     def start(self, *arguments, program=BIN / "fetchml", cwd=None, variables=None):
         return subprocess.Popen(
@@ -187,7 +196,7 @@ class Lab:
         (raylet,) = [p for p in processes if p.name() == "raylet"]
         host = raylet.parent()
         raylet.kill()
-        until(lambda: not host.is_running() or host.status() == psutil.STATUS_ZOMBIE)
+        until(lambda: not is_alive(host))
 
     def ray(self, *arguments, **options):
         dashboard = {"RAY_ADDRESS": self.client.status()["dashboard_url"]}

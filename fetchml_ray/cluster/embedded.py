@@ -96,7 +96,9 @@ def start(home: Home, options: Options) -> Embedded:
     else:
         flags |= {"port": port, "dashboard-port": dashboard, "dashboard-host": LOOPBACK}
         flags["ray-client-server-port"] = others[2]
-    argv = [sys.executable, "-m", "ray.scripts.scripts", "start", "--disable-usage-stats"]
+    beside_head = options.join and _is_loopback(ip)
+    module = f"{__package__}.join_loopback" if beside_head else "ray.scripts.scripts"
+    argv = [sys.executable, "-m", module, "start", "--disable-usage-stats"]
     argv += [f"--{name}={value}" for name, value in flags.items()] + ["--head"] * (not options.join)
     environment = {
         **{name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"},

@@ -119,7 +119,10 @@ class _Mirror:
                 _remove(self._run.path / path)
                 del present[path]
         never_stored = {p: o for p, o in self._wanted.items() if o.kind not in (FILE, FOLDER)}
-        self._run.write_outputs({**never_stored, **present})
+        try:
+            self._run.write_outputs({**never_stored, **present})
+        except OSError as error:
+            self._fail("outputs.json", error)
 
     def _fail(self, path: str, cause: OSError | str) -> None:
         self._failed.add(path)

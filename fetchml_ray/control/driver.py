@@ -9,7 +9,6 @@ from fetchml_ray.control.cluster import Cluster
 from fetchml_ray.control.configuration import Configuration
 from fetchml_ray.control.context import Context, log
 from fetchml_ray.control.crew import Crew
-from fetchml_ray.control.disk import tend_reserve
 from fetchml_ray.control.recovery import recover
 from fetchml_ray.model.errors import Unreachable
 from fetchml_ray.model.home import Home
@@ -48,7 +47,6 @@ class Driver:
         while True:
             await self.context.broken.wait()
             await self.halt()
-            tend_reserve(self.context.home)
             await asyncio.sleep(1)
             try:
                 await self.start()
@@ -67,7 +65,6 @@ class Driver:
 
     async def _tend(self) -> None:
         self.configuration.reload()
-        tend_reserve(self.context.home)
 
 
 async def _every(seconds: float, step: Callable[[], Awaitable[None]]) -> None:

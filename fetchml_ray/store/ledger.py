@@ -1,16 +1,20 @@
 """The SQLite file that holds every job. What it has committed survives any crash."""
 
 import json
+import os
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from fetchml_ray.model.errors import NotFound, Refused
 from fetchml_ray.model.states import State
+from fetchml_ray.model.units import MB
 from fetchml_ray.store.migrations import migrate
 from fetchml_ray.store.record import Record
+
+_JOURNAL_ROOM = 16 * MB
 
 
 class Ledger:
@@ -19,6 +23,7 @@ class Ledger:
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA synchronous = FULL")
         migrate(self._db)
+        _reserve(path.with_name(f"{path.name}-wal"))
 
     def close(self) -> None:
         self._db.close()
@@ -132,6 +137,15 @@ class Ledger:
 
     def set_note(self, name: str, value: Any) -> None:
         self._db.execute("REPLACE INTO notes VALUES (?, ?)", (name, json.dumps(value)))
+
+
+def _reserve(journal: Path) -> None:
+    """Takes the journal's room now, so that accepted jobs can be finalized on a full disk.
+
+    SQLite writes over the file from its start, and ignores what follows its last commit.
+    """
+    with suppress(OSError), journal.open("r+b") as stream:
+        stream.write(bytes(max(0, _JOURNAL_ROOM - stream.seek(0, os.SEEK_END))))
 
 
 def _unknown(id: str) -> NotFound:

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests import needs
-from tests.lab import BIN, ROOT, Lab, write
+from tests.lab import BIN, ROOT, Lab, is_alive, write
 
 
 def installed(folder, source):
@@ -58,7 +58,7 @@ def test_two_first_commands_from_a_wheel_start_one_cluster_on_loopback(tmp_path,
         assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
         status = json.loads(lab.cli("status", "--json").stdout)
         assert httpx.get(status["dashboard_url"] + "/api/jobs/", trust_env=False).status_code == 401
-    assert not [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+    assert not any(map(is_alive, processes))
 
 
 def test_from_a_git_url_with_no_podman_a_job_runs_and_is_told_so(tmp_path, source):

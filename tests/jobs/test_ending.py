@@ -6,7 +6,7 @@ import time
 import psutil
 import pytest
 
-from tests.lab import GATE, containers_of, processes_of, python, until
+from tests.lab import GATE, containers_of, is_alive, processes_of, python, until
 
 DAEMON = """
     import os, signal, time
@@ -40,15 +40,10 @@ def test_a_detached_child_that_ignores_sigterm_ends_with_its_job(lab, runtime, e
 def test_the_job_dies_with_its_supervisor_or_keeper(lab, runtime, victim):
     lab.configure(max_losses=1)
     job = lab.printed(lab.submit(python(DAEMON), **runtime), "detached")
+    inside = [p for p in processes_of(job.id) if "FETCH_ML_JOB_ID" in p.environ()]
+    assert len(inside) >= 3
     getattr(lab, f"kill_{victim}")(job)
-    until(
-        lambda: (
-            not any(
-                p.name().startswith("python3") and "-c" in p.cmdline() for p in processes_of(job.id)
-            )
-        ),
-        2,
-    )
+    until(lambda: not any(map(is_alive, inside)), 2)
     manifest = job.wait(60)
     assert (manifest.state, manifest.reason) == ("failed", "supervisor_lost")
     assert_gone(job)

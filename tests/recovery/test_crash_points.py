@@ -46,15 +46,20 @@ class Fuse:
 
 class FusedLedger(Ledger):
     def __init__(self, path, fuse):
-        self.fuse, self.changes = fuse, 0
+        self.fuse = fuse
         super().__init__(path)
 
+    def transaction(self):
+        if not self._db.in_transaction:
+            self.changes = self._db.total_changes
+        return super().transaction()
+
     def _commit(self):
-        if self.fuse.blown:
-            raise sqlite3.OperationalError("disk I/O error")
+        if self._db.total_changes != self.changes:
+            if self.fuse.blown:
+                raise sqlite3.OperationalError("disk I/O error")
+            self.fuse.left -= 1
         super()._commit()
-        self.fuse.left -= self._db.total_changes != self.changes
-        self.changes = self._db.total_changes
 
 
 class LocalSupervisor:
