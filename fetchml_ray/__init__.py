@@ -10,6 +10,7 @@ _EXPORTS = {
     "Client": "client.client",
     "Job": "client.job",
     "JobSpec": "model.spec",
+    "checkout": "content.git",
     "Manifest": "model.manifest",
     "State": "model.states",
     "Reason": "model.states",

@@ -1,6 +1,7 @@
 from fetchml_ray.client.client import Client as Client
 from fetchml_ray.client.client import connect as connect
 from fetchml_ray.client.job import Job as Job
+from fetchml_ray.content.git import checkout as checkout
 from fetchml_ray.model.errors import FetchError as FetchError
 from fetchml_ray.model.errors import NotFound as NotFound
 from fetchml_ray.model.errors import Refused as Refused

@@ -1,11 +1,14 @@
 import os
+import shutil
+import subprocess
+from contextlib import contextmanager
 
 import pytest
 from hypothesis import settings
 
 from fetchml_ray.cluster.loopback import QUIET
 from tests import needs
-from tests.lab import Lab
+from tests.lab import Lab, until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -20,12 +23,30 @@ def own_home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("FETCH_ML_HOME", str(tmp_path_factory.getbasetemp() / "unused-home"))
 
 
+@contextmanager
+def docker_service(socket):
+    """No Docker engine is needed: podman serves the same API."""
+    if not shutil.which("podman"):
+        yield
+        return
+    with subprocess.Popen(
+        ["podman", "system", "service", "--time=0", f"unix://{socket}"], cwd=socket.parent
+    ) as service:
+        try:
+            until(lambda: socket.exists() or service.poll() is not None)
+            yield
+        finally:
+            service.terminate()
+
+
 @pytest.fixture(scope="session")
 def shared_lab(tmp_path_factory):
     # Ray takes 10 s and more to notice a dead node unless it is told to look more often.
     quick = {"RAY_health_check_period_ms": "1000", "RAY_health_check_failure_threshold": "3"}
-    with Lab(tmp_path_factory.mktemp("lab"), quick) as lab:
+    lab = Lab(tmp_path_factory.mktemp("lab"), quick)
+    with docker_service(lab.folder / "docker.sock"), lab:
         yield lab.up("--cpus", 4, "--gpus", 2)
+        lab.client.gc(0)
 
 
 @pytest.fixture
@@ -36,13 +57,13 @@ def lab(shared_lab):
     shared_lab.configure()
 
 
-@pytest.fixture(params=["host-root", "image", "process"])
+@pytest.fixture(params=["host-root", "image", "docker", "process"])
 def runtime(request):
     """The keys that choose each way of running a job."""
     return _keys(request.param)
 
 
-@pytest.fixture(params=["host-root", "image"])
+@pytest.fixture(params=["host-root", "image", "docker"])
 def container(request):
     return _keys(request.param)
 
@@ -59,4 +80,4 @@ def _keys(kind):
         needs.need_image()
         return {"image": needs.IMAGE}
     needs.need_podman()
-    return {"runtime": "podman"}
+    return {"runtime": "docker" if kind == "docker" else "podman"}

@@ -2,9 +2,11 @@
 
 import asyncio
 import io
+import time
 from typing import Any
 
 from aiohttp import web
+from pydantic import Field
 
 from fetchml_ray.api.requests import body, context_of
 from fetchml_ray.content.pack import unpack
@@ -13,23 +15,29 @@ from fetchml_ray.model.strict import Document
 from fetchml_ray.model.units import MB
 
 routes = web.RouteTableDef()
+_MAX_UPLOADS = 256
 
 
 class _Digests(Document):
-    digests: list[str]
+    digests: list[str] = Field(min_length=1)
 
 
 @routes.get("/v1/limits")
 async def limits(request: web.Request) -> web.Response:
-    return web.json_response(context_of(request).settings.model_dump(include={"max_code_size"}))
+    return web.json_response(
+        context_of(request).settings.model_dump(include={"max_code_size", "max_snapshot_size"})
+    )
 
 
 @routes.post("/v1/content/missing")
 async def missing(request: web.Request) -> web.Response:
-    asked = await body(request, _Digests)
-    return web.json_response(
-        await asyncio.to_thread(context_of(request).content.missing, asked.digests)
-    )
+    """The last hash is that of the tree. `gc` leaves them all alone until it is submitted."""
+    digests, context = (await body(request, _Digests)).digests, context_of(request)
+    async with context.admitting.together():
+        while len(context.uploading) >= _MAX_UPLOADS:
+            del context.uploading[next(iter(context.uploading))]
+        context.uploading[digests[-1]] = time.monotonic(), set(digests)
+        return web.json_response(await asyncio.to_thread(context.content.missing, digests))
 
 
 @routes.post("/v1/content")

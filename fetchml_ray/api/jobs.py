@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from aiohttp import web
 from pydantic import BeforeValidator, Field
 
-from fetchml_ray.api.requests import DRIVER, LongPoll, body, context_of, job_of, query
+from fetchml_ray.api.requests import DRIVER, JobSelection, LongPoll, body, context_of, job_of, query
 from fetchml_ray.control import admission, commands, views
 from fetchml_ray.control.preview import preview
 from fetchml_ray.model.fields import Label
@@ -35,12 +35,6 @@ class _Watch(LongPoll):
 
 class _Wait(LongPoll):
     ids: list[Label] = Field(max_length=MAX_JOBS_PER_SUBMISSION)
-
-
-class _Cancel(Document):
-    ids: list[Label] = Field(max_length=MAX_JOBS_PER_SUBMISSION)
-    user: Label
-    force: bool = False
 
 
 @routes.post("/v1/jobs")
@@ -113,7 +107,7 @@ async def wait(request: web.Request) -> web.Response:
 
 @routes.post("/v1/cancel")
 async def cancel(request: web.Request) -> web.Response:
-    asked = await body(request, _Cancel)
+    asked = await body(request, JobSelection)
     return web.json_response(
         commands.cancel(context_of(request), asked.ids, asked.user, asked.force)
     )

@@ -10,7 +10,9 @@ from pydantic import Field
 from fetchml_ray.control.context import Context
 from fetchml_ray.control.driver import Driver
 from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.fields import Label
 from fetchml_ray.model.strict import Document
+from fetchml_ray.model.submission import MAX_JOBS_PER_SUBMISSION
 from fetchml_ray.model.units import KB, MB, format_size
 
 MAX_REQUEST = 32 * MB
@@ -23,12 +25,18 @@ class LongPoll(Document):
     timeout: float = Field(0, ge=0, le=60)
 
 
+class JobSelection(Document):
+    ids: list[Label] = Field(max_length=MAX_JOBS_PER_SUBMISSION)
+    user: Label
+    force: bool = False
+
+
 def context_of(request: web.Request) -> Context:
     return request.app[DRIVER].context
 
 
-def job_of(request: web.Request) -> str:
-    return context_of(request).ledger.resolve(request.match_info["id"])
+def job_of(request: web.Request, given: str | None = None) -> str:
+    return context_of(request).ledger.resolve(given or request.match_info["id"])
 
 
 def query(request: web.Request, model: type[D]) -> D:

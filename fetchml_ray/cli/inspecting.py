@@ -22,7 +22,7 @@ from fetchml_ray.cli.terminal import (
 )
 from fetchml_ray.client.following import job_path
 from fetchml_ray.client.listing import list_jobs
-from fetchml_ray.model.units import MB, counted, format_size
+from fetchml_ray.model.units import MB, counted, format_duration, format_size
 
 app = typer.Typer()
 _SHOWN = 50
@@ -88,6 +88,18 @@ def _fields(job: wording.Data) -> Iterator[tuple[str, object]]:
         yield "image", f"{image['reference']} {image['digest'] or ''}"
     code = job["code"]
     yield "code", f"{code['tree'][:12]}, {counted(code['files'], 'file')} from {code['source']}"
+    if git := code["git"]:
+        yield "git", f"{git['commit'][:12]}{', with changes' * git['dirty']} {git['remote'] or ''}"
+    if data := job["snapshot"]:
+        origin = data["source"] or (data["job"] and f"job {data['job']}") or "an earlier snapshot"
+        size = f"{counted(data['files'], 'file')}, {format_size(data['bytes'])}"
+        yield (
+            "snapshot",
+            f"{data['id'][:12]}, {size}, from {origin}" if data["id"] else f"from {origin}",
+        )
+    yield from (
+        ("mount", f"{each['source']} at {each['at']}") for each in job["spec"].get("mounts", ())
+    )
     yield "environment", wording.environment(job["environment"])
     yield "rerun of", job["rerun_of"]
     yield from (
@@ -100,6 +112,12 @@ def _fields(job: wording.Data) -> Iterator[tuple[str, object]]:
         took = wording.since(attempt["started_at"], attempt["finished_at"])
         ended = f": {attempt['message']}" if attempt["message"] else ""
         yield f"attempt {attempt['number']}", f"{took} on {attempt['node']}{gpus}{ended}"
+    yield (
+        "phases",
+        ", ".join(
+            f"{name} {format_duration(took)}" for name, took in (job["phases"] or {}).items()
+        ),
+    )
     if kept := job["results"]:
         yield "kept", f"{counted(kept['files'], 'file')}, {format_size(kept['bytes'])}"
         for kind in ("partial", "skipped"):

@@ -3,14 +3,21 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fetchml_ray.model.errors import Refused
 
+if TYPE_CHECKING:
+    from fetchml_ray.model.spec import JobSpec
+
 Target = Annotated[
-    str, typer.Argument(metavar="[DIR|FILE]", help="A project folder, a job file or a script.")
+    str,
+    typer.Argument(
+        metavar="[DIR|FILE]", help="A project folder, a job file, a script or a notebook."
+    ),
 ]
 
 _ONE = {
@@ -26,6 +33,10 @@ _ONE = {
     "runtime": ("runtime", "NAME", "auto, podman, docker or process."),
     "image": ("image", "REF", "A container image to run in."),
     "network": ("sandbox.network", "MODE", "private, none or host."),
+    "python": ("environment.python", "VERSION", "The version of Python, like 3.11."),
+    "snapshot": ("snapshot.source", "SOURCE", "Data: a folder, id:SNAPSHOT or job:ID."),
+    "git": ("git", "URL", "Take the project from this repository."),
+    "ref": ("ref", "REF", "With --git, a branch, tag or commit."),
     "timeout": ("timeout", "TIME", "The limit for each attempt, like 2h."),
     "retries": ("retries", "N", "More attempts after the job's own failure."),
     "grace": ("stop.grace", "TIME", "The time between the stop signal and the kill."),
@@ -71,12 +82,24 @@ def with_job_options(command: Callable[..., None]) -> Callable[..., None]:
                 section, _, leaf = key.rpartition(".")
                 into = overrides.setdefault(section, {}) if section else overrides
                 into[leaf] = pairs(f"--{name}", value) if name in ("env", "param") else value
+        if (data := overrides.get("snapshot")) and Path(data["source"]).exists():
+            data["source"] = str(Path(data["source"]).absolute())
         command(overrides=overrides, **given)
 
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "overrides"]
     wrapper.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
     return wrapper
+
+
+def load_spec(target: str, overrides: dict[str, Any]) -> "JobSpec":
+    from fetchml_ray.content.git import checkout
+    from fetchml_ray.model.spec import JobSpec
+
+    url, ref = overrides.pop("git", None), overrides.pop("ref", None)
+    if ref and not url:
+        raise Refused("--ref names a commit of the repository given with --git; add that")
+    return JobSpec.load(checkout(url, ref or "HEAD") / target if url else target, **overrides)
 
 
 def pairs(option: str, given: list[str]) -> dict[str, str]:

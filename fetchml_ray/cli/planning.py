@@ -21,6 +21,7 @@ from fetchml_ray.model.submission import Submission
 from fetchml_ray.model.units import counted, format_size
 from fetchml_ray.node.folders import WorkFolder
 from fetchml_ray.node.probe import probe
+from fetchml_ray.node.snapshots import offered_paths
 
 
 def show_plan(spec: JobSpec, as_json: bool) -> None:
@@ -60,11 +61,15 @@ def _plan_here(home: Home, spec: JobSpec) -> dict[str, Any]:
             for digest, source in found.sources.items():
                 store.receive(
                     digest,
-                    [source] if isinstance(source, bytes) else chunks_of(source),
+                    [source] if isinstance(source, bytes) else chunks_of(Path(source)),
                     durable=False,
                 )
         submission = Submission.model_validate(outbox.submission())
         (record,) = Drafter(store, home.runs, settings, submission).draft_all()
         facts = probe(WorkFolder(Path(scratch), "plan"), settings.hardware())
     node = node_of(facts, settings.total_cpu or os.cpu_count() or 1, facts.memory)
+    paths = offered_paths(
+        [mount.source for mount in spec.mounts], settings.mount_roots, [home.path]
+    )
+    node.features |= {f"mount:{path}" for path in paths}
     return preview(record, [(node, facts)], settings)

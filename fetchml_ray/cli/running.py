@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import typer
 
 from fetchml_ray.cli import wording
-from fetchml_ray.cli.options import Target, with_job_options
+from fetchml_ray.cli.options import Target, load_spec, with_job_options
 from fetchml_ray.cli.terminal import (
     Id,
     Ids,
@@ -21,7 +21,7 @@ from fetchml_ray.cli.terminal import (
     show,
     show_json,
 )
-from fetchml_ray.client.connection import Connection
+from fetchml_ray.client.connection import Connection, user_name
 from fetchml_ray.client.following import Output, follow
 from fetchml_ray.model.errors import FetchError
 from fetchml_ray.model.states import Reason, State
@@ -51,10 +51,9 @@ def _prepared(
     target: str, overrides: dict[str, Any], dry_run: bool, as_json: bool
 ) -> tuple["Client", dict[str, Any]]:
     from fetchml_ray.client.outbox import secrets_of
-    from fetchml_ray.model.spec import JobSpec
 
-    spec = JobSpec.load(target, **overrides)
-    secrets_of(spec)
+    spec = load_spec(target, overrides)
+    secrets_of(spec.all_secrets)
     if dry_run:
         from fetchml_ray.cli.planning import show_plan
 
@@ -221,7 +220,5 @@ def cancel(
     force: Annotated[bool, typer.Option("--force", help="Also another user's job.")] = False,
 ) -> None:
     """Cancel jobs. Returns once the request is stored."""
-    from fetchml_ray.client.outbox import user_name
-
     asked = driver().post("cancel", ids=ids, user=user_name(), force=force)
     say(f"cancelling {wording.some(asked)}" if asked else "nothing to cancel: it has already ended")

@@ -1,6 +1,6 @@
 """The Python entry point."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from fetchml_ray.client.connection import Connection, remote_login
@@ -8,6 +8,7 @@ from fetchml_ray.client.job import Job, as_completed
 from fetchml_ray.client.launcher import launch
 from fetchml_ray.client.listing import list_jobs
 from fetchml_ray.client.outbox import Outbox, Progress
+from fetchml_ray.model.errors import Refused, Unreachable
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.spec import JobSpec
 
@@ -39,8 +40,26 @@ class Client:
         return self.send(self.prepare(specs, key))
 
     def rerun(self, id: str, *, resume: bool = False, **overrides: Any) -> Job:
-        """Queues a job with the same code, packages and image. Overrides merge into its keys."""
+        """Queues a job with the same code, packages, image and data. Overrides merge into its keys."""
         return self.send(self.prepare_rerun(id, resume, overrides))[0]
+
+    def build(
+        self, spec: JobSpec, output: Callable[[str], object] = lambda _: None
+    ) -> list[dict[str, Any]]:
+        """Makes the job's environment or image on each node that could run it, and runs nothing."""
+        for line in self.connection.lines(
+            "builds", **self.prepare([spec.model_copy(update={"secrets": []})])
+        ):
+            if "built" in line:
+                return list(line["built"])
+            if "error" in line:
+                raise Refused(line["error"])
+            output(line["output"])
+        raise Unreachable("the driver stopped during the build; try again")
+
+    def gc(self, max_cache_size: int | str | None = None) -> dict[str, Any]:
+        """Frees what no kept job needs. Returns the bytes freed."""
+        return dict(self.connection.post("gc", max_cache_size=max_cache_size))
 
     def get_job(self, id: str) -> Job:
         return Job(self.connection, Job(self.connection, id).manifest().id)
@@ -74,7 +93,12 @@ class Client:
     def prepare_rerun(self, id: str, resume: bool, overrides: dict[str, Any]) -> dict[str, Any]:
         old, outbox = Job(self.connection, id).manifest(), self._outbox()
         spec = old.job_spec().changed(**{"after": [], **overrides})
-        outbox.add(spec, tree=old.code.tree, rerun_of=old.id, resume=resume)
+        stored = {"tree": old.code.tree, "rerun_of": old.id, "resume": resume}
+        if "code" in overrides:
+            del stored["tree"]
+        if old.snapshot and old.snapshot.id and "snapshot" not in overrides:
+            stored["snapshot"] = old.snapshot.id
+        outbox.add(spec, None, **stored)
         outbox.upload(self.connection)
         return outbox.submission()
 

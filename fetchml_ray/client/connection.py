@@ -1,5 +1,6 @@
 """Reaching a driver over HTTP, and riding out its restarts. Every request may be repeated."""
 
+import getpass
 import json
 import os
 import time
@@ -15,6 +16,13 @@ _PATIENCE = 60
 _FIRST_CONTACT = 3
 """A remote address that has never answered is more likely wrong than restarting."""
 _LONG_PATIENCE = 3600
+
+
+def user_name() -> str:
+    try:
+        return os.environ.get("FETCH_ML_USER") or getpass.getuser()
+    except (KeyError, OSError):
+        return f"uid{os.getuid()}"
 
 
 def remote_login(home: Home) -> tuple[str, str] | None:
@@ -48,9 +56,12 @@ class Connection:
                 return
 
     def download(self, path: str, /, **query: Any) -> Iterator[bytes]:
+        return self._stream("GET", path, params=_given(query))
+
+    def _stream(self, method: str, path: str, **request: Any) -> Iterator[bytes]:
         """Raises Unreachable if the stream breaks, as only the caller knows how to resume."""
         for _ in self._tries(patient=False):
-            if response := self._send("GET", path, stream=True, params=_given(query)):
+            if response := self._send(method, path, stream=True, **request):
                 try:
                     yield from response.iter_raw()
                 except httpx.TransportError as error:
@@ -60,6 +71,13 @@ class Connection:
                 finally:
                     response.close()
                 return
+
+    def lines(self, path: str, /, **body: Any) -> Iterator[Any]:
+        """Posts, and yields each line of the answer as JSON."""
+        data = b""
+        for chunk in self._stream("POST", path, content=json.dumps(body)):
+            *lines, data = (data + chunk).split(b"\n")
+            yield from map(json.loads, lines)
 
     def is_up(self) -> bool:
         """Whether this home has a driver, or a Ray that is about to bring it back."""

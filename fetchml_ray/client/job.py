@@ -5,11 +5,11 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
-from fetchml_ray.client.connection import Connection
+from fetchml_ray.client.connection import Connection, user_name
 from fetchml_ray.client.download import download
 from fetchml_ray.client.following import Output, follow, job_path
-from fetchml_ray.client.outbox import user_name
 from fetchml_ray.model.command import Scalar
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.states import State
@@ -67,6 +67,18 @@ class Job:
         """Copies the run folder, or the paths in it that match the pattern `only`."""
         download(self._connection, self.id, Path(destination).expanduser(), only)
         return Path(destination).expanduser()
+
+    def diff(self, other: "Job") -> dict[str, Any]:
+        """What differs in `code`, `packages`, `params`, `data` and `settings`."""
+        return dict(self._connection.get(f"{job_path(self.id)}/diff", other=other.id))
+
+    def verify(self) -> dict[str, str]:
+        """The kept files that are not as the manifest says, and how. Empty if all is well."""
+        return dict(self._connection.get(f"{job_path(self.id)}/verify")["problems"])
+
+    def remove(self, force: bool = False) -> None:
+        """Removes a job that has ended, with its logs and results."""
+        self._connection.post("remove", ids=[self.id], user=user_name(), force=force)
 
     def read(self, path: str) -> bytes:
         """One file of the run folder, such as `results/model.pt`."""

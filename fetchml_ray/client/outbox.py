@@ -1,13 +1,14 @@
 """Turning specs into a submission: capturing their folders and sending what the driver lacks."""
 
-import getpass
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fetchml_ray.client.connection import Connection
-from fetchml_ray.content.capture import Capture, capture, capture_nothing
+from fetchml_ray.client.connection import Connection, user_name
+from fetchml_ray.content import git
+from fetchml_ray.content.capture import Capture, capture
 from fetchml_ray.content.pack import pack
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.home import Home
@@ -19,21 +20,16 @@ from fetchml_ray.model.units import format_size
 Progress = Callable[[str], None]
 
 
-def user_name() -> str:
-    try:
-        return os.environ.get("FETCH_ML_USER") or getpass.getuser()
-    except (KeyError, OSError):
-        return f"uid{os.getuid()}"
-
-
 class Outbox:
     def __init__(self, home: Home, limits: dict[str, int], progress: Progress) -> None:
         self._home, self._limits, self._progress = home, limits, progress
-        self._folders: dict[str | None, tuple[str | None, Capture]] = {}
+        self._captures: dict[str, Capture] = {}
+        self._code: dict[tuple[str | None, tuple[Path, ...]], tuple[Capture, dict[str, Any]]] = {}
+        self._data: dict[Path, str] = {}
         self._entries: list[dict[str, Any]] = []
         self._secrets: dict[str, str] = {}
 
-    def add(self, spec: JobSpec, **stored: Any) -> None:
+    def add(self, spec: JobSpec, added: dict[str, bytes] | None = None, **stored: Any) -> None:
         """`stored` names content that the driver has, such as `tree`, so that it is not captured."""
         if not isinstance(spec, JobSpec):
             raise Refused(
@@ -41,11 +37,14 @@ class Outbox:
             )
         if len(self._entries) >= MAX_JOBS_PER_SUBMISSION:
             raise Refused(f"one submission takes at most {MAX_JOBS_PER_SUBMISSION} jobs; split it")
-        self._secrets |= secrets_of(spec)
+        self._secrets |= secrets_of(spec.all_secrets)
         entry = {"spec": spec.model_dump(exclude_defaults=True), **stored}
+        data = [] if "snapshot" in stored else self._snapshot(spec, entry)
         if "tree" not in stored:
-            entry["spec"]["code"], code = self._code(spec.code)
-            entry |= {"tree": code.tree.id, "notices": code.notices}
+            code, facts = self._project(spec.code, tuple(data))
+            code = code.plus(added) if added else code
+            self._captures[code.tree.id], entry["spec"]["code"] = code, facts["folder"]
+            entry |= {"tree": code.tree.id, "notices": code.notices, "git": facts["git"]}
         self._entries.append(entry)
 
     def submission(self, key: str | None = None) -> dict[str, Any]:
@@ -58,20 +57,18 @@ class Outbox:
         }
 
     def captures(self) -> Iterable[Capture]:
-        return [found for _, found in self._folders.values()]
+        return self._captures.values()
 
     def upload(self, connection: Connection) -> None:
         for found in self.captures():
-            # The list of files goes last, so a driver that has it has them all.
-            if connection.post("content/missing", digests=[found.tree.id]):
-                self._upload(connection, found)
+            sources = found.sources
+            if missing := connection.post("content/missing", digests=list(sources)):
+                self._upload(connection, {digest: sources[digest] for digest in missing})
 
-    def _upload(self, connection: Connection, found: Capture) -> None:
-        missing = connection.post("content/missing", digests=list(found.sources))
-
+    def _upload(self, connection: Connection, sources: dict[str, str | bytes]) -> None:
         def chunks() -> Iterator[bytes]:
             sent = 0
-            for chunk in pack((digest, found.sources[digest]) for digest in missing):
+            for chunk in pack(sources.items()):
                 if sent:
                     self._progress(f"sending files: {format_size(sent)}")
                 yield chunk
@@ -82,20 +79,51 @@ class Outbox:
         except OSError as error:
             raise Refused(f"cannot read {error.filename}: {error.strerror}; submit again") from None
 
-    def _code(self, code: str | None) -> tuple[str | None, Capture]:
-        if code not in self._folders:
-            if code is None:
-                self._folders[code] = None, capture_nothing()
-            else:
-                folder = Path(code).expanduser().resolve()
-                found = capture(
-                    folder, self._limits["max_code_size"], [self._home.path], self._progress
-                )
-                self._folders[code] = str(folder), found
-        return self._folders[code]
+    def _capture(self, folder: Path, leave_out: Iterable[Path], as_data: bool) -> Capture:
+        limit = self._limits["max_snapshot_size" if as_data else "max_code_size"]
+        hashes = self._home.path / "hashes" if self._home.path.exists() else None
+        return capture(
+            folder, limit, [self._home.path, *leave_out], self._progress, hashes, as_data
+        )
+
+    def _project(self, code: str | None, data: tuple[Path, ...]) -> tuple[Capture, dict[str, Any]]:
+        if (code, data) not in self._code:
+            folder = None if code is None else Path(code).expanduser().resolve()
+            found = self._capture(folder, data, as_data=False) if folder else Capture()
+            record = git.describe(folder) if folder else None
+            facts = {"folder": folder and str(folder), "git": record and record.model_dump()}
+            self._code[code, data] = found, facts
+        return self._code[code, data]
+
+    def _snapshot(self, spec: JobSpec, entry: dict[str, Any]) -> list[Path]:
+        """Returns the folder to leave out of the code, since it arrives as the snapshot."""
+        if not spec.snapshot or not (source := spec.snapshot.source):
+            return []
+        project, at = Path(spec.code or ".").expanduser().resolve(), spec.snapshot.at
+        places = [
+            Path(os.path.normpath(base / Path(source).expanduser()))
+            for base in (project, Path.cwd())
+        ]
+        place = next((place for place in places if place.exists()), places[0])
+        if not place.exists() and re.fullmatch(r"[0-9a-f]{8,64}", source):
+            entry["spec"]["snapshot"] = {"id": source, "at": at}
+            return []
+        if place not in self._data:
+            found = self._capture(place.resolve(), (), as_data=True)
+            self._captures[found.tree.id], self._data[place] = found, found.tree.id
+        inside = spec.code is not None and project in place.parents
+        at = at or (str(place.relative_to(project)) if inside else None)
+        entry["spec"]["snapshot"], entry["snapshot"] = (
+            {"source": str(place), "at": at},
+            self._data[place],
+        )
+        return [place]
 
 
-def secrets_of(spec: JobSpec) -> dict[str, str]:
-    if missing := [name for name in spec.secrets if name not in os.environ]:
-        raise Refused(f"the secret {missing[0]} has no value; set that variable and submit again")
-    return {name: os.environ[name] for name in spec.secrets}
+def secrets_of(names: Iterable[str]) -> dict[str, str]:
+    try:
+        return {name: os.environ[name] for name in names}
+    except KeyError as error:
+        raise Refused(
+            f"the secret {error.args[0]} has no value; set that variable and submit again"
+        ) from None

@@ -1,8 +1,11 @@
 """Files stored under the SHA-256 of their bytes."""
 
 import hashlib
+import os
 import re
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +14,7 @@ from fetchml_ray.model.files import replacing
 from fetchml_ray.model.units import MB
 
 CHUNK = 4 * MB
+_DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
 def digest_of(data: bytes) -> str:
@@ -35,12 +39,38 @@ class BlobStore:
     root: Path
 
     def path(self, digest: str) -> Path:
-        if not re.fullmatch(r"[0-9a-f]{64}", digest):
+        return Path(self._name(digest))
+
+    def _name(self, digest: str) -> str:
+        if not _DIGEST.fullmatch(digest):
             raise Refused(f"{digest!r:.80} is not a SHA-256 hash")
-        return self.root.joinpath(digest[:2], digest)
+        return f"{self.root}/{digest[:2]}/{digest}"
+
+    def size(self, digest: str) -> int | None:
+        try:
+            # It runs for every file of every submit, and making a Path costs more than the call.
+            return os.stat(self._name(digest)).st_size  # noqa: PTH116
+        except FileNotFoundError:
+            return None
+
+    def complete(self, prefix: str) -> str | None:
+        """The one hash that starts with these hexadecimal digits."""
+        found = list((self.root / prefix[:2]).glob(f"{prefix}*"))
+        return found[0].name if len(found) == 1 else None
+
+    def keep_only(self, digests: Collection[str]) -> int:
+        """Returns the bytes freed. What is still arriving is left alone for a day."""
+        freed = 0
+        for file in self.root.glob("*/*"):
+            with suppress(FileNotFoundError):
+                arriving = file.suffix == ".part" and time.time() - file.stat().st_mtime < 86400
+                if file.name not in digests and not arriving:
+                    freed += file.stat().st_size
+                    file.unlink()
+        return freed
 
     def missing(self, digests: Iterable[str]) -> list[str]:
-        return [digest for digest in dict.fromkeys(digests) if not self.path(digest).exists()]
+        return [digest for digest in dict.fromkeys(digests) if self.size(digest) is None]
 
     def read(self, digest: str) -> bytes:
         try:

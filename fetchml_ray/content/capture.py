@@ -1,4 +1,4 @@
-"""Reading a project folder into a tree."""
+"""Reading a folder of code or of data into a tree."""
 
 import heapq
 import os
@@ -7,27 +7,37 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fetchml_ray.content.blobs import digest_of_file
+from fetchml_ray.content.blobs import digest_of
+from fetchml_ray.content.hashes import Hashes
 from fetchml_ray.content.ignore import Rules, rules_for
 from fetchml_ray.content.tree import EXECUTABLE, FILE, FOLDER, LINK, MAX_ENTRIES, Item, Tree
 from fetchml_ray.model.errors import Refused
-from fetchml_ray.model.units import format_size
+from fetchml_ray.model.units import MB, format_size
 
-_FIX = "List what the job does not need in .fetchmlignore"
 _MAX_DEPTH = 100
+_REPORT_EVERY = 64 * MB
+
+Found = dict[str, os.stat_result]
 
 
 @dataclass(frozen=True)
 class Capture:
-    tree: Tree
-    sources: dict[str, Path | bytes]
-    """Where each blob's bytes are, the tree's own included."""
+    tree: Tree = field(default_factory=lambda: Tree({}))
+    files: dict[str, str | bytes] = field(default_factory=dict)
+    """By hash, each file's path or else its bytes."""
     notices: list[str] = field(default_factory=list)
 
+    @property
+    def sources(self) -> dict[str, str | bytes]:
+        """The list of files goes last, so whoever has it has them all."""
+        return {**self.files, self.tree.id: self.tree.encoded}
 
-def capture_nothing() -> Capture:
-    tree = Tree({})
-    return Capture(tree, {tree.id: tree.encoded})
+    def plus(self, added: dict[str, bytes]) -> "Capture":
+        items, files = dict(self.tree.items), dict(self.files)
+        for path, data in added.items():
+            items |= {str(folder): Item(FOLDER) for folder in Path(path).parents[:-1]}
+            items[path], files[digest_of(data)] = Item(FILE, digest_of(data), len(data)), data
+        return Capture(Tree(items), files, self.notices)
 
 
 def capture(
@@ -35,38 +45,49 @@ def capture(
     max_size: int,
     leave_out: Collection[Path] = (),
     progress: Callable[[str], None] = lambda _: None,
+    hashes: Path | None = None,
+    as_data: bool = False,
 ) -> Capture:
+    """Data is taken whole: nothing in it is ignored, and its links are followed."""
     if not folder.is_dir():
-        raise Refused(f"the project folder {folder} does not exist")
+        raise Refused(f"the {'snapshot' if as_data else 'project'} folder {folder} does not exist")
+    fix = (
+        "Put data this large under `mounts`"
+        if as_data
+        else "List what the job does not need in .fetchmlignore"
+    )
     try:
-        found = _list(folder, set(map(str, leave_out)))
-        _check_size(folder, found, max_size)
-        return _read(folder, found, progress)
+        found = _list(folder, set(map(str, leave_out)), None if as_data else rules_for(folder), fix)
+        setting = "max_snapshot_size" if as_data else "max_code_size"
+        _check_size(folder, found, max_size, f"{fix}, or raise {setting} in the settings.")
+        return _read(folder, found, Hashes(hashes, folder), progress)
     except OSError as error:
-        raise Refused(f"cannot read {error.filename}: {error.strerror}. {_FIX}.") from None
+        raise Refused(
+            f"cannot read {error.filename}: {error.strerror}" + f". {fix}." * (not as_data)
+        ) from None
 
 
-def _list(folder: Path, leave_out: set[str]) -> dict[str, os.stat_result]:
-    def walk(at: Path, prefix: str, rules: Rules) -> Iterator[tuple[str, os.stat_result]]:
+def _list(folder: Path, leave_out: set[str], top: Rules | None, fix: str) -> Found:
+    def walk(at: Path, prefix: str, rules: Rules | None) -> Iterator[tuple[str, os.stat_result]]:
         if prefix.count("/") > _MAX_DEPTH:
-            raise Refused(f"{at} is nested over {_MAX_DEPTH} folders deep. {_FIX}.")
-        rules = rules.entering(at)
+            raise Refused(f"{at} is nested over {_MAX_DEPTH} folders deep. {fix}.")
+        rules = rules and rules.entering(at)
         for entry in list(os.scandir(at)):
-            is_folder = entry.is_dir(follow_symlinks=False)
-            if entry.path not in leave_out and not rules.ignores(entry.path, is_folder):
-                yield prefix + entry.name, entry.stat(follow_symlinks=False)
+            is_folder = entry.is_dir(follow_symlinks=not rules)
+            if entry.path not in leave_out and not (rules and rules.ignores(entry.path, is_folder)):
+                yield prefix + entry.name, entry.stat(follow_symlinks=not rules)
                 if is_folder:
                     yield from walk(Path(entry.path), f"{prefix}{entry.name}/", rules)
 
-    found: dict[str, os.stat_result] = {}
-    for path, status in walk(folder, "", rules_for(folder)):
+    found: Found = {}
+    for path, status in walk(folder, "", top):
         found[path] = status
         if len(found) > MAX_ENTRIES:
-            raise Refused(f"{folder} holds over {MAX_ENTRIES} files, such as {path}. {_FIX}.")
+            raise Refused(f"{folder} holds over {MAX_ENTRIES} files, such as {path}. {fix}.")
     return found
 
 
-def _check_size(folder: Path, found: dict[str, os.stat_result], max_size: int) -> None:
+def _check_size(folder: Path, found: Found, max_size: int, fix: str) -> None:
     sizes = {path: s.st_size for path, s in found.items() if stat.S_ISREG(s.st_mode)}
     if (total := sum(sizes.values())) > max_size:
         largest = heapq.nlargest(5, sizes, key=sizes.__getitem__)
@@ -74,36 +95,34 @@ def _check_size(folder: Path, found: dict[str, os.stat_result], max_size: int) -
             f"{folder} holds {format_size(total)}, over the limit of {format_size(max_size)}. "
             "The largest files:\n"
             + "".join(f"  {format_size(sizes[path]):>9}  {path}\n" for path in largest)
-            + f"{_FIX}, or raise max_code_size in the settings."
+            + fix
         )
 
 
-def _read(
-    folder: Path, found: dict[str, os.stat_result], progress: Callable[[str], None]
-) -> Capture:
+def _read(folder: Path, found: Found, hashes: Hashes, progress: Callable[[str], None]) -> Capture:
     items: dict[str, Item] = {}
-    sources: dict[str, Path | bytes] = {}
-    dangling = []
-    for count, (path, status) in enumerate(found.items()):
-        source = folder / path
-        if count % 200 == 199:
-            progress(f"reading {folder.name}: {count + 1} of {len(found)} files")
+    files: dict[str, str | bytes] = {}
+    outside = []
+    for count, (path, status) in enumerate(found.items(), 1):
+        source = f"{folder}/{path}"
+        if count % 1000 == 0 or status.st_size > _REPORT_EVERY:
+            progress(f"reading {folder.name}: {count} of {len(found)} files")
         if stat.S_ISDIR(status.st_mode):
             items[path] = Item(FOLDER)
         elif stat.S_ISREG(status.st_mode):
-            digest = digest_of_file(source)
+            digest = hashes.of(source, status)
             kind = EXECUTABLE if status.st_mode & stat.S_IXUSR else FILE
-            items[path], sources[digest] = Item(kind, digest, status.st_size), source
+            items[path], files[digest] = Item(kind, digest, status.st_size), source
         elif stat.S_ISLNK(status.st_mode):
-            target = source.readlink()
-            if not Path(os.path.realpath(source)).is_relative_to(folder):
-                dangling.append(path)
+            target, real = Path(source).readlink(), Path(os.path.realpath(source))
+            if not real.is_relative_to(folder):
+                outside.append(path)
             elif target.is_absolute():
-                target = Path(os.path.relpath(os.path.realpath(source), source.parent))
+                target = Path(os.path.relpath(real, Path(source).parent))
             items[path] = Item(LINK, str(target))
-    tree = Tree(items)
+    hashes.save()
     notices = [
         f"{path!r} links outside the project folder; what it points to was not captured"
-        for path in dangling[:5]
+        for path in outside[:5]
     ]
-    return Capture(tree, {**sources, tree.id: tree.encoded}, notices)
+    return Capture(Tree(items), files, notices)

@@ -12,13 +12,13 @@ from fetchml_ray.model.units import MB
 _HEADER = re.compile(rb"([0-9a-f]{64}) (\d{1,15})\n")
 
 
-def pack(blobs: Iterable[tuple[str, Path | bytes]]) -> Iterator[bytes]:
+def pack(blobs: Iterable[tuple[str, str | bytes]]) -> Iterator[bytes]:
     """Yields the stream in pieces of about one chunk, however small the files are."""
     piece = bytearray()
     for digest, source in blobs:
-        size = len(source) if isinstance(source, bytes) else source.stat().st_size
+        size = len(source) if isinstance(source, bytes) else Path(source).stat().st_size
         piece += f"{digest} {size}\n".encode()
-        for chunk in [source] if isinstance(source, bytes) else chunks_of(source):
+        for chunk in [source] if isinstance(source, bytes) else chunks_of(Path(source)):
             piece += chunk
             if len(piece) >= CHUNK:
                 yield bytes(piece)

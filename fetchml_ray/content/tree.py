@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -82,6 +82,12 @@ def read_tree(store: BlobStore, tree_id: str) -> Tree:
         if not (known and is_relative(path) and tree.is_folder(parent)):
             raise Refused(f"the path {path!r:.200} does not lie inside the project folder")
     return tree
+
+
+def digests_in(store: BlobStore, trees: Iterable[str]) -> set[str]:
+    """Those of the trees that are stored, and of all their files."""
+    stored = {id for id in trees if store.size(id) is not None}
+    return stored | {item.content for id in stored for _, item in read_tree(store, id).files()}
 
 
 def write_tree(store: BlobStore, tree: Tree, folder: Path) -> None:

@@ -1,7 +1,6 @@
 """Accepting a submission whole, or refusing it whole."""
 
 import asyncio
-from collections.abc import Iterable
 
 from fetchml_ray.control.context import Context
 from fetchml_ray.control.disk import check_room
@@ -12,7 +11,7 @@ from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.submission import Entry, Submission
 from fetchml_ray.node.facts import Facts
-from fetchml_ray.scheduling.capacity import Demand
+from fetchml_ray.scheduling.capacity import Demand, Node
 from fetchml_ray.scheduling.explain import beyond_limits, beyond_nodes
 from fetchml_ray.store.record import Record
 
@@ -21,23 +20,31 @@ async def submit(context: Context, nodes: Nodes, submission: Submission) -> list
     if (ids := context.ledger.submission(submission.key)) is not None:
         return ids
     check_room(context.home, context.settings)
-    records = await admit(context, nodes, submission)
-    # The same request may have arrived a second time meanwhile.
-    if (ids := context.ledger.submission(submission.key)) is not None:
-        return ids
-    ids = [record.manifest.id for record in records]
-    try:
-        with context.deciding() as events:
-            for record in records:
-                names = record.manifest.spec["secrets"]
-                context.secrets.put(record.manifest.id, {n: submission.secrets[n] for n in names})
-                events.append(submitted(context.ledger, context.ledger.add(record), record))
-            context.ledger.add_submission(submission.key, ids)
-    except Exception:
-        for id in ids:
-            context.secrets.drop(id)
-        raise
+    async with context.admitting.together():
+        records = await admit(context, nodes, submission)
+        # The same request may have arrived a second time meanwhile.
+        if (ids := context.ledger.submission(submission.key)) is not None:
+            return ids
+        ids = [record.manifest.id for record in records]
+        try:
+            with context.deciding() as events:
+                for entry, record in zip(submission.entries, records, strict=True):
+                    secrets = {name: submission.secrets[name] for name in entry.spec.all_secrets}
+                    context.secrets.put(record.manifest.id, secrets)
+                    events.append(submitted(context.ledger, context.ledger.add(record), record))
+                context.ledger.add_submission(submission.key, ids)
+        except Exception:
+            for id in ids:
+                context.secrets.drop(id)
+            raise
+    forget_uploads(context, submission)
     return ids
+
+
+def forget_uploads(context: Context, submission: Submission) -> None:
+    for entry in submission.entries:
+        for tree in (entry.tree, entry.snapshot):
+            context.uploading.pop(tree or "", None)
 
 
 async def admit(context: Context, nodes: Nodes, submission: Submission) -> list[Record]:
@@ -47,23 +54,26 @@ async def admit(context: Context, nodes: Nodes, submission: Submission) -> list[
     for shape in shapes:
         if problem := beyond_limits(context.scheduler.books, shape):
             raise Refused(problem)
+    if nodes.want(feature for shape in shapes for feature in shape.demand.features):
+        await nodes.check_paths()
     for demand in {shape.demand for shape in shapes}:
         await _check_possible(context, nodes, demand)
     for entry, record in zip(submission.entries, records, strict=True):
-        spec = record.manifest.spec
-        spec["after"] = list(dict.fromkeys(map(context.ledger.resolve, spec["after"])))
+        manifest, after = record.manifest, entry.spec.after
+        if (snapshot := manifest.snapshot) and snapshot.job and not snapshot.id:
+            snapshot.job = context.ledger.resolve(snapshot.job)
+            after = [*after, snapshot.job]
+        if after:
+            manifest.spec["after"] = list(dict.fromkeys(map(context.ledger.resolve, after)))
         if entry.rerun_of:
-            _inherit(record.manifest, context.ledger.get(entry.rerun_of).manifest, entry)
+            _inherit(manifest, context.ledger.get(entry.rerun_of).manifest, entry)
     return records
 
 
 async def _check_possible(context: Context, nodes: Nodes, demand: Demand) -> None:
     def problem() -> str | None:
-        known = list(context.scheduler.books.nodes.values())
-        lacking = lacks_features(
-            (member.facts for member in nodes.members.values()), demand.features
-        )
-        return lacking or beyond_nodes([n for n in known if demand.features <= n.features], demand)
+        known = context.scheduler.books.nodes.values()
+        return beyond_cluster([(node, nodes.members[node.name].facts) for node in known], demand)
 
     if not problem():
         return
@@ -75,19 +85,28 @@ async def _check_possible(context: Context, nodes: Nodes, demand: Demand) -> Non
         raise Refused(text)
 
 
-def lacks_features(nodes: Iterable[Facts], features: frozenset[str]) -> str | None:
-    causes = []
-    for facts in nodes:
-        if features <= facts.features:
-            return None
-        if facts.podman_problem:
-            cause = facts.podman_problem
-        elif "podman-gpu" not in facts.features:
-            cause = "an Apple GPU cannot enter a container"
-        else:
-            cause = "an image needs a CDI spec to get an NVIDIA GPU, and there is none"
-        causes.append(f"on {facts.name} {cause}")
-    return f"the job needs a container, and {'; '.join(causes[:3])}. `fetchml doctor` says more."
+def beyond_cluster(nodes: list[tuple[Node, Facts]], demand: Demand) -> str | None:
+    if offering := [node for node, _ in nodes if demand.features <= node.features]:
+        return beyond_nodes(offering, demand)
+    lacking = [(facts, min(demand.features - node.features)) for node, facts in nodes]
+    causes = "; ".join(
+        f"on {facts.name} {_cause(facts, feature)}" for facts, feature in lacking[:3]
+    )
+    if lacking[0][1].startswith("mount:"):
+        return f"no node has all that the job mounts: {causes}"
+    return f"the job needs a container, and {causes}. `fetchml doctor` says more."
+
+
+def _cause(facts: Facts, feature: str) -> str | None:
+    causes = {
+        "docker": facts.docker_problem,
+        "docker-uid": "docker can run a job as another user only if the node runs as root",
+        "container-gpu": "an Apple GPU cannot enter a container",
+        "image-gpu": "an image needs a CDI spec to get an NVIDIA GPU, and there is none",
+    }
+    if feature.startswith("mount:"):
+        return f"{feature.removeprefix('mount:')} is missing, leads outside mount_roots, or overlaps the home"
+    return causes.get(feature, facts.podman_problem)
 
 
 def _inherit(new: Manifest, old: Manifest, entry: Entry) -> None:

@@ -57,8 +57,8 @@ class Attempts:
             manifest, attempt = record.manifest, record.manifest.attempts[-1]
             facts = self._nodes.members[attempt.node].facts
             prepared = self._prepared.result(order.job, attempt.node)
-            settings = self._context.settings
-            launch = launch_for(manifest, order.attempt, facts, order.slot, prepared, settings)
+            manifest.environment, attempt.prepared_in = prepared.environment, prepared.seconds
+            launch = launch_for(manifest, prepared.order, facts, order.slot)
             record.launch, record.slot = launch.encode(), order.slot
             attempt.started_at, attempt.gpus = now(), gpu_records(facts, order.slot)
             manifest.started_at = manifest.started_at or attempt.started_at

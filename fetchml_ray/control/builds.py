@@ -5,22 +5,27 @@ import os
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 from fetchml_ray.control.cluster import NodeLost
 from fetchml_ray.control.context import Context
 from fetchml_ray.control.nodes import Member
 from fetchml_ray.model.errors import FetchError
-from fetchml_ray.model.files import read_range
-from fetchml_ray.model.units import MB
 from fetchml_ray.node.building import BuildKilled, Workshop
 
 _TRIES = 3
 
 T = TypeVar("T")
 Make = Callable[[Workshop], Awaitable[T]]
+
+
+@dataclass(frozen=True)
+class Waiter:
+    job: str
+    write: Callable[[bytes], None] = lambda _: None
+    """Takes the build's output."""
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
 
 
 @dataclass
@@ -38,10 +43,12 @@ class Builds:
         self._running: dict[Hashable, _Build] = {}
         self._busy: defaultdict[str, int] = defaultdict(int)
 
-    async def share(self, key: Hashable, member: Member, make: Make[T], log: Path | None) -> T:
-        """Joins the build with this key, or starts it, and copies its output into the log."""
+    async def share(self, key: Hashable, member: Member, make: Make[T], waiter: Waiter) -> T:
+        """Joins the build with this key, or starts it."""
         if key not in self._running:
-            build = _Build(member, Workshop(member.facts.work, os.urandom(6).hex()))
+            build = _Build(
+                member, Workshop(member.facts.work, os.urandom(6).hex(), waiter.job, waiter.secrets)
+            )
             build.task = self._context.spawn(self._run(build, make))
             self._running[key] = build
         build = self._running[key]
@@ -51,8 +58,10 @@ class Builds:
             copied = 0
             while True:
                 done = bool((await asyncio.wait([build.task], timeout=0.25))[0])
-                if log and build.begun:
-                    copied += await _copy_output(build, copied, log)
+                if build.begun:
+                    size, output = await build.member.call(build.shop.output, copied)
+                    copied += size
+                    waiter.write(output)
                 if done:
                     break
         finally:
@@ -95,11 +104,3 @@ class Builds:
                 await build.member.call(build.shop.drop)
                 await asyncio.wait([build.task], timeout=1)
             await build.member.call(build.shop.close)
-
-
-async def _copy_output(build: _Build, offset: int, log: Path) -> int:
-    data = await build.member.call(read_range, build.shop.log, offset, 4 * MB)
-    if data:
-        with log.open("ab") as stream:
-            stream.write(data)
-    return len(data)

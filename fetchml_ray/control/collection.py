@@ -10,7 +10,7 @@ from pathlib import Path
 from fetchml_ray.content.blobs import CHUNK
 from fetchml_ray.control.nodes import Member
 from fetchml_ray.control.transfer import span_batches
-from fetchml_ray.model.files import read_range, remove_tree, size_of
+from fetchml_ray.model.files import read_range, remove_path, size_of
 from fetchml_ray.model.outputs import FILE, FOLDER, LINK, Outputs, link_stays_inside
 from fetchml_ray.node.folders import AttemptFolder
 from fetchml_ray.node.outputs import Span, link_output, list_outputs, read_outputs, write_span
@@ -53,7 +53,8 @@ async def pull_outputs(
     needed = await asyncio.to_thread(mirror.lay_out, folder if member.machine.is_head else None)
     try:
         for spans in span_batches(listing.found, needed):
-            answers = await member.call(read_outputs, folder, spans)
+            with member.moving("to_head", sum(span[3] for span in spans)):
+                answers = await member.call(read_outputs, folder, spans)
             await asyncio.to_thread(mirror.store, spans, answers)
     finally:
         await asyncio.to_thread(mirror.finish)
@@ -81,12 +82,12 @@ class _Mirror:
         self._run.create()
         present = self._present()
         for path, output in sorted(self._wanted.items()):
-            if output.same_as(present.get(path)):
+            if output == present.get(path):
                 continue
             target = self._run.path / path
             try:
                 if path in present and not (present[path].kind == output.kind == FILE):
-                    _remove(target)
+                    remove_path(target)
                 if output.kind == FOLDER:
                     target.mkdir()
                 elif output.kind == LINK and link_stays_inside(path, output.target):
@@ -116,7 +117,7 @@ class _Mirror:
         present = self._present()
         if not self._pending and not self.collected.problems:
             for path in sorted(present.keys() - self._wanted.keys(), reverse=True):
-                _remove(self._run.path / path)
+                remove_path(self._run.path / path)
                 del present[path]
         never_stored = {p: o for p, o in self._wanted.items() if o.kind not in (FILE, FOLDER)}
         try:
@@ -140,11 +141,3 @@ def _linked(folder: AttemptFolder | None, path: str, target: Path) -> bool:
     except OSError:
         return False
     return True
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        remove_tree(path)
-    else:
-        with suppress(FileNotFoundError, NotADirectoryError):
-            path.unlink()

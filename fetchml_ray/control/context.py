@@ -11,6 +11,8 @@ from typing import Any, Protocol, TypeVar
 from fetchml_ray.content.blobs import BlobStore
 from fetchml_ray.content.tree import read_tree
 from fetchml_ray.control.cluster import Cluster
+from fetchml_ray.control.meters import Meters
+from fetchml_ray.control.turns import Turns
 from fetchml_ray.model.errors import Unreachable
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.settings import Settings
@@ -45,6 +47,12 @@ class Context:
     tasks: set[asyncio.Task[Any]] = field(default_factory=set)
     broken: asyncio.Event = field(default_factory=asyncio.Event)
     """Memory and ledger may disagree. Nothing more is decided until the driver has reloaded."""
+    meters: Meters = field(default_factory=Meters)
+    admitting: Turns = field(default_factory=Turns)
+    """Content and jobs are never removed while a submission is being checked against them."""
+    uploading: dict[str, tuple[float, set[str]]] = field(default_factory=dict)
+    """By tree, what a client has asked about and not yet submitted, and when."""
+    trimming: asyncio.Lock = field(default_factory=asyncio.Lock)
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property

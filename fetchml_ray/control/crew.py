@@ -5,6 +5,7 @@ from fetchml_ray.control.context import Context
 from fetchml_ray.control.finalizer import Finalizer
 from fetchml_ray.control.mirroring import Mirrors
 from fetchml_ray.control.nodes import Nodes
+from fetchml_ray.control.prebuilding import Prebuilder
 from fetchml_ray.control.preparation import Preparations
 from fetchml_ray.node.facts import Facts
 from fetchml_ray.scheduling import instructions as do
@@ -16,6 +17,7 @@ class Crew:
         self.nodes = Nodes(context, probed)
         self.mirrors = Mirrors(context)
         self.preparations = Preparations(context, self.nodes)
+        self.prebuilder = Prebuilder(context, self.nodes, self.preparations.builds)
         self.attempts = Attempts(context, self.nodes, self.preparations, self.mirrors)
         self.finalizer = Finalizer(context, self.nodes, self.mirrors)
 

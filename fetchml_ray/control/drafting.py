@@ -1,21 +1,31 @@
 """From what was submitted to the records that would be stored, or to a refusal."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from fetchml_ray.content.blobs import BlobStore
 from fetchml_ray.content.tree import Tree, read_tree
 from fetchml_ray.model.command import fill
-from fetchml_ray.model.errors import Refused
-from fetchml_ray.model.files import size_of
-from fetchml_ray.model.manifest import Code, EnvironmentRecord, Granted, ImageRecord, Manifest, now
+from fetchml_ray.model.errors import Refused, missing_extra
+from fetchml_ray.model.manifest import (
+    Code,
+    EnvironmentRecord,
+    Granted,
+    ImageRecord,
+    Manifest,
+    SnapshotRecord,
+    now,
+)
+from fetchml_ray.model.sandbox import above_floor
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.model.spec import JobSpec, Resources
 from fetchml_ray.model.submission import Entry, Submission
 from fetchml_ray.model.text import printable
 from fetchml_ray.model.units import format_size
 from fetchml_ray.node.environments.declare import declare
-from fetchml_ray.node.runtimes.plan import needs_container
+from fetchml_ray.node.runtimes.plan import required_features
 from fetchml_ray.store.record import Record
 from fetchml_ray.store.runs import RunFolder
 
@@ -27,76 +37,104 @@ class Drafter:
         self._store, self._runs, self._settings = store, runs, settings
         self._submission = submission
         self._trees: dict[str, Tree] = {}
-        self._environments: dict[tuple[str, str], EnvironmentRecord | None] = {}
+        self._environments: dict[tuple[object, ...], EnvironmentRecord] = {}
 
     def draft_all(self) -> list[Record]:
         return [self._draft(entry) for entry in self._submission.entries]
 
     def _draft(self, entry: Entry) -> Record:
-        spec, tree = entry.spec, self._tree(entry.tree)
-        if not tree.is_folder(spec.workdir):
-            raise Refused(f"workdir: there is no folder {spec.workdir!r} in the captured code")
-        if missing := [name for name in spec.secrets if name not in self._submission.secrets]:
-            raise Refused(
-                f"the secret {missing[0]} has no value; set that variable and submit again"
-            )
-        id = os.urandom(6).hex()
-        run = RunFolder(self._runs / id)
-        granted = self._granted(spec.resources)
-        texts = spec.param_text()
-        command = (
-            ["sh", "-c", spec.shell] if spec.shell else [fill(a, texts) for a in spec.command or ()]
-        )
+        spec, tree = self._within_floor(entry.spec), self._tree(entry.tree, "max_code_size")
+        self._check(spec, tree)
         manifest = Manifest(
-            id=id,
-            name=spec.name or printable(Path(spec.code or "").name) or "job",
+            **own_fields(self._runs, spec),
+            name=spec.name or printable(Path(spec.code or "").name)[:200] or "job",
             user=self._submission.user,
             queue=self._settings.queue_named(spec.queue),
             priority=spec.priority,
             notices=entry.notices,
-            command=command,
-            params=spec.params,
-            resources=granted,
+            resources=self._granted(spec.resources),
             image=ImageRecord(reference=spec.image) if spec.image else None,
-            code=Code(tree=entry.tree, source=spec.code, files=tree.file_count, bytes=tree.size),
+            code=Code(
+                tree=entry.tree,
+                source=spec.code,
+                files=tree.file_count,
+                bytes=tree.size,
+                git=entry.git,
+            ),
             environment=self._environment(entry.tree, spec),
-            submitted_at=now(),
-            run_dir=str(run.path),
-            results_dir=str(run.results),
-            workspace_dir=str(run.workspace),
-            spec=spec.model_dump(),
+            snapshot=self._snapshot(entry),
         )
-        return Record(manifest=manifest, features=_features(spec, granted))
+        return Record(manifest=manifest, features=required_features(spec))
 
-    def _tree(self, id: str) -> Tree:
+    def _within_floor(self, spec: JobSpec) -> JobSpec:
+        if (floor := self._settings.sandbox) is None:
+            return spec
+        if spec.runtime == "process":
+            raise Refused(
+                "runtime: this cluster's settings require a sandbox, and `process` has none"
+            )
+        sandbox = above_floor(spec.sandbox, floor)
+        sandbox.network = sandbox.network or "private"
+        return spec.model_copy(update={"sandbox": sandbox})
+
+    def _check(self, spec: JobSpec, tree: Tree) -> None:
+        if not tree.is_folder(spec.workdir):
+            raise Refused(f"workdir: there is no folder {spec.workdir!r} in the captured code")
+        for key, path in (("notebook", spec.notebook), ("sandbox.seccomp", spec.sandbox.seccomp)):
+            if (
+                path
+                and not path.startswith("/")
+                and not (path in tree.items and tree.items[path].is_file)
+            ):
+                raise Refused(f"{key}: there is no file {path!r} in the captured code")
+        if missing := [name for name in spec.all_secrets if name not in self._submission.secrets]:
+            raise Refused(
+                f"the secret {missing[0]} has no value; set that variable and submit again"
+            )
+        roots = self._settings.mount_roots
+        for mount in spec.mounts:
+            if not any(Path(mount.source).is_relative_to(root) for root in roots):
+                raise Refused(
+                    f"mounts: {mount.source} is not within mount_roots "
+                    f"({', '.join(roots) or 'none are set'}); "
+                    "add its folder to that setting"
+                )
+
+    def _tree(self, id: str, setting: str) -> Tree:
         if id not in self._trees:
-            tree, limit = read_tree(self._store, id), self._settings.max_code_size
+            tree, limit = read_tree(self._store, id), getattr(self._settings, setting)
             if tree.size > limit:
-                raise Refused(f"the code is over max_code_size ({format_size(limit)})")
+                raise Refused(f"the upload is over {setting} ({format_size(limit)})")
             for path, item in tree.files():
-                stored = self._store.path(item.content)
-                if size_of(stored) != item.size or not (item.size or stored.exists()):
-                    raise Refused(f"{path!r} changed while it was being captured; submit again")
+                if self._store.size(item.content) != item.size:
+                    raise Refused(f"{path!r} is not stored as it was captured; submit it again")
             self._trees[id] = tree
         return self._trees[id]
 
-    def _environment(self, tree: str, spec: JobSpec) -> EnvironmentRecord:
-        key = (tree, spec.environment.model_dump_json())
-        if key not in self._environments:
-            found = declare(self._store, self._tree(tree), spec.environment)
-            self._environments[key] = (
-                EnvironmentRecord(kind=found.kind, file=found.file, inputs=found.inputs)
-                if found
-                else None
+    def _snapshot(self, entry: Entry) -> SnapshotRecord | None:
+        if not (asked := entry.spec.snapshot):
+            return None
+        record = SnapshotRecord(source=asked.source, job=asked.job, at=asked.at)
+        if id := entry.snapshot or (asked.id and self._store.complete(asked.id)):
+            tree = self._tree(id, "max_snapshot_size")
+            record.id, record.files, record.bytes = id, tree.file_count, tree.size
+        elif not asked.job:
+            raise Refused(
+                f"there is no snapshot {asked.id or asked.source}; `fetchml show` gives a job's snapshot id"
             )
-        record = self._environments[key]
-        if record and spec.image:
-            raise Refused("this version cannot install packages into an image")
-        return (
-            record.model_copy()
-            if record
-            else EnvironmentRecord(kind="image" if spec.image else "node")
-        )
+        return record
+
+    def _environment(self, tree: str, spec: JobSpec) -> EnvironmentRecord:
+        key = (tree, spec.environment.model_dump_json(), bool(spec.image), *spec.tools)
+        if key not in self._environments:
+            if found := declare(self._store, self._trees[tree], spec):
+                record = EnvironmentRecord(kind=found.kind, file=found.file, inputs=found.inputs)
+            elif lacking := [tool for tool in spec.tools if not find_spec(tool)]:
+                raise missing_extra(lacking[0], "jupyter")
+            else:
+                record = EnvironmentRecord(kind="image" if spec.image else "node")
+            self._environments[key] = record
+        return self._environments[key].model_copy()
 
     def _granted(self, asked: Resources) -> Granted:
         gpus = asked.gpus
@@ -118,9 +156,19 @@ class Drafter:
         )
 
 
-def _features(spec: JobSpec, granted: Granted) -> list[str]:
-    if not needs_container(spec):
-        return []
-    if not granted.gpus and not granted.gpu_memory:
-        return ["podman"]
-    return ["podman", "image-gpu" if spec.image else "podman-gpu"]
+def own_fields(runs: Path, spec: JobSpec) -> dict[str, Any]:
+    """The parts of a new manifest that no two jobs share, not even trials of one sweep."""
+    id, texts = os.urandom(6).hex(), spec.param_text()
+    run = RunFolder(runs / id)
+    return {
+        "id": id,
+        "command": spec.argv()
+        if spec.shell
+        else [fill(argument, texts) for argument in spec.argv()],
+        "params": spec.params,
+        "submitted_at": now(),
+        "run_dir": str(run.path),
+        "results_dir": str(run.results),
+        "workspace_dir": str(run.workspace),
+        "spec": spec.model_dump(exclude_defaults=True),
+    }

@@ -9,12 +9,15 @@ from fetchml_ray.control.cluster import Cluster
 from fetchml_ray.control.configuration import Configuration
 from fetchml_ray.control.context import Context, log
 from fetchml_ray.control.crew import Crew
+from fetchml_ray.control.housekeeping import trim
 from fetchml_ray.control.recovery import recover
 from fetchml_ray.model.errors import Unreachable
 from fetchml_ray.model.home import Home
 from fetchml_ray.node.facts import Facts
 from fetchml_ray.scheduling.machine import Scheduler
 from fetchml_ray.store.ledger import Ledger
+
+_TRIM_EVERY = 3600
 
 
 class Driver:
@@ -40,6 +43,9 @@ class Driver:
         context.spawn(_every(2, crew.nodes.refresh))
         context.spawn(_every(2, autoscaling.report))
         context.spawn(_every(2, crew.nodes.check_gpus))
+        context.spawn(_every(2, crew.prebuilder.pull_ahead))
+        context.spawn(_every(10, crew.nodes.check_awaited_paths))
+        context.spawn(self._trim_now_and_then())
         context.spawn(_every(10, crew.finalizer.retry_owed))
 
     async def run(self) -> None:
@@ -62,6 +68,11 @@ class Driver:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+
+    async def _trim_now_and_then(self) -> None:
+        while True:
+            await asyncio.sleep(_TRIM_EVERY)
+            await trim(self.context, self.crew)
 
     async def _tend(self) -> None:
         self.configuration.reload()

@@ -5,6 +5,7 @@ step may be run twice, and one that fails does not skip the others.
 """
 
 import asyncio
+import errno
 from contextlib import suppress
 from datetime import datetime
 
@@ -16,12 +17,13 @@ from fetchml_ray.control.mirroring import Mirrors
 from fetchml_ray.control.nodes import Nodes
 from fetchml_ray.model import outputs
 from fetchml_ray.model.errors import FetchError
-from fetchml_ray.model.manifest import Attempt, Manifest, Results, now
+from fetchml_ray.model.manifest import Attempt, Manifest, Phases, Results, now
 from fetchml_ray.model.states import Reason, State
 from fetchml_ray.model.text import printable, redact
 from fetchml_ray.node.reaper import discard
 from fetchml_ray.scheduling.events import Finalized
 from fetchml_ray.scheduling.instructions import Finalize
+from fetchml_ray.store.fingerprints import take_hashes
 from fetchml_ray.store.record import Record, Verdict
 from fetchml_ray.store.runs import RunFolder, tail_of
 
@@ -45,7 +47,11 @@ class Finalizer:
         record = context.ledger.get(job)
         assert record.verdict
         state, attempt = record.verdict.state, record.uncollected_attempt
-        results, retry = await self._collect(job, attempt) if attempt else (None, False)
+        results, retry = (
+            await self._collect(job, attempt) if attempt else (record.manifest.results, False)
+        )
+        if results and state.final:
+            retry |= not await self._hash(job, results)
         tail = await asyncio.to_thread(self._tail, job, attempt) if attempt else ""
         finished = now()
 
@@ -72,6 +78,7 @@ class Finalizer:
             attempt = record.manifest.attempts[-1] if record.recollect else None
             if attempt:
                 record.manifest.results, record.recollect = await self._collect(job, attempt)
+                record.recollect |= not await self._hash(job, record.manifest.results)
             written = await self._write_manifest(record.manifest)
             with ledger.edit(job) as stored:
                 stored.manifest.results, stored.recollect = (
@@ -103,6 +110,14 @@ class Finalizer:
                 collected.problems[step] = f"it could not be collected ({error})"
                 collected.retry = True
         return await asyncio.to_thread(_results, run, collected), collected.retry
+
+    async def _hash(self, job: str, results: Results) -> bool:
+        try:
+            await asyncio.to_thread(take_hashes, self._context.run_folder(job), results)
+        except OSError as error:
+            log.warning("job %s: could not hash its results: %s", job, error)
+            return error.errno not in (errno.ENOSPC, errno.EDQUOT)
+        return True
 
     def _tail(self, job: str, attempt: Attempt) -> str:
         tail = tail_of(self._context.run_folder(job).attempt_log(attempt.number))
@@ -139,8 +154,24 @@ def _conclude(record: Record, results: Results | None, tail: str, finished: date
         manifest.message = "it was cancelled" + ("" if attempt else " while it was queued")
     if verdict.state.final:
         manifest.exit_code = attempt.exit_code if attempt else None
-        manifest.finished_at = finished
+        manifest.finished_at, manifest.phases = finished, _phases(manifest, finished)
     record.verdict, record.collected = None, len(manifest.attempts)
+
+
+def _phases(manifest: Manifest, finished: datetime) -> Phases:
+    spans = [
+        (a.started_at, a.finished_at) for a in manifest.attempts if a.started_at and a.finished_at
+    ]
+    run = sum((end - start).total_seconds() for start, end in spans)
+    finalized = (finished - spans[-1][1]).total_seconds() if manifest.exit_code is not None else 0
+    queued = (finished - manifest.submitted_at).total_seconds() - run - finalized
+    prepared = sum(attempt.prepared_in for attempt in manifest.attempts)
+    return Phases(
+        queued=round(queued, 3),
+        prepared=round(prepared, 3),
+        run=round(run, 3),
+        finalized=round(finalized, 3),
+    )
 
 
 def _results(run: RunFolder, collected: Collected) -> Results:

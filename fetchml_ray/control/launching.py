@@ -1,49 +1,38 @@
 """Planning an attempt's launch, and recording in the manifest what it really gets."""
 
-from fetchml_ray.control.preparation import Prepared
+from dataclasses import replace
+
 from fetchml_ray.model.manifest import GpuRecord, Manifest
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.model.units import WHOLE
 from fetchml_ray.node.facts import Facts
 from fetchml_ray.node.runtimes.launch import Launch
-from fetchml_ray.node.runtimes.order import Order
+from fetchml_ray.node.runtimes.order import Order, Supplies
 from fetchml_ray.node.runtimes.plan import choose_runtime, plan_launch
 from fetchml_ray.scheduling.capacity import Slot
 
 
-def launch_for(
-    manifest: Manifest,
-    number: int,
-    facts: Facts,
-    slot: Slot,
-    prepared: Prepared,
-    settings: Settings,
-) -> Launch:
+def order_for(
+    manifest: Manifest, number: int, facts: Facts, supplies: Supplies, settings: Settings
+) -> Order:
+    """All but the GPUs, which are known only once the slot is granted."""
     spec = manifest.job_spec()
-    runtime, notices = choose_runtime(spec, facts, bool(slot.cards))
-    order = Order(
-        job=manifest.id,
-        attempt=number,
-        user=manifest.user,
-        spec=spec,
-        runtime=runtime,
-        max_log_size=settings.max_log_size,
-        gpus=tuple(facts.gpus[card] for card in slot.cards),
-        image=prepared.image.id if prepared.image else None,
-        environment=prepared.environment.key if prepared.environment else None,
-        checkpoint=prepared.checkpoint,
+    runtime, _ = choose_runtime(spec, facts)
+    return Order(
+        manifest.id, number, manifest.user, spec, runtime, settings.max_log_size, (), supplies
     )
-    launch = plan_launch(order, facts)
-    manifest.runtime, manifest.command = runtime, launch.command
-    for notice in notices:
+
+
+def launch_for(manifest: Manifest, order: Order, facts: Facts, slot: Slot) -> Launch:
+    launch = plan_launch(replace(order, gpus=tuple(facts.gpus[card] for card in slot.cards)), facts)
+    manifest.runtime, manifest.command = order.runtime, launch.command
+    for notice in choose_runtime(order.spec, facts)[1]:
         manifest.notice(notice)
-    if manifest.image and prepared.image:
-        manifest.image.id, manifest.image.digest = prepared.image.id, prepared.image.digest
-    record = manifest.environment
-    if found := prepared.environment:
-        record.key, record.python, record.packages = found.key, found.python, found.packages
-    elif record.kind == "node":
-        record.python = facts.python.version
+    if manifest.environment.kind == "node":
+        manifest.environment.python, manifest.environment.packages = (
+            facts.python.version,
+            facts.packages,
+        )
     return launch
 
 

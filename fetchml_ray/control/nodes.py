@@ -2,7 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ParamSpec, TypeVar
@@ -10,6 +11,7 @@ from typing import ParamSpec, TypeVar
 from fetchml_ray.content.blobs import BlobStore
 from fetchml_ray.control.cluster import Cluster, Machine, NodeLost
 from fetchml_ray.control.context import Context, log
+from fetchml_ray.control.meters import Meters
 from fetchml_ray.model.errors import FetchError, NotFound
 from fetchml_ray.model.manifest import Attempt
 from fetchml_ray.model.settings import Hardware
@@ -18,8 +20,9 @@ from fetchml_ray.node.facts import Facts
 from fetchml_ray.node.gpus.occupied import occupied_cards
 from fetchml_ray.node.leftovers import clear_leftovers
 from fetchml_ray.node.probe import probe_for_home
+from fetchml_ray.node.snapshots import offered_paths
 from fetchml_ray.scheduling.capacity import Card, Node
-from fetchml_ray.scheduling.events import CardsOccupied, NodeDown, NodeUp
+from fetchml_ray.scheduling.events import CardsOccupied, FeaturesChanged, NodeDown, NodeUp
 
 _RETRY_JOIN = 15
 
@@ -34,6 +37,7 @@ class Member:
     facts: Facts
     content: BlobStore
     """Where this node keeps code. The head reads the home's own store."""
+    meters: Meters
 
     @property
     def name(self) -> str:
@@ -41,6 +45,10 @@ class Member:
 
     async def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await self.cluster.call(self.machine.id, function, *args, **kwargs)
+
+    def moving(self, direction: str, size: int) -> AbstractContextManager[None]:
+        self.meters.add("transfer_bytes", size, direction=direction)
+        return self.meters.timing("transfer_seconds", direction=direction)
 
 
 def name_words(text: str) -> frozenset[str]:
@@ -60,6 +68,8 @@ class Nodes:
         self._joining: dict[str, asyncio.Task[None]] = {}
         self._listed = asyncio.Event()
         self.members: dict[str, Member] = {}
+        self.paths: set[str] = set()
+        """What jobs have asked to mount."""
         self.problems: dict[str, str] = {}
         """Why a machine of the cluster is not a member, by node id."""
 
@@ -102,6 +112,30 @@ class Nodes:
         wanted = any(shape.demand.cards for shape in self._context.scheduler.books.lines)
         members = [member for member in self.members.values() if wanted or member.machine.is_head]
         await asyncio.gather(*map(self.check_gpus_of, members))
+
+    def want(self, features: Iterable[str]) -> set[str]:
+        """Notes the paths among them, and returns those."""
+        paths = {name.removeprefix("mount:") for name in features if name.startswith("mount:")}
+        self.paths |= paths
+        return paths
+
+    async def check_paths(self) -> None:
+        for member in list(self.members.values()):
+            with suppress(NodeLost, FetchError):
+                self._context.feed(FeaturesChanged(member.name, await self._features(member)))
+
+    async def check_awaited_paths(self) -> None:
+        if any(self.want(shape.demand.features) for shape in self._context.scheduler.books.lines):
+            await self.check_paths()
+
+    async def _features(self, member: Member) -> frozenset[str]:
+        context, found = self._context, []
+        if self.paths:
+            private = [member.facts.work.path.parent.parent]
+            found = await member.call(
+                offered_paths, list(self.paths), context.settings.mount_roots, private
+            )
+        return member.facts.features | {f"mount:{path}" for path in found}
 
     def named(self, word: str) -> str:
         """A node by its name, or by a prefix of its name or Ray id that fits no other."""
@@ -147,10 +181,11 @@ class Nodes:
             )
         facts = self._probed[machine.id]
         content = context.content if machine.is_head else facts.work.content
-        member = Member(cluster, machine, facts, content)
+        member = Member(cluster, machine, facts, content, context.meters)
         await member.call(clear_leftovers, facts, context.ledger.uncollected())
         node = node_of(facts, machine.cpus, machine.memory)
         node.occupied = await _occupied(member)
+        node.features = await self._features(member)
         self.members[facts.name] = member
         context.feed(NodeDown(facts.name), NodeUp(node))
 

@@ -2,45 +2,50 @@
 
 import asyncio
 import sqlite3
+import time
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from pathspec import GitIgnoreSpec
 
-from fetchml_ray.control.builds import Builds
+from fetchml_ray.control.builds import Builds, Waiter
 from fetchml_ray.control.cluster import NodeLost
 from fetchml_ray.control.context import Context, log
+from fetchml_ray.control.launching import order_for
 from fetchml_ray.control.nodes import Member, Nodes
+from fetchml_ray.control.pins import pin
 from fetchml_ray.control.provisioning import LARGE, Provisioner
 from fetchml_ray.control.transfer import restore_outputs
-from fetchml_ray.model.errors import FetchError, Unreachable
+from fetchml_ray.model.errors import FetchError, Refused, Unreachable
+from fetchml_ray.model.manifest import EnvironmentRecord, Results, SnapshotRecord
 from fetchml_ray.model.outputs import FILE, Outputs
 from fetchml_ray.model.spec import JobSpec
 from fetchml_ray.model.states import Reason
 from fetchml_ray.node.building import BuildFailed
-from fetchml_ray.node.environments.install import Installed
 from fetchml_ray.node.folders import AttemptFolder
-from fetchml_ray.node.images import Image
 from fetchml_ray.node.reaper import discard
-from fetchml_ray.node.stage import stage_attempt
+from fetchml_ray.node.runtimes.order import Order
+from fetchml_ray.node.stage import hand_over, stage_attempt
 from fetchml_ray.scheduling.events import PrepareFailed, Preparing
 from fetchml_ray.scheduling.instructions import Prepare
 from fetchml_ray.scheduling.jobs import Site
+from fetchml_ray.store.fingerprints import freeze_results
 
 
-@dataclass
+@dataclass(frozen=True)
 class Prepared:
-    image: Image | None = None
-    environment: Installed | None = None
-    checkpoint: str | None = None
+    order: Order
+    environment: EnvironmentRecord
+    seconds: float
 
 
 @dataclass
 class _Work:
     member: Member
     folder: AttemptFolder
-    prepared: Prepared
+    prepared: Prepared | None = None
     task: asyncio.Task[None] | None = None
     staging: bool = False
     """It is writing into the folder, so it must end before the folder can be removed."""
@@ -57,12 +62,18 @@ class Preparations:
         # The node left and came back while the job was being prepared on it.
         if (earlier := self._work[order.job].get(order.node)) and earlier.task:
             earlier.task.cancel()
-        work = _Work(member, member.facts.work.attempt(order.job, order.attempt), Prepared())
+        work = _Work(member, member.facts.work.attempt(order.job, order.attempt))
         work.task = self._context.spawn(self._run(order, work))
         self._work[order.job][order.node] = work
 
     def result(self, job: str, node: str) -> Prepared:
-        return self._work[job][node].prepared
+        prepared = self._work[job][node].prepared
+        assert prepared, "a job starts only where it is ready"
+        return prepared
+
+    @property
+    def jobs(self) -> list[str]:
+        return list(self._work)
 
     def drop(self, job: str, keep: str | None = None) -> None:
         """Forgets a job's preparations, and undoes them except on the node that it runs on."""
@@ -88,7 +99,7 @@ class Preparations:
             return
         except (sqlite3.Error, Unreachable):
             raise
-        except BuildFailed as error:
+        except (BuildFailed, Refused) as error:
             fail(Reason.ENVIRONMENT_FAILED, str(error))
         except Exception as error:
             log.exception("job %s could not be prepared", order.job)
@@ -96,41 +107,56 @@ class Preparations:
         else:
             self._context.feed(Preparing(order.job, order.attempt, order.node, Site(ready=True)))
 
-    async def _prepare(self, order: Prepare, work: _Work) -> None:
-        context, member, prepared = self._context, work.member, work.prepared
-        record = context.ledger.get(order.job)
-        manifest, spec = record.manifest, record.manifest.job_spec()
-        run = context.run_folder(order.job)
+    async def _prepare(self, asked: Prepare, work: _Work) -> None:
+        context, member, began = self._context, work.member, time.monotonic()
+        manifest, run = context.ledger.get(asked.job).manifest, context.run_folder(asked.job)
+        spec, secrets, site = manifest.job_spec(), context.secrets.get(asked.job), Site()
         await asyncio.to_thread(run.create)
-        site = Site()
 
         def report(slow: str | None) -> None:
             nonlocal site
             if slow != site.slow:
                 site = Site(slow=slow)
-                context.feed(Preparing(order.job, order.attempt, order.node, site))
+                context.feed(Preparing(asked.job, asked.attempt, asked.node, site))
 
-        shared = Provisioner(context, self.builds, member, manifest, spec, run.build_log, report)
-        await shared.tree(manifest.code.tree, "its code")
-        if manifest.image:
-            prepared.image = await shared.image(manifest.image)
-        if manifest.environment.inputs:
-            prepared.environment = await shared.environment()
+        if manifest.snapshot and not manifest.snapshot.id:
+            report("freezing the results that it reads")
+            await self._freeze(manifest.id, manifest.snapshot)
+        waiter = Waiter(
+            asked.job, run.log_build, {name: secrets[name] for name in spec.environment.secrets}
+        )
+        keep = partial(pin, context.ledger)
+        supplies = await Provisioner(
+            context, self.builds, member, manifest, spec, waiter, report, keep
+        ).supplies()
 
         own = not manifest.resumed_from or (run.path / "outputs.json").exists()
         earlier = run if own else context.run_folder(manifest.resumed_from or "")
         outputs = await asyncio.to_thread(earlier.outputs)
+        supplies.checkpoint = newest_checkpoint(spec, outputs)
         linked = own and member.machine.is_head
         size = manifest.code.bytes + (0 if linked else sum(o.size for o in outputs.values()))
         report("filling its workspace" if size > LARGE else None)
+        order = order_for(manifest, asked.attempt, member.facts, supplies, context.settings)
         work.staging = True
-        cache = member.facts.work.cache(manifest.user)
-        await member.call(stage_attempt, work.folder, member.content, manifest.code.tree, cache)
+        await member.call(stage_attempt, order, member.facts, member.content, manifest.code.tree)
         if outputs:
             await restore_outputs(earlier, outputs, member, work.folder, own)
-        if manifest.resources.gpus or manifest.resources.gpu_memory:
+        if spec.sandbox.requested:
+            await member.call(hand_over, order, member.facts)
+        if spec.resources.any_gpu:
             await self._nodes.check_gpus_of(member)
-        prepared.checkpoint = newest_checkpoint(spec, outputs)
+        work.prepared = Prepared(order, manifest.environment, time.monotonic() - began)
+
+    async def _freeze(self, job: str, snapshot: SnapshotRecord) -> None:
+        context = self._context
+        async with context.admitting.together():
+            source = context.ledger.get(snapshot.job or "").manifest
+            run, results = context.run_folder(source.id), source.results or Results()
+            tree = await asyncio.to_thread(freeze_results, run, results, context.content)
+            snapshot.id, snapshot.files, snapshot.bytes = tree.id, tree.file_count, tree.size
+            with context.ledger.edit(job) as record:
+                record.manifest.snapshot = snapshot
 
 
 def newest_checkpoint(spec: JobSpec, outputs: Outputs) -> str | None:

@@ -3,36 +3,41 @@
 from dataclasses import asdict
 from typing import Any
 
-from fetchml_ray.control.admission import lacks_features
-from fetchml_ray.control.launching import launch_for
-from fetchml_ray.control.preparation import Prepared
+from fetchml_ray.control.admission import beyond_cluster
+from fetchml_ray.control.launching import launch_for, order_for
 from fetchml_ray.control.tickets import shape_of
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.model.units import WHOLE
-from fetchml_ray.node.environments.install import Installed
 from fetchml_ray.node.facts import Facts
-from fetchml_ray.node.images import Image
+from fetchml_ray.node.runtimes.identity import needs_root_image
+from fetchml_ray.node.runtimes.order import Supplies
+from fetchml_ray.node.runtimes.plan import choose_runtime
 from fetchml_ray.scheduling.capacity import Node
-from fetchml_ray.scheduling.explain import beyond_nodes
 from fetchml_ray.store.record import Record
 
 _LATER = "KEY"
-"""Stands for the environment's key, which is known only once its packages are resolved."""
+"""Stands for what is known only once the job is prepared, such as its environment's key."""
 
 
 def preview(record: Record, nodes: list[tuple[Node, Facts]], settings: Settings) -> dict[str, Any]:
     manifest, demand = record.manifest, shape_of(record).demand
-    problem = lacks_features((facts for _, facts in nodes), demand.features)
-    if problem := problem or beyond_nodes([node for node, _ in nodes], demand):
+    if problem := beyond_cluster(nodes, demand):
         raise Refused(problem)
     node, facts = next((node, facts) for node, facts in nodes if node.could_run(demand))
     slot = node.slots(demand, node.empty, heed_occupied=False)[0]
-    prepared = Prepared(
-        image=Image(manifest.image.reference, None) if manifest.image else None,
-        environment=Installed(_LATER, "", {}) if manifest.environment.inputs else None,
+    spec, engine = manifest.job_spec(), facts.engine(choose_runtime(manifest.job_spec(), facts)[0])
+    later = str(facts.work.caches / _LATER)
+    supplies = Supplies(
+        image=spec.image,
+        root_image=_LATER if engine and needs_root_image(spec, engine) else None,
+        environment=later if manifest.environment.inputs and not spec.image else None,
+        interpreter=facts.base_python.folders,
+        snapshot=later if spec.snapshot else None,
+        snapshot_id=(manifest.snapshot.id or _LATER) if manifest.snapshot else None,
+        seccomp=spec.sandbox.seccomp,
     )
-    launch = launch_for(manifest, 1, facts, slot, prepared, settings)
+    launch = launch_for(manifest, order_for(manifest, 1, facts, supplies, settings), facts, slot)
     return {
         **manifest.model_dump(
             mode="json", include={"name", "queue", "resources", "code", "notices"}

@@ -15,6 +15,7 @@ async def recover(context: Context, crew: Crew) -> None:
     for arrival, record in context.ledger.unfinished():
         id, attempt = record.manifest.id, record.open_attempt
         unfinished.add(id)
+        crew.nodes.want(record.features)
         if record.verdict:
             job = job_of(arrival, record)
             job.phase = Phase.FINALIZING

@@ -27,7 +27,8 @@ def shape_of(record: Record) -> Shape:
 
 
 def _setup(manifest: Manifest) -> str:
-    return f"{manifest.environment.inputs} {manifest.image and manifest.image.reference}"
+    image, snapshot = manifest.image, manifest.snapshot
+    return f"{manifest.environment.inputs} {image and image.reference} {snapshot and snapshot.id}"
 
 
 def job_of(arrival: int, record: Record) -> Job:
@@ -37,8 +38,8 @@ def job_of(arrival: int, record: Record) -> Job:
         id=manifest.id,
         arrival=arrival,
         shape=shape_of(record),
-        preemptible=manifest.spec["preemptible"],
-        retries=manifest.spec["retries"],
+        preemptible=manifest.spec.get("preemptible", False),
+        retries=manifest.spec.get("retries", 0),
         attempts=len(reasons),
         failures=sum(reason in OWN_FAILURES for reason in reasons),
         losses=sum(reason in LOSSES for reason in reasons),
@@ -50,7 +51,8 @@ def submitted(ledger: Ledger, arrival: int, record: Record) -> Submitted:
     job = job_of(arrival, record)
     # A job that has run was already released by those before it, which may since be removed.
     states = {
-        id: ledger.state(id) for id in ([] if job.attempts else record.manifest.spec["after"])
+        id: ledger.state(id)
+        for id in ([] if job.attempts else record.manifest.spec.get("after", ()))
     }
     job.after = tuple(id for id, state in states.items() if state and not state.final)
     failed = (id for id, state in states.items() if state in (State.FAILED, State.CANCELLED))

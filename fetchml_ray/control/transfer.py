@@ -2,13 +2,16 @@
 
 import asyncio
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from fetchml_ray.content.blobs import CHUNK, BlobStore
+from fetchml_ray.content.blobs import CHUNK
+from fetchml_ray.content.tree import Tree
+from fetchml_ray.control.context import Context
 from fetchml_ray.control.nodes import Member
 from fetchml_ray.model.files import read_range
 from fetchml_ray.model.outputs import Outputs
 from fetchml_ray.node.building import Workshop
+from fetchml_ray.node.cache import CacheEntry
 from fetchml_ray.node.folders import AttemptFolder
 from fetchml_ray.node.outputs import Span, restore_bytes, restore_layout
 from fetchml_ray.node.stage import Piece, receive_pieces
@@ -39,18 +42,25 @@ def span_batches(outputs: Outputs, paths: Iterable[str]) -> Iterator[list[Span]]
         yield [(path, outputs[path], offset, size) for path, offset, size in batch]
 
 
-async def send_blobs(
-    store: BlobStore, member: Member, shop: Workshop, sizes: dict[str, int]
-) -> None:
+async def send_tree(
+    context: Context, member: Member, tree: Tree, entry: CacheEntry, shop: Workshop
+) -> Any:
+    store = context.content
+    # The list goes last, so a node that has the list has every file.
+    sizes = {item.content: item.size for _, item in tree.files()} | {tree.id: len(tree.encoded)}
+
     def read(batch: list[tuple[str, int, int]]) -> list[Piece]:
         return [
             (digest, at, read_range(store.path(digest), at, size), at + size == sizes[digest])
             for digest, at, size in batch
         ]
 
-    for batch in in_batches(sizes.items()):
+    missing = await member.call(member.content.missing, list(sizes))
+    for batch in in_batches((digest, sizes[digest]) for digest in missing):
         pieces = await asyncio.to_thread(read, batch)
-        await member.call(receive_pieces, member.content, shop, pieces)
+        with member.moving("to_node", sum(size for _, _, size in batch)):
+            await member.call(receive_pieces, member.content, shop, pieces)
+    return await member.call(entry.publish, {"bytes": tree.size})
 
 
 async def restore_outputs(
@@ -64,4 +74,5 @@ async def restore_outputs(
     link_from = run.path if own and member.machine.is_head else None
     needed = await member.call(restore_layout, folder, outputs, link_from)
     for spans in span_batches(outputs, needed):
-        await member.call(restore_bytes, folder, await asyncio.to_thread(read, spans))
+        with member.moving("to_node", sum(span[3] for span in spans)):
+            await member.call(restore_bytes, folder, await asyncio.to_thread(read, spans))

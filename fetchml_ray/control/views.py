@@ -45,6 +45,7 @@ def status(driver: Driver) -> dict[str, Any]:
     books, settings = context.scheduler.books, context.settings
     problems = [f"node {id[:8]} cannot run jobs: {text}" for id, text in nodes.problems.items()]
     problems += filter(None, [driver.configuration.problem])
+    problems += driver.crew.prebuilder.problems.values()
     if not driver.loaded:
         problems.append("the ledger could not be written, and is being reloaded; is the disk full?")
     return {
@@ -91,5 +92,6 @@ def _node(context: Context, member: Member) -> dict[str, Any]:
         ],
         "gpus_found_by": facts.gpus_found_by,
         "podman": facts.podman and facts.podman.version,
+        "docker": facts.docker and facts.docker.version,
         "podman_problem": facts.podman_problem,
     }

@@ -32,3 +32,7 @@ class Unreachable(FetchError):
 
 def describe(path: KeyPath, problem: str) -> str:
     return f"{'.'.join(map(str, path))}: {problem}" if path else problem
+
+
+def missing_extra(package: str, extra: str) -> Refused:
+    return Refused(f"this needs {package}; install it with: pip install 'fetchml-ray[{extra}]'")

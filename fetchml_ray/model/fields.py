@@ -11,12 +11,21 @@ from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import AfterValidator, BeforeValidator
 
 from fetchml_ray.model.command import BUILT_IN_NAMES, Scalar, split_command
+from fetchml_ray.model.strict import nearest
 from fetchml_ray.model.units import KB
 
 MAX_TEXT = 100 * KB
 """Linux refuses a single argument or variable of 128 KB."""
 
 STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGKILL")
+
+_CAPABILITIES = """
+AUDIT_CONTROL AUDIT_READ AUDIT_WRITE BLOCK_SUSPEND BPF CHECKPOINT_RESTORE CHOWN DAC_OVERRIDE
+DAC_READ_SEARCH FOWNER FSETID IPC_LOCK IPC_OWNER KILL LEASE LINUX_IMMUTABLE MAC_ADMIN MAC_OVERRIDE
+MKNOD NET_ADMIN NET_BIND_SERVICE NET_BROADCAST NET_RAW PERFMON SETFCAP SETGID SETPCAP SETUID
+SYS_ADMIN SYS_BOOT SYS_CHROOT SYS_MODULE SYS_NICE SYS_PACCT SYS_PTRACE SYS_RAWIO SYS_RESOURCE
+SYS_TIME SYS_TTY_CONFIG SYSLOG WAKE_ALARM
+""".split()
 
 
 def _text(value: Any) -> Any:
@@ -91,6 +100,36 @@ def _image(value: str) -> str:
     return value
 
 
+def _capability(value: str) -> str:
+    name = value.upper().removeprefix("CAP_")
+    if name not in _CAPABILITIES:
+        raise ValueError(
+            f"{value!r} is not a Linux capability; {nearest(name, map(str.lower, _CAPABILITIES))}"
+        )
+    return name
+
+
+def _mountable(value: str) -> str:
+    if ":" in value or value == ".":
+        raise ValueError(f"{value!r} cannot be mounted; name a path of its own, with no colon")
+    return value
+
+
+def _absolute(value: str) -> str:
+    if not value.startswith("/") or ".." in value.split("/"):
+        raise ValueError(f"{value!r} must be an absolute path on the node, without `..`")
+    return str(PurePosixPath(value))
+
+
+def _matching(pattern: str, advice: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"{value!r:.80} is not {advice}")
+        return value
+
+    return AfterValidator(check)
+
+
 def one_or_many(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -112,3 +151,15 @@ Argv = Annotated[list[Text], BeforeValidator(_argv)]
 Variables = Annotated[list[Variable], BeforeValidator(one_or_many)]
 Packages = Annotated[list[Package], BeforeValidator(one_or_many)]
 Labels = Annotated[list[Label], BeforeValidator(one_or_many)]
+
+Capabilities = Annotated[
+    list[Annotated[str, AfterValidator(_capability)]], BeforeValidator(one_or_many)
+]
+MountPoint = Annotated[InsidePath, AfterValidator(_mountable)]
+NodePath = Annotated[Text, AfterValidator(_absolute), AfterValidator(_mountable)]
+Digest = Annotated[str, _matching(r"[0-9a-f]{8,64}", "an id; give at least its first 8 characters")]
+Word = Annotated[Text, _matching(r"\w[\w.-]{0,99}", "a name of letters, digits, `.`, `_` and `-`")]
+Words = Annotated[list[Word], BeforeValidator(one_or_many)]
+Url = Annotated[Text, _matching(r"https?://[^\s/?#]+(/\S*)?", "an address like https://host/path")]
+Urls = Annotated[list[Url], BeforeValidator(one_or_many)]
+PythonVersion = Annotated[Text, _matching(r"3\.([7-9]|\d\d)(\.\d+)?", 'a version like "3.11"')]

@@ -56,11 +56,21 @@ def remove_tree(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
     if not path.exists():
         return
+    path.chmod(stat.S_IRWXU)
     for parent, folders, _ in os.walk(path):
         for folder in (Path(parent, name) for name in folders):
             if not folder.is_symlink():
                 folder.chmod(stat.S_IRWXU)
     shutil.rmtree(path)
+
+
+def remove_path(path: Path) -> None:
+    """Removes whatever is there, and follows no link."""
+    if path.is_dir() and not path.is_symlink():
+        remove_tree(path)
+    else:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.unlink()
 
 
 def read_range(path: Path, offset: int, size: int) -> bytes:

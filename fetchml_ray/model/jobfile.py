@@ -1,7 +1,7 @@
 """Finding a project's job file, and merging what was typed on the command line into it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +12,12 @@ from fetchml_ray.model.yamlfile import Unquoted, YamlFile, read_yaml
 _NAMES = ("fetchml.yaml", "fetchml.yml")
 _INTERPRETERS = {".py": "python", ".sh": "bash"}
 
-_ALTERNATIVES = ({"command", "shell"}, {"gpus", "gpu_slots", "gpu_memory"})
+WAYS_TO_RUN = ("command", "shell", "notebook")
+_ALTERNATIVES: dict[KeyPath, Collection[str]] = {
+    (): WAYS_TO_RUN,
+    ("resources",): ("gpus", "gpu_slots", "gpu_memory"),
+    ("snapshot",): ("source", "id", "job"),
+}
 """Overriding one key of a set takes the place of the others."""
 
 T = TypeVar("T")
@@ -32,6 +37,8 @@ def load_job_file(
         script = [_INTERPRETERS[path.suffix], f"./{path.name}", *overrides.get("command", ())]
         overrides = {"workdir": ".", **overrides, "command": script}
         path = folder
+    elif path.is_file() and path.suffix == ".ipynb":
+        overrides, path = {"workdir": ".", "notebook": path.name, **overrides}, folder
     file = _find(folder) if path.is_dir() else read_yaml(path)
     if isinstance(code := file.data.get("code", "."), str):
         file.data["code"] = str((folder / Path(code).expanduser()).resolve())
@@ -52,10 +59,9 @@ def _find(folder: Path) -> YamlFile:
 
 
 def _merge(file: YamlFile, into: dict[str, Any], overrides: dict[str, Any], at: KeyPath) -> None:
-    for keys in _ALTERNATIVES:
-        if keys & overrides.keys() and at in ((), ("resources",)):
-            for key in keys:
-                into.pop(key, None)
+    if overrides.keys() & (alternatives := _ALTERNATIVES.get(at, ())):
+        for key in alternatives:
+            into.pop(key, None)
     for key, value in overrides.items():
         if isinstance(value, dict) and isinstance(into.get(key), dict):
             _merge(file, into[key], value, (*at, key))

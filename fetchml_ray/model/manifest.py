@@ -20,23 +20,42 @@ class Stored(BaseModel):
     model_config = ConfigDict(extra="allow", defer_build=True)
 
 
+class GitRecord(Stored):
+    commit: str
+    remote: str | None = None
+    dirty: bool
+
+
 class Code(Stored):
     tree: str
     """The hash of the list of files, which names each file by its own hash."""
     source: str | None = None
     files: int = 0
     bytes: int = 0
+    git: GitRecord | None = None
+
+
+class SnapshotRecord(Stored):
+    id: str | None = None
+    """Of another job's results, it is known once that job has succeeded."""
+    source: str | None = None
+    job: str | None = None
+    at: str | None = None
+    files: int = 0
+    bytes: int = 0
 
 
 class EnvironmentRecord(Stored):
     kind: str
-    """`requirements`, or `image` or `node` for a job that uses the Python already there."""
+    """That of the dependency file, or `image` or `node` for the Python already there."""
     file: str | None = None
     inputs: str | None = None
     """The hash of everything that the resolver reads."""
     lock: str | None = None
     """The hash of the resolver's answer, which is in the content store."""
     key: str | None = None
+    image: str | None = None
+    """The warm image."""
     python: str | None = None
     packages: dict[str, str] = {}
 
@@ -81,6 +100,7 @@ class Attempt(Stored):
     reason: Reason | None = None
     exit_code: int | None = None
     message: str | None = None
+    prepared_in: float = 0
     placed_at: datetime
     started_at: datetime | None = None
     finished_at: datetime | None = None
@@ -94,6 +114,19 @@ class Results(Stored):
     """Files that should be in the run folder and are missing or out of date, and why."""
     skipped: dict[str, str] = {}
     """What is never kept: links that lead outside, pipes, sockets and devices."""
+    hashes: dict[str, str] = {}
+    """SHA-256 by path."""
+    hash_list: str | None = None
+    """If there are too many for here, the hash of `hashes.json`, which has them all."""
+
+
+class Phases(Stored):
+    """Seconds, over all attempts. A job is prepared while it is queued."""
+
+    queued: float
+    prepared: float
+    run: float
+    finalized: float
 
 
 class Manifest(Stored):
@@ -115,10 +148,11 @@ class Manifest(Stored):
     image: ImageRecord | None = None
     code: Code
     environment: EnvironmentRecord
-    snapshot: dict[str, Any] | None = None
+    snapshot: SnapshotRecord | None = None
     metrics: dict[str, Any] = {}
     tracking: dict[str, Any] = {}
     results: Results | None = None
+    phases: Phases | None = None
     rerun_of: str | None = None
     resumed_from: str | None = None
     submitted_at: datetime
@@ -129,6 +163,7 @@ class Manifest(Stored):
     workspace_dir: str
     attempts: list[Attempt] = []
     spec: dict[str, Any]
+    """The job's keys, where they are not the defaults."""
 
     def job_spec(self) -> JobSpec:
         return JobSpec.model_validate(self.spec, extra="ignore")

@@ -16,10 +16,6 @@ class Output(NamedTuple):
     mode: int = 0
     target: str = ""
     """Of a link."""
-    sha256: str = ""
-
-    def same_as(self, other: "Output | None") -> bool:
-        return other is not None and self[:5] == other[:5]
 
 
 Outputs = dict[str, Output]

@@ -7,7 +7,8 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 
 from fetchml_ray.model.errors import Invalid, Refused
-from fetchml_ray.model.fields import Label
+from fetchml_ray.model.fields import Image, Label, NodePath
+from fetchml_ray.model.sandbox import Sandbox
 from fetchml_ray.model.strict import Document, Duration, Section, Size, nearest
 from fetchml_ray.model.units import GB, MB
 from fetchml_ray.model.yamlfile import YamlFile, read_yaml
@@ -64,9 +65,22 @@ class Settings(Hardware):
     sync_interval: Duration = Field(
         60, ge=0.1, description="How often a running job's results are copied to the head."
     )
-    pull: Literal["missing", "never"] = Field(
-        "missing", description="`missing` pulls an image that a node lacks; `never` fails the job."
+    pull: Literal["missing", "always", "never"] = Field(
+        "missing",
+        description="When a node pulls an image: if it is `missing`, `always` or `never`.",
     )
+    images: list[Image] = Field([], description="Images that every node pulls ahead of any job.")
+    mount_roots: list[NodePath] = Field([], description="Folders within which jobs may mount.")
+    sandbox: Sandbox | None = Field(
+        None, description="The loosest sandbox allowed, in a job's keys. It rules out `process`."
+    )
+    max_cache_size: Size = Field(
+        100 * GB, description="On each node, for environments, warm images, code and snapshots."
+    )
+    max_download_cache_size: Size = Field(
+        100 * GB, description="On each node, for jobs' downloads."
+    )
+    max_snapshot_size: Size = Field(1024 * GB, description="The largest snapshot.")
     autoscale: bool | None = Field(
         None, description="Whether nodes may yet be added. Left out, Ray's autoscaler is asked."
     )

@@ -1,14 +1,18 @@
 """What a user asks for: the keys of the job file. The descriptions make the reference."""
 
 import os
+import posixpath
+from itertools import permutations
 from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
 from fetchml_ray.model import fields
 from fetchml_ray.model.command import param_variable, read_scalar
+from fetchml_ray.model.data import Mount, Snapshot
 from fetchml_ray.model.errors import Invalid
-from fetchml_ray.model.jobfile import load_job_file, overridden
+from fetchml_ray.model.jobfile import WAYS_TO_RUN, load_job_file, overridden
+from fetchml_ray.model.sandbox import Sandbox
 from fetchml_ray.model.strict import Document, Duration, Section, Size
 from fetchml_ray.model.units import KB, MB, format_size
 
@@ -16,7 +20,7 @@ MAX_SPEC_BYTES = 512 * KB
 MIN_MEMORY = 32 * MB
 _YEAR = 366 * 86400
 
-_NOT_BUILT = ("snapshot", "mounts", "metrics", "tracking")
+_NOT_BUILT = ("metrics", "tracking")
 
 
 class Environment(Section):
@@ -24,6 +28,19 @@ class Environment(Section):
         None, description="The dependency file. Left out, the project folder is searched for one."
     )
     packages: fields.Packages = Field([], description="Packages to install as well.")
+    extras: fields.Words = Field([], description="Extras of the project's pyproject.toml.")
+    python: fields.PythonVersion | None = Field(
+        None, description="Left out, the node's own version."
+    )
+    indexes: fields.Urls = Field([], description="More package indexes, searched first.")
+    torch_backend: fields.Word | None = Field(
+        None,
+        description="A PyTorch build, like `cpu` or `cu126`, or `none` for the index's own. "
+        "Left out, on a node with a GPU, the one that fits its driver.",
+    )
+    secrets: fields.Variables = Field(
+        [], description="Variables for the build alone, written as `${NAME}` in a URL."
+    )
 
 
 class Resources(Section):
@@ -44,6 +61,10 @@ class Resources(Section):
     gpu_type: fields.Label | None = Field(
         None, description="A vendor or a word of the model's name, like `nvidia` or `A100`."
     )
+
+    @property
+    def any_gpu(self) -> bool:
+        return bool(self.gpus or self.gpu_slots or self.gpu_memory)
 
     @field_validator("memory")
     @classmethod
@@ -83,16 +104,6 @@ class Stop(Section):
     grace: Duration = Field(30, le=86400, description="The time until they are killed.")
 
 
-class Sandbox(Section):
-    network: Literal["private", "none", "host"] | None = Field(
-        None, description="`private` (the default), `none` or `host`."
-    )
-
-    @property
-    def requested(self) -> bool:
-        return self != Sandbox()
-
-
 class JobSpec(Document):
     """One job. It takes the job file's keys, and `code`."""
 
@@ -106,6 +117,9 @@ class JobSpec(Document):
     shell: fields.Text | None = Field(
         None, description="In place of `command`: run by `sh -c`, with nothing substituted."
     )
+    notebook: fields.InsidePath | None = Field(
+        None, description="In place of `command`: an .ipynb to run with `params`, and keep."
+    )
     params: dict[fields.ParamName, fields.ParamValue] = Field(
         {}, description="Values for `{name}` in `command` and `env`."
     )
@@ -117,14 +131,16 @@ class JobSpec(Document):
     preemptible: bool = Field(
         False, description="A higher priority may stop the job, which is then queued again."
     )
-    runtime: Literal["auto", "podman", "process"] = Field(
-        "auto", description="`podman`, `process`, or `auto` for podman wherever it works."
+    runtime: Literal["auto", "podman", "docker", "process"] = Field(
+        "auto", description="`podman`, `docker`, `process`, or `auto` for podman wherever it works."
     )
     image: fields.Image | None = Field(None, description="A container image that has `sh`.")
     env: dict[fields.Variable, fields.Text] = Field({}, description="Variables for the job.")
     secrets: fields.Variables = Field(
         [], description="Names of variables whose values come from the submitter's environment."
     )
+    snapshot: Snapshot | None = Field(None, description="Data, frozen by its hash and read-only.")
+    mounts: list[Mount] = Field([], max_length=32, description="Data too large to copy.")
     cache: bool = Field(True, description="Whether download caches last from job to job.")
     timeout: Duration | None = Field(
         None, gt=0, le=_YEAR, description="The limit for each attempt, like `2h`."
@@ -146,6 +162,36 @@ class JobSpec(Document):
     def changed(self, **overrides: Any) -> "JobSpec":
         """A copy with the overrides merged into its keys."""
         return JobSpec.model_validate(overridden(self.model_dump(exclude_defaults=True), overrides))
+
+    @property
+    def all_secrets(self) -> list[str]:
+        return [*self.secrets, *self.environment.secrets]
+
+    @property
+    def tools(self) -> list[str]:
+        """Packages that this kind of job needs beside its own."""
+        return ["papermill", "ipykernel"] if self.notebook else []
+
+    def argv(self) -> list[str]:
+        """With its placeholders still in it."""
+        if self.shell:
+            return ["sh", "-c", self.shell]
+        if not self.notebook:
+            return list(self.command or ())
+        source = posixpath.relpath(f"/{self.notebook}", f"/{self.workdir}")
+        kept = f"{{results_dir}}/{posixpath.basename(source)}"
+        flags = ["--log-output", "--no-progress-bar", "--kernel=python3"]
+        return ["python3", "-m", "papermill", *flags, *self._typed_params(), f"./{source}", kept]
+
+    def _typed_params(self) -> list[str]:
+        """As papermill takes them: `-r` for text, and `-p` for a value to be parsed."""
+        return [
+            argument
+            for name, value in self.params.items()
+            for argument in (
+                ("-r", name, f"{{{name}}}") if isinstance(value, str) else ("-p", name, str(value))
+            )
+        ]
 
     def param_text(self) -> dict[str, str]:
         """Each parameter as the script receives it."""
@@ -173,14 +219,24 @@ class JobSpec(Document):
         return self
 
     def _contradiction(self) -> tuple[str, str] | None:
-        if self.command and self.shell:
-            return "shell", "give `command` or `shell`, not both"
-        if not (self.command and self.command[0]) and not self.shell:
+        given = [key for key in WAYS_TO_RUN if getattr(self, key)]
+        if len(given) > 1:
+            return given[1], f"give `{given[0]}` or `{given[1]}`, not both"
+        if not given or (self.command and not self.command[0]):
             return "command", "nothing to run; put a command after `--`, or in fetchml.yaml"
         if self.shell and self.resume:
             return "resume", "it adds arguments, so it needs `command` in place of `shell`"
         if self.runtime == "process" and (self.image or self.sandbox.requested):
             return "runtime", "`process` has no image and no sandbox; drop one or the other"
+        if self.runtime == "docker" and self.sandbox.user_namespace:
+            return "sandbox", "docker sets user namespaces for its whole daemon; use podman"
+        if not self.snapshot and any(
+            "{snapshot_dir}" in t for t in (*(self.command or ()), *self.env.values())
+        ):
+            return "snapshot", "{snapshot_dir} is used, and the job has no snapshot"
+        places = [f"{each.at}/" for each in (self.snapshot, *self.mounts) if each and each.at]
+        if any(a.startswith(b) for a, b in permutations(places, 2)):
+            return "mounts", "two places under `at` are the same, or one lies inside another"
         if both := sorted(set(self.env) & set(self.secrets)):
             return "secrets", f"{both[0]} is under `env` too; keep one"
         variables: dict[str, str] = {}

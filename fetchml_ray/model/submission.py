@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from fetchml_ray.model.fields import Label, Text, Variable
+from fetchml_ray.model.manifest import GitRecord
 from fetchml_ray.model.spec import JobSpec
 from fetchml_ray.model.strict import Document, Section
 
@@ -13,6 +14,9 @@ class Entry(Section):
     spec: JobSpec
     tree: str = Field(pattern=r"^[0-9a-f]{64}$")
     """The captured code, already uploaded."""
+    git: GitRecord | None = None
+    snapshot: str | None = Field(None, pattern=r"^[0-9a-f]{64}$")
+    """The captured data, already uploaded."""
     notices: list[Text] = Field([], max_length=20)
     rerun_of: Label | None = None
     """The job whose packages and image this one must have too."""

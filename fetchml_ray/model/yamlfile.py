@@ -90,6 +90,11 @@ def read_yaml(path: Path) -> YamlFile:
             raw = stream.read(MAX_BYTES + 1)
     except OSError as error:
         raise Refused(f"cannot read {path}: {error.strerror}") from None
+    return parse_yaml(path, raw)
+
+
+def parse_yaml(path: Path | str, raw: bytes) -> YamlFile:
+    path = Path(path)
     if len(raw) > MAX_BYTES:
         raise Refused(
             f"{path} is over the limit of {format_size(MAX_BYTES)}; is it the right file?"

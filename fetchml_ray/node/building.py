@@ -10,11 +10,12 @@ from pathlib import Path
 
 from fetchml_ray.model.errors import FetchError
 from fetchml_ray.model.files import read_range, remove_tree, size_of
-from fetchml_ray.model.text import last_lines
-from fetchml_ray.model.units import KB
+from fetchml_ray.model.text import last_lines, redact
+from fetchml_ray.model.units import KB, MB
 from fetchml_ray.node.folders import WorkFolder
 
 _PRIVATE = ("RAY_", "FETCH_ML_", "VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "PYTHONHOME")
+_UNATTENDED = {"GIT_TERMINAL_PROMPT": "0", "NO_COLOR": "1", "UV_NO_WRAP": "1"}
 
 
 class BuildFailed(FetchError):
@@ -27,7 +28,11 @@ class Workshop:
 
     work: WorkFolder
     name: str
+    job: str = ""
+    """The first of those that wait for it."""
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    log_name: str = "build.log"
 
     @property
     def folder(self) -> Path:
@@ -35,11 +40,17 @@ class Workshop:
 
     @property
     def log(self) -> Path:
-        return self.folder / "build.log"
+        return self.folder / self.log_name
 
     @property
     def dropped(self) -> Path:
         return self.folder / "dropped"
+
+    def output(self, offset: int) -> tuple[int, bytes]:
+        """How much of the log was read from there, and its text. Whole lines, so no secret is cut."""
+        data = read_range(self.log, offset, 4 * MB)
+        data = data[: data.rfind(b"\n") + 1]
+        return len(data), redact(data.decode(errors="replace"), dict(self.secrets)).encode()
 
     def open(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -68,15 +79,15 @@ class Workshop:
         variables: Mapping[str, str] | None = None,
         holding: int | None = None,
         quiet: bool = False,
-    ) -> None:
-        """`holding` is a lock to share with the tool. `quiet` drops its standard output."""
+    ) -> str:
+        """Returns what the tool said. It shares the lock `holding`. `quiet` drops standard output."""
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_PRIVATE)}
         start = size_of(self.log)
         with self.log.open("ab") as log:
             tool = subprocess.Popen(
                 argv,
                 cwd=cwd or self.folder,
-                env={**inherited, **(variables or {}), **self.secrets},
+                env={**inherited, **_UNATTENDED, **(variables or {}), **self.secrets},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL if quiet else log,
                 stderr=log,
@@ -90,9 +101,12 @@ class Workshop:
                 os.killpg(tool.pid, signal.SIGKILL)
         if tool.returncode < 0:
             raise BuildKilled(f"{failure}: {Path(argv[0]).name} was killed")
+        said = read_range(self.log, max(start, size_of(self.log) - MB), MB)
         if tool.returncode:
-            said = read_range(self.log, max(start, size_of(self.log) - 16 * KB), 16 * KB)
-            raise BuildFailed(f"{failure}:\n{last_lines(said, 25)}")
+            raise BuildFailed(
+                f"{failure}:\n{redact(last_lines(said[-16 * KB :], 25), dict(self.secrets))}"
+            )
+        return said.decode(errors="replace")
 
 
 class BuildKilled(BuildFailed):

@@ -10,7 +10,7 @@ from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.settings import Settings, load_settings
 from fetchml_ray.model.units import counted, format_size
-from fetchml_ray.node.facts import Facts, Podman
+from fetchml_ray.node.facts import Engine, Facts
 from fetchml_ray.node.folders import WorkFolder
 from fetchml_ray.node.probe import probe
 
@@ -52,10 +52,11 @@ def examine(home: Home) -> list[Finding]:
         f"{format_size(free)} free under {home.path}",
         None if roomy else "free some space",
     )
-    return [found, disk, *_isolation(facts.podman, facts.podman_problem), *_gpus(facts)]
+    docker = [Finding(True, "docker", f"version {facts.docker.version}")] if facts.docker else []
+    return [found, disk, *_isolation(facts.podman, facts.podman_problem), *docker, *_gpus(facts)]
 
 
-def _isolation(podman: Podman | None, problem: str | None) -> Iterator[Finding]:
+def _isolation(podman: Engine | None, problem: str | None) -> Iterator[Finding]:
     if podman:
         how = "rootless" if podman.rootless else "as root"
         yield Finding(
@@ -77,7 +78,7 @@ def _gpus(facts: Facts) -> Iterator[Finding]:
     models = ", ".join(sorted({gpu.model for gpu in facts.gpus}))
     found = f"{counted(len(facts.gpus), 'GPU')} ({models}): " if facts.gpus else ""
     yield Finding(True, "GPUs", found + facts.gpus_found_by)
-    if facts.podman and "podman-gpu" in facts.features and "image-gpu" not in facts.features:
+    if facts.podman and "container-gpu" in facts.features and "image-gpu" not in facts.features:
         fix = "with the NVIDIA Container Toolkit, `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
         yield Finding(
             False,

@@ -1,6 +1,6 @@
 """What is known about a node: plain data, from which launches are planned."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fetchml_ray.node.folders import WorkFolder
 
@@ -21,7 +21,9 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Podman:
+class Engine:
+    name: str
+    """`podman` or `docker`."""
     command: tuple[str, ...]
     version: str
     rootless: bool
@@ -58,21 +60,33 @@ class Facts:
     processes: int
     host_files: tuple[str, ...]
     """What a host root borrows from this node."""
-    podman: Podman | None = None
+    podman: Engine | None = None
     podman_problem: str | None = None
+    docker: Engine | None = None
+    docker_problem: str | None = None
+    packages: dict[str, str] = field(default_factory=dict)
+    """Those of `python`."""
     gpus: tuple[Gpu, ...] = ()
     gpus_found_by: str = ""
+
+    def engine(self, runtime: str) -> Engine | None:
+        return {"podman": self.podman, "docker": self.docker}.get(runtime)
 
     @property
     def features(self) -> frozenset[str]:
         """What a job may require of a node."""
-        if not self.podman:
+        if not (engine := self.podman or self.docker):
             return frozenset()
         needs_cdi = any(gpu.vendor == "nvidia" and not gpu.logical for gpu in self.gpus)
         enters = not any(gpu.vendor == "apple" for gpu in self.gpus)
         offered = {
-            "podman": True,
-            "podman-gpu": enters,
-            "image-gpu": enters and (self.podman.nvidia_cdi or not needs_cdi),
+            "container": True,
+            "podman": self.podman,
+            "docker": self.docker,
+            # Only root can take back the files of a docker container's other user.
+            "docker-uid": self.docker and self.uid == 0,
+            "podman-uid": self.podman,
+            "container-gpu": enters,
+            "image-gpu": enters and (engine.nvidia_cdi or not needs_cdi),
         }
         return frozenset(name for name, works in offered.items() if works)

@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from fetchml_ray.content.blobs import BlobStore
 from fetchml_ray.model.files import locked, write_whole
+from fetchml_ray.node.cache import CacheEntry
 
 WORKSPACE = "scratch/code"
 """Inside a job's folder. Its parent is the scratch space that scripts reach as `..`."""
@@ -88,8 +89,8 @@ class WorkFolder:
         return BlobStore(self.path / "content")
 
     @property
-    def environments(self) -> Path:
-        return self.path / "environments"
+    def caches(self) -> Path:
+        return self.path / "caches"
 
     @property
     def drafts(self) -> Path:
@@ -107,8 +108,12 @@ class WorkFolder:
     def attempt(self, job: str, number: int) -> AttemptFolder:
         return AttemptFolder(self.attempts / f"{job}.{number}")
 
-    def cache(self, user: str) -> Path:
-        return self.path / "caches" / f"user-{quote(user, safe='')[:200]}"
+    def cached(self, name: str) -> CacheEntry:
+        return CacheEntry(self.caches / name)
+
+    def downloads(self, user: str, ids: str = "") -> CacheEntry:
+        """`ids` sets apart those of jobs that run as another user of the node."""
+        return self.cached(f"downloads-{quote(user, safe='')[:160]}+{ids}")
 
 
 def claim_work_folder(base: Path, home_id: str, node_id: str, live: Collection[str]) -> WorkFolder:

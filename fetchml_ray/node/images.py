@@ -2,28 +2,66 @@
 
 import json
 import subprocess
+import tarfile
 from dataclasses import dataclass
+from typing import Any
 
 from fetchml_ray.node.building import BuildFailed, Workshop
-from fetchml_ray.node.facts import Podman
+from fetchml_ray.node.cache import CacheEntry
+from fetchml_ray.node.facts import Engine, Facts
+from fetchml_ray.node.runtimes.hostroot import make_host_root
 
 
 @dataclass(frozen=True)
 class Image:
     id: str
-    digest: str | None
+    digest: str | None = None
+    size: int = 0
 
 
-def find_image(podman: Podman, reference: str) -> Image | None:
-    done = subprocess.run([*podman.command, "image", "inspect", reference], capture_output=True)
+def find_image(engine: Engine, reference: str) -> Image | None:
+    done = subprocess.run([*engine.command, "image", "inspect", reference], capture_output=True)
     if done.returncode:
         return None
     (found, *_) = json.loads(done.stdout)
-    return Image(found["Id"], found.get("Digest"))
+    digests = [name.partition("@")[2] for name in found.get("RepoDigests") or ()]
+    digest = found.get("Digest") or next(iter(digests), None)
+    return Image(found["Id"].removeprefix("sha256:"), digest, found["Size"])
 
 
-def pull_image(shop: Workshop, podman: Podman, reference: str) -> Image:
-    shop.run([*podman.command, "pull", reference], f"the image {reference} could not be pulled")
-    if not (image := find_image(podman, reference)):
-        raise BuildFailed(f"the image {reference} was removed just after it was pulled")
+def pull_image(shop: Workshop, engine: Engine, reference: str) -> Image:
+    shop.run([*engine.command, "pull", reference], f"the image {reference} could not be pulled")
+    return just_made(engine, reference)
+
+
+def just_made(engine: Engine, reference: str) -> Image:
+    if not (image := find_image(engine, reference)):
+        raise BuildFailed(f"the image {reference} was removed just after it was made")
     return image
+
+
+def own_tag(facts: Facts, entry: CacheEntry) -> str:
+    return f"localhost/fetchml-{facts.work.label}:{entry.path.name}"
+
+
+def find_own_image(facts: Facts, entry: CacheEntry, job: str) -> Any:
+    """Someone may have pruned the image behind a cache entry."""
+    found = entry.find(job)
+    engine = facts.engine(found["engine"]) if found and found.get("image") else None
+    return None if engine and not find_image(engine, found["image"]) else found
+
+
+def import_host_root(shop: Workshop, facts: Facts, engine: Engine, entry: CacheEntry) -> Any:
+    """The empty host root as an image, for what cannot run on a shared folder."""
+    with entry.making(), shop.scratch() as scratch:
+        make_host_root(facts, scratch / "root")
+        with tarfile.open(scratch / "root.tar", "w") as archive:
+            archive.add(scratch / "root", ".")
+        tag = own_tag(facts, entry)
+        shop.run(
+            [*engine.command, "import", scratch / "root.tar", tag],
+            "the host root could not be made",
+        )
+        return entry.publish(
+            {"engine": engine.name, "image": tag, "bytes": just_made(engine, tag).size}
+        )

@@ -8,7 +8,7 @@ from fetchml_ray.model.files import remove_tree
 from fetchml_ray.node.facts import Facts
 from fetchml_ray.node.folders import AttemptFolder
 from fetchml_ray.node.reaper import discard, has_keeper
-from fetchml_ray.node.runtimes.podman import LABEL, remove_command
+from fetchml_ray.node.runtimes.container import LABEL, remove_command
 from fetchml_ray.node.runtimes.removal import remove_container
 
 
@@ -20,9 +20,9 @@ def clear_leftovers(facts: Facts, keep: Collection[str]) -> None:
             discard(folder)
     with suppress(OSError):
         remove_tree(work.drafts)
-    if podman := facts.podman:
+    for engine in filter(None, (facts.podman, facts.docker)):
         listing = ["ps", "--all", f"--filter=label={LABEL}={work.label}", "--format={{.Names}}"]
-        names = subprocess.run([*podman.command, *listing], capture_output=True, text=True).stdout
+        names = subprocess.run([*engine.command, *listing], capture_output=True, text=True).stdout
         for name in names.split():
             if not has_keeper(AttemptFolder(work.attempts / name.rpartition("-")[2])):
-                remove_container(remove_command(podman, name), lambda: False)
+                remove_container(remove_command(engine, name), lambda: False)

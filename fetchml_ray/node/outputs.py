@@ -43,7 +43,7 @@ def _changed(folder: AttemptFolder, scan: Scan) -> Outputs:
     before = {path: Output(*was) for path, was in json.loads(folder.baseline.read_bytes()).items()}
     changed = {path: Output(DELETED) for path in before if path not in scan.found}
     for path, output in scan.found.items():
-        if not output.same_as(before.get(path)) and "__pycache__" not in path.split("/"):
+        if output != before.get(path) and "__pycache__" not in path.split("/"):
             changed[path] = output
             while path := path.rpartition("/")[0]:
                 changed[path] = Output(FOLDER)
@@ -56,7 +56,7 @@ def read_outputs(folder: AttemptFolder, spans: list[Span]) -> list[bytes | str]:
     for path, listed, offset, size in spans:
         try:
             data, found = read_beneath(folder.job, _in_job(path), offset, size)
-            answers.append(data if found.same_as(listed) else "it was being written")
+            answers.append(data if found == listed else "it was being written")
         except OSError as error:
             answers.append(error.strerror or "unreadable")
     return answers

@@ -7,6 +7,7 @@ import resource
 import socket
 import sys
 from dataclasses import replace
+from importlib.metadata import distributions
 from pathlib import Path
 
 import psutil
@@ -18,11 +19,10 @@ from fetchml_ray.model.settings import Hardware, hardware_overrides
 from fetchml_ray.node.facts import Facts, Python
 from fetchml_ray.node.folders import WorkFolder, claim_work_folder
 from fetchml_ray.node.gpus.detect import find_gpus
+from fetchml_ray.node.runtimes.engines import check_docker, check_podman
 from fetchml_ray.node.runtimes.hostroot import host_files
-from fetchml_ray.node.runtimes.podman_check import check_podman
 
-_MAX_OPEN_FILES = 65_536
-_MAX_PROCESSES = 16_384
+_UNLIMITED = 2**20
 
 
 def probe_for_home(
@@ -50,12 +50,17 @@ def probe(work: WorkFolder, hardware: Hardware, ray_gpus: int | None = None) -> 
         python=_python(sys.executable, sys.prefix, sys.base_prefix),
         base_python=_python(os.path.realpath(sys.executable), sys.base_prefix),
         memory=psutil.virtual_memory().total,
-        open_files=_hard_limit(resource.RLIMIT_NOFILE, _MAX_OPEN_FILES),
-        processes=_hard_limit(resource.RLIMIT_NPROC, _MAX_PROCESSES),
+        open_files=_hard_limit(resource.RLIMIT_NOFILE),
+        processes=_hard_limit(resource.RLIMIT_NPROC),
         host_files=host_files(),
+        packages=dict(sorted((each.name, each.version) for each in distributions() if each.name)),
         gpus=gpus,
         gpus_found_by=found_by,
     )
+    try:
+        facts = replace(facts, docker=check_docker(facts))
+    except FetchError as error:
+        facts = replace(facts, docker_problem=str(error))
     try:
         return replace(facts, podman=check_podman(facts))
     except FetchError as error:
@@ -82,6 +87,6 @@ def _login() -> str:
         return "fetchml"
 
 
-def _hard_limit(which: int, wanted: int) -> int:
+def _hard_limit(which: int) -> int:
     hard = resource.getrlimit(which)[1]
-    return wanted if hard == resource.RLIM_INFINITY else min(hard, wanted)
+    return _UNLIMITED if hard == resource.RLIM_INFINITY else hard

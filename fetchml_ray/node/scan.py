@@ -54,7 +54,7 @@ def described(status: os.stat_result) -> Output:
 
 
 def scan_folder(root: Path, path: str = "", unlock: bool = False) -> Scan:
-    """`unlock`, for a job that has ended, lets us read what it locked and clears set-id bits."""
+    """`unlock`, for a job that has ended, takes back what it locked or owned, and clears set-id bits."""
     scan = Scan()
     try:
         with folder_beneath(root, path) as at:
@@ -88,6 +88,8 @@ def _visit(at: int, entry: os.DirEntry[str], path: str, scan: Scan, unlock: bool
     wanted = status.st_mode & 0o777 | stat.S_IRWXU if output.kind == FOLDER else output.mode
     if unlock and output.kind != SPECIAL and stat.S_IMODE(status.st_mode) != wanted:
         os.chmod(entry.name, wanted, dir_fd=at)
+    if unlock and status.st_uid and not os.getuid():
+        os.chown(entry.name, 0, os.getgid(), dir_fd=at, follow_symlinks=False)
     if output.kind != FOLDER:
         return
     if path.count("/") >= MAX_DEPTH:

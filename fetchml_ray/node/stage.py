@@ -7,9 +7,14 @@ from pathlib import Path
 
 from fetchml_ray.content.blobs import BlobStore, chunks_of
 from fetchml_ray.content.tree import Tree, read_tree, write_tree
-from fetchml_ray.model.files import remove_tree
+from fetchml_ray.model.files import remove_path, remove_tree
 from fetchml_ray.node.building import BuildFailed, Workshop
-from fetchml_ray.node.folders import AttemptFolder
+from fetchml_ray.node.cache import CacheEntry
+from fetchml_ray.node.environments.projects import add_projects
+from fetchml_ray.node.facts import Facts
+from fetchml_ray.node.runtimes.identity import identity
+from fetchml_ray.node.runtimes.order import Order
+from fetchml_ray.node.runtimes.view import attachments, downloads_of, view_of
 from fetchml_ray.node.scan import scan_folder
 
 Piece = tuple[str, int, bytes, bool]
@@ -33,18 +38,54 @@ def receive_pieces(store: BlobStore, shop: Workshop, pieces: list[Piece]) -> Non
             draft.unlink()
 
 
-def stage_attempt(
-    folder: AttemptFolder, store: BlobStore, tree: str | None, cache: Path | None
-) -> None:
+def stage_attempt(order: Order, facts: Facts, store: BlobStore, tree: str | None) -> None:
+    folder, view = facts.work.attempt(order.job, order.attempt), view_of(order, facts)
     remove_tree(folder.path)
     write_tree(store, read_tree(store, tree) if tree else Tree({}), folder.workspace)
-    for path in filter(
-        None, (folder.results, folder.job / "home", folder.tmp, folder.control, cache)
-    ):
-        path.mkdir(parents=True, exist_ok=True)
+    for path in (folder.results, folder.job / "home", folder.tmp, folder.control):
+        path.mkdir()
+    if order.spec.cache:
+        downloads = downloads_of(order, facts)
+        downloads.find(order.job)
+        downloads.path.mkdir(exist_ok=True)
+    if order.supplies.projects:
+        add_projects(CacheEntry(Path(order.supplies.projects)), folder, view.workspace)
+    for source, at, _ in attachments(order):
+        _make_way(folder.workspace, at, Path(source), view.in_container)
     for name in ("lifeline", "status", "log"):
         os.mkfifo(folder.control / name)
-    init = files("fetchml_ray.node.runtimes") / "init.sh"
-    (folder.control / "init.sh").write_bytes(init.read_bytes())
+    for name in ("init.sh",):
+        (folder.control / name).write_bytes(
+            (files("fetchml_ray.node.runtimes") / name).read_bytes()
+        )
     folder.log.touch()
     folder.baseline.write_text(json.dumps(scan_folder(folder.workspace).found))
+
+
+def _make_way(workspace: Path, at: str, source: Path, in_container: bool) -> None:
+    """Makes a mount point, or without a container a link, in place of what the code has there."""
+    for step in reversed(Path(at).parents[:-1]):
+        if (workspace / step).is_symlink() or not (workspace / step).is_dir():
+            remove_path(workspace / step)
+            (workspace / step).mkdir()
+    target = workspace / at
+    remove_path(target)
+    if not in_container:
+        target.symlink_to(source)
+    elif source.is_dir():
+        target.mkdir()
+    else:
+        target.touch()
+
+
+def hand_over(order: Order, facts: Facts) -> None:
+    """Gives a job that runs under other ids what it must be able to write."""
+    engine = facts.engine(order.runtime)
+    if not engine or not (owner := identity(order.spec, facts, engine).owner):
+        return
+    if order.spec.cache:
+        os.chown(downloads_of(order, facts).path, *owner)
+    folder = facts.work.attempt(order.job, order.attempt)
+    for top in (folder.job, folder.tmp, folder.control):
+        for path in (top, *(top / inner for inner in scan_folder(top).found)):
+            os.lchown(path, *owner)

@@ -77,7 +77,7 @@ class Supervision:
         folder, reports = AttemptFolder(Path(launch.folder)), keeper.stdout.fileno()
         keeper.wait()
         said = os.read(reports, MB)
-        watchdog = Watchdog(launch, int(said.split()[0]), cores) if said else None
+        watchdog = Watchdog(launch, cores) if said else None
         while watchdog and not select.select([reports], [], [], watchdog.interval)[0]:
             if complaint := watchdog.check():
                 self.stop(Reason.OUT_OF_MEMORY, complaint, now=True)

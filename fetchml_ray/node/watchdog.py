@@ -11,7 +11,7 @@ from fetchml_ray.model.files import locked, write_whole
 from fetchml_ray.model.units import format_size
 from fetchml_ray.node.folders import AttemptFolder
 from fetchml_ray.node.runtimes.launch import Launch
-from fetchml_ray.node.runtimes.processes import job_processes
+from fetchml_ray.node.runtimes.processes import find_init
 
 
 def choose_cores(folder: AttemptFolder, count: int | None) -> list[int] | None:
@@ -32,15 +32,17 @@ def choose_cores(folder: AttemptFolder, count: int | None) -> list[int] | None:
 
 
 class Watchdog:
-    def __init__(self, launch: Launch, keeper: int, cores: list[int] | None) -> None:
-        self._launch, self._keeper, self._cores = launch, keeper, cores
+    def __init__(self, launch: Launch, cores: list[int] | None) -> None:
+        self._launch, self._cores = launch, cores
+        self._init: psutil.Process | None = None
         needed = launch.gpu_memory or cores
         self.interval = 0.25 if launch.watch_memory else 1 if needed else None
 
     def check(self) -> str | None:
         """What the job has overdrawn, if anything."""
+        self._init = self._init or find_init(self._launch.init)
         try:
-            processes = job_processes(psutil.Process(self._keeper), self._launch.init)
+            processes = self._init.children(recursive=True) if self._init else []
         except psutil.Error:
             return None
         # Some container runtimes reset the affinity that the keeper passed down.

@@ -37,6 +37,12 @@ class CardsOccupied:
 
 
 @dataclass(frozen=True)
+class FeaturesChanged:
+    node: str
+    features: frozenset[str]
+
+
+@dataclass(frozen=True)
 class Submitted:
     """A new job, or one read from the ledger. `job.after` lists those that are not final."""
 
@@ -118,6 +124,7 @@ Event = (
     | NodeDown
     | NodeRested
     | CardsOccupied
+    | FeaturesChanged
     | Submitted
     | Adopted
     | StopAsked

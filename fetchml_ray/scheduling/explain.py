@@ -37,7 +37,8 @@ def _obstacle(books: Books, line: Line) -> str:
     demand, limit = line.shape.demand, books.policy.limit(line.scope)
     match line.obstacle:
         case Obstacle.NO_NODE:
-            return f"waiting for a node with {describe(demand)} to join"
+            features = "".join(f" and {feature}" for feature in sorted(demand.features))
+            return f"waiting for a node with {describe(demand)}{features} to join"
         case Obstacle.DRAINED:
             return "waiting because its nodes are drained (`fetchml drain --undo` ends that)"
         case Obstacle.RUNNING_LIMIT:

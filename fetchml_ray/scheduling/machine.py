@@ -39,6 +39,8 @@ class Scheduler:
                 books.nodes[name].refusing.clear()
             case ev.CardsOccupied(name, cards) if name in books.nodes:
                 books.nodes[name].occupied = cards
+            case ev.FeaturesChanged(name, features) if name in books.nodes:
+                books.nodes[name].features = features
             case ev.Submitted(new, failed_dependency):
                 self._submit(new, failed_dependency)
             case ev.Adopted(new, node_name, slot, stopping):

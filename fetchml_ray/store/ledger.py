@@ -65,9 +65,35 @@ class Ledger:
             record = self.get(id)
             yield record
             self._db.execute(
-                "UPDATE jobs SET state = ?, owed = ?, record = ? WHERE id = ?",
+                "UPDATE jobs SET state = ?, owed = ?, record = ?3 WHERE id = ? AND record != ?3",
                 (record.manifest.state.value, record.owed, record.model_dump_json(), id),
             )
+
+    def remove(self, id: str) -> None:
+        self._db.execute("DELETE FROM jobs WHERE id = ?", (id,))
+
+    def needed_jobs(self) -> dict[str, str]:
+        """Jobs whose files or outcome are still to be used, and by what."""
+        query = """
+            SELECT id, value FROM jobs, json_each(record, '$.manifest.spec.after')
+            WHERE state IN ('queued', 'running')
+            UNION ALL SELECT id, json_extract(record, '$.manifest.resumed_from') FROM jobs
+            WHERE state IN ('queued', 'running')
+        """
+        needed = {other: f"job {id}" for id, other in self._db.execute(query) if other}
+        return needed | dict.fromkeys(self.owed(), "its own finalization, which is being repeated")
+
+    def content_in_use(self) -> tuple[set[str], set[str]]:
+        """The trees and the locks of all kept jobs."""
+        query = """
+            SELECT DISTINCT json_extract(
+                record, '$.manifest.code.tree', '$.manifest.snapshot.id', '$.manifest.environment.lock'
+            ) FROM jobs
+        """
+        rows = [json.loads(row) for (row,) in self._db.execute(query)]
+        recent = "SELECT json_extract(value, '$.lock') FROM notes WHERE name LIKE 'lock %'"
+        locks = {row[2] for row in rows} | {lock for (lock,) in self._db.execute(recent)}
+        return {tree for row in rows for tree in row[:2] if tree}, locks
 
     def state(self, id: str) -> State | None:
         row = self._db.execute("SELECT state FROM jobs WHERE id = ?", (id,)).fetchone()
@@ -126,10 +152,12 @@ class Ledger:
 
     def submission(self, key: str) -> list[str] | None:
         row = self._db.execute("SELECT ids FROM submissions WHERE key = ?", (key,)).fetchone()
-        return list(json.loads(row[0])) if row else None
+        ids = list(json.loads(row[0])) if row else None
+        # Once its jobs are removed, the key is free again.
+        return ids if ids and any(map(self.state, ids)) else None
 
     def add_submission(self, key: str, ids: list[str]) -> None:
-        self._db.execute("INSERT INTO submissions VALUES (?, ?)", (key, json.dumps(ids)))
+        self._db.execute("REPLACE INTO submissions VALUES (?, ?)", (key, json.dumps(ids)))
 
     def note(self, name: str) -> Any:
         row = self._db.execute("SELECT value FROM notes WHERE name = ?", (name,)).fetchone()

@@ -57,6 +57,11 @@ class RunFolder:
         for folder in (self.results, self.workspace, self.build_log.parent):
             folder.mkdir(parents=True, exist_ok=True)
 
+    def log_build(self, output: bytes) -> None:
+        if output:
+            with self.build_log.open("ab") as stream:
+                stream.write(output)
+
     def write_manifest(self, manifest: Manifest) -> None:
         self.create()
         write_whole(self.path / "manifest.json", manifest.model_dump_json(indent=2) + "\n")

@@ -13,6 +13,7 @@ import pytest
 
 from tests import needs
 from tests.lab import BIN, ROOT, Lab, is_alive, write
+from tests.projects import commit
 
 
 def installed(folder, source):
@@ -62,9 +63,7 @@ def test_two_first_commands_from_a_wheel_start_one_cluster_on_loopback(tmp_path,
 
 
 def test_from_a_git_url_with_no_podman_a_job_runs_and_is_told_so(tmp_path, source):
-    git = ["git", "-C", source, "-c", "user.name=tests", "-c", "user.email=tests@localhost"]
-    for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "Copy"]):
-        subprocess.run([*git, *step], check=True)
+    commit(source)
     program = installed(tmp_path / "venv", f"git+file://{source}")
     broken = write(tmp_path / "bin", {"podman": "#!/bin/sh\necho out of order >&2; exit 1"})
     (broken / "podman").chmod(0o755)

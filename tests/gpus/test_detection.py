@@ -68,7 +68,7 @@ def test_an_apple_gpu_uses_the_process_runtime(facts, monkeypatch):
     monkeypatch.setattr(apple.platform, "machine", lambda: "arm64")
     monkeypatch.setattr(apple.subprocess, "check_output", lambda *_, **__: "Apple M3\n")
     mac = replace(facts, gpus=tuple(apple.detect()))
-    runtime, (notice,) = choose_runtime(JobSpec(command="true"), mac, with_gpus=True)
+    runtime, (notice,) = choose_runtime(JobSpec(command="true", resources={"gpus": 1}), mac)
     assert (runtime, mac.gpus[0].model) == ("process", "Apple M3")
     assert "Apple GPU" in notice
 
@@ -87,9 +87,8 @@ def test_a_real_container_holds_only_its_own_device_nodes(facts, tmp_path):
         gpus.append(Gpu(index, "nvidia", "fake", str(index), "a test", devices=(device,)))
     spec = JobSpec(shell="echo /dev/nvidia* $CUDA_VISIBLE_DEVICES", cache=False)
     folder, supervision = facts.work.attempt("devices", 1), Supervision()
-    stage_attempt(folder, facts.work.content, None, None)
-    supervision.start(
-        plan_launch(Order("devices", 1, "u", spec, "podman", MB, (gpus[1],)), facts), {}
-    )
+    order = Order("devices", 1, "u", spec, "podman", MB, (gpus[1],))
+    stage_attempt(order, facts, facts.work.content, None)
+    supervision.start(plan_launch(order, facts), {})
     assert supervision.wait(60).reason is None
     assert folder.log.read_text() == "/dev/nvidia1 0\n"

@@ -166,7 +166,7 @@ def test_a_secret_reaches_the_job_and_nothing_else(lab, runtime, monkeypatch):
         "grep",
         "-rlF",
         "--devices=skip",
-        "--exclude-dir=environments",
+        "--exclude-dir=environment-*",
         secret,
         lab.home.path,
         temp,

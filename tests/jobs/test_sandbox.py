@@ -93,12 +93,16 @@ def test_the_network_can_be_none_or_the_hosts(lab, podman):
     assert look(lab, sandbox={"network": "host"})["reaches_host"] == ["127.0.0.1"]
 
 
+@pytest.mark.parametrize("container", [{}, {"image": needs.IMAGE}], ids=["host-root", "image"])
 def test_the_default_sandbox_rootless(rootless, container):
-    seen = look(rootless, resources={"cpus": 1}, **container)
+    seen = look(rootless, resources={"cpus": 1}, **{"runtime": "podman", **container})
     assert_default_sandbox(seen)
     assert seen["cores"] == 1 or seen["cpu_quota"] == "100000"
 
 
+@pytest.mark.parametrize(
+    "container", [{"image": needs.IMAGE}, {"sandbox": {"uid": 1234}}], ids=["image", "uid"]
+)
 def test_rootless_memory_limit_and_ownership(rootless, container):
     hog = python("import time\nopen('made', 'w').close()\nheld = b'x' * 2**29\ntime.sleep(60)")
     manifest = rootless.submit(hog, resources={"memory": "128MB"}, **container).wait(60)

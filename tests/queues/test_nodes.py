@@ -85,6 +85,15 @@ def test_four_fractions_run_and_the_fifth_says_why_not(head):
     head.printed(jobs[4], "waiting")
 
 
+def test_a_snapshot_travels_and_a_mount_picks_its_node(head, pair, tmp_path):
+    only_there = write(pair[1].folder / "datasets", {"big": "mounted"})
+    head.configure(mount_roots=[str(only_there)])
+    snapshot = {"source": write(tmp_path, {"f": os.urandom(5_000_000)}), "at": "data"}
+    keys = {"snapshot": snapshot, "mounts": [{"source": only_there / "big", "at": "big"}]}
+    assert head.run("cat big; wc -c < data/f", **keys).logs() == "mounted5000000\n"
+    until(lambda: head.client.gc(0) and not any(pair[1].home.node.glob("*/content/*/*")))
+
+
 def test_a_lost_nodes_job_goes_on_elsewhere_from_its_last_sync(head, pair):
     (name,) = [node["name"] for node in head.client.status()["nodes"] if node["head"]]
     head.cli("drain", name)

@@ -1,92 +1,126 @@
-"""From a lock to a cached environment. One that lacks its `ready` file is never used."""
+"""From a lock to a cached environment or a warm image."""
 
 import json
 import subprocess
 import threading
-from dataclasses import asdict, dataclass
-from importlib.metadata import distributions
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from uv import find_uv_bin
 
 from fetchml_ray.content.blobs import BlobStore, digest_of
 from fetchml_ray.content.tree import read_tree, write_tree
-from fetchml_ray.model.files import locked, remove_tree, write_whole
+from fetchml_ray.model.files import write_whole
 from fetchml_ray.node.building import Workshop
+from fetchml_ray.node.cache import CacheEntry
+from fetchml_ray.node.environments import conda
+from fetchml_ray.node.environments.installer import InImage, Installer
 from fetchml_ray.node.environments.lock import Lock
-from fetchml_ray.node.facts import Facts
+from fetchml_ray.node.facts import Facts, Python
+from fetchml_ray.node.images import find_image, find_own_image, just_made, own_tag
 
-_READY = "fetchml-ready.json"
+_FAILURE = "the packages could not be installed"
 _COMPILED = "fetchml-compiled"
+_FIRST_JOBS_START = 5
+"""Seconds that compiling leaves the cores to the jobs that waited for the environment."""
 _compiling: set[Path] = set()
 
 
-@dataclass(frozen=True)
-class Installed:
-    key: str
-    python: str
-    packages: dict[str, str]
+def environment_entry(facts: Facts, lock: Lock, base: Python | InImage) -> CacheEntry:
+    beneath = asdict(base) if isinstance(base, Python) else [base.engine.name, base.image]
+    identity = [lock.encode().decode(), None if lock.conda else beneath, facts.platform]
+    return facts.work.cached(f"environment-{digest_of(json.dumps(identity).encode())[:20]}")
 
 
-def _folder(facts: Facts, lock: Lock) -> Path:
-    identity = [lock.encode().decode(), asdict(facts.base_python), facts.platform]
-    return facts.work.environments / digest_of(json.dumps(identity).encode())[:20]
+def find_environment(facts: Facts, entry: CacheEntry, job: str) -> Any:
+    found = find_own_image(facts, entry, job)
+    if found and not found.get("image") and not (entry.path / _COMPILED).exists():
+        _compile_later(entry.path)
+    return found
 
 
-def find_installed(facts: Facts, lock: Lock) -> Installed | None:
-    folder = _folder(facts, lock)
-    if not (folder / _READY).exists():
-        return None
-    if not (folder / _COMPILED).exists() and folder not in _compiling:
-        _compiling.add(folder)
-        threading.Thread(target=_compile, args=(folder,), daemon=True).start()
-    return Installed(**json.loads((folder / _READY).read_bytes()))
-
-
-def install(shop: Workshop, facts: Facts, store: BlobStore, tree: str, lock: Lock) -> Installed:
-    folder, uv = _folder(facts, lock), find_uv_bin()
-    # The tools share the lock, so one that outlives us cannot write into a later build.
-    with locked(folder.with_suffix(".lock")) as held, shop.scratch() as scratch:
-        if found := find_installed(facts, lock):
-            return found
-        remove_tree(folder)
-        try:
-            write_tree(store, read_tree(store, tree), scratch)
-            (scratch / "fetchml-lock.txt").write_text("\n".join(lock.requirements))
+def install(
+    shop: Workshop, facts: Facts, store: BlobStore, tree: str, lock: Lock, base: Python | InImage
+) -> Any:
+    entry = environment_entry(facts, lock, base)
+    with entry.making() as held, shop.scratch() as code:
+        write_tree(store, read_tree(store, tree), code)
+        (code / "fetchml-lock.txt").write_text("\n".join(lock.requirements))
+        fill = ["install", "--no-deps", *lock.flags, "--requirement=fetchml-lock.txt"]
+        if isinstance(base, InImage) and not lock.conda:
+            return entry.publish(_warm_image(shop, facts, entry, base, fill, code))
+        if lock.conda:
+            (code / "fetchml-conda.txt").write_text("\n".join(["@EXPLICIT", *lock.conda, ""]))
+            conda.create(shop, entry.path, ["--file", str(code / "fetchml-conda.txt")], held)
+        elif isinstance(base, Python):
             create = [
-                uv,
+                find_uv_bin(),
                 "venv",
                 "--quiet",
                 "--no-project",
-                f"--python={facts.base_python.executable}",
+                f"--python={base.executable}",
             ]
-            shop.run([*create, folder], "the environment could not be created", holding=held)
-            fill = [
-                uv,
-                "pip",
-                "install",
-                "--no-deps",
-                f"--python={folder}",
-                "-r",
-                "fetchml-lock.txt",
-            ]
-            shop.run(fill, "the packages could not be installed", cwd=scratch, holding=held)
-        except BaseException:
-            remove_tree(folder)
-            raise
-        found_in = distributions(path=[str(p) for p in folder.glob("lib/python*/site-packages")])
-        packages = dict(sorted((each.name, each.version) for each in found_in))
-        installed = Installed(folder.name, facts.base_python.version, packages)
-        write_whole(folder / _READY, json.dumps(asdict(installed)))
-    return find_installed(facts, lock) or installed
+            shop.run([*create, entry.path], "the environment could not be created", holding=held)
+        installer = Installer(shop, facts, entry.path, held)
+        if lock.requirements:
+            installer.pip(fill, _FAILURE, code)
+        packages = {each["name"]: each["version"] for each in conda.records_in(entry.path)}
+        own = base if isinstance(base, Python) and not lock.conda else None
+        made = {
+            "python": own.version if own else packages.get("python"),
+            "folders": own.folders if own else (),
+            "conda": bool(lock.conda),
+            "packages": packages | _listed(installer, code),
+        }
+        entry.publish(made)
+    _compile_later(entry.path, after=_FIRST_JOBS_START)
+    return made
 
 
-def _compile(folder: Path) -> None:
+def _warm_image(
+    shop: Workshop, facts: Facts, entry: CacheEntry, base: InImage, fill: list[str], code: Path
+) -> dict[str, Any]:
+    engine, tag = base.engine, own_tag(facts, entry)
+    Installer(shop, facts, base).pip([*fill, "--compile-bytecode"], _FAILURE, code, commit_as=tag)
+    beneath = find_image(engine, base.image)
+    return {
+        "engine": engine.name,
+        "image": tag,
+        "bytes": just_made(engine, tag).size - (beneath.size if beneath else 0),
+        "packages": _listed(Installer(shop, facts, InImage(engine, tag)), code),
+    }
+
+
+def _listed(installer: Installer, cwd: Path) -> dict[str, str]:
+    aside = replace(installer, shop=replace(installer.shop, log_name="packages.log"))
+    said = aside.pip(["list", "--quiet", "--format=json"], _FAILURE, cwd)
+    return {each["name"]: each["version"] for each in json.loads(said.splitlines()[-1])}
+
+
+def _compile_later(folder: Path, after: float = 0) -> None:
     """A job cannot write bytecode into its read-only environment, and imports are slow without.
 
     Compiling takes several times as long as installing, so the first job does not wait for it.
     """
-    command = ["nice", "-n19", str(folder / "bin/python"), "-I", "-m", "compileall", "-qq"]
-    if subprocess.run([*command, str(folder / "lib")], capture_output=True).returncode >= 0:
-        write_whole(folder / _COMPILED, "", durable=False)
-    _compiling.discard(folder)
+
+    def compile_all() -> None:
+        command = [
+            "nice",
+            "-n19",
+            f"{folder}/bin/python",
+            "-I",
+            "-m",
+            "compileall",
+            "-qq",
+            f"{folder}/lib",
+        ]
+        if subprocess.run(command, capture_output=True).returncode >= 0 and folder.exists():
+            write_whole(folder / _COMPILED, "", durable=False)
+        _compiling.discard(folder)
+
+    if folder not in _compiling:
+        _compiling.add(folder)
+        timer = threading.Timer(after, compile_all)
+        timer.daemon = True
+        timer.start()

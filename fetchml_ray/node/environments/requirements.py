@@ -16,6 +16,7 @@ _MAX_INCLUDES = 100
 _COMMENT = re.compile(r"(^|\s)#.*")
 _OPTION = re.compile(r"(--[a-z-]+|-[a-z])[\s=]*(.*)")
 _URL = re.compile(r"[a-z][a-z0-9+]*://")
+_LOGIN = re.compile(r"://([^/@\s]*\$\{\w+\}[^/@\s]*)@([^/\s]+)")
 _LOCAL = re.compile(
     r"(?:[\w.\[\], -]+@\s*)?(?:file:(?://)?)?(?:\$\{PROJECT_ROOT\}/)?"
     r"(?P<path>[./][^;\[]*|[^\s;\[@]*/[^;\[]*|[^\s;\[]+\.(?:whl|zip|tar\.gz))"
@@ -37,6 +38,8 @@ class Inputs:
     projects: set[str] = field(default_factory=set)
     options: list[str] = field(default_factory=list)
     """Lines that say where packages come from, which the installer needs again."""
+    logins: dict[str, str] = field(default_factory=dict)
+    """By host, credentials that are written with `${NAME}`."""
     has_packages: bool = False
     moving: bool = False
     """Something comes from a URL, whose content may change from one minute to the next."""
@@ -79,6 +82,7 @@ class Inputs:
     def follow_line(self, line: str, file: str) -> None:
         option, value = match.groups() if (match := _OPTION.fullmatch(line)) else (None, line)
         value = value.strip("'\"")
+        self.logins |= {host: login for login, host in _LOGIN.findall(value)}
         remote = bool(_URL.search(value)) and "file:" not in value
         beside = posixpath.join(posixpath.dirname(file), value)
         if option in _KEPT or (option in _LINKS and remote):

@@ -23,7 +23,7 @@ def occupied_cards(work: WorkFolder, gpus: Sequence[Gpu]) -> frozenset[int]:
 
 
 def _is_ours(work: WorkFolder, pid: int) -> bool:
-    """Every process of a job descends from its keeper, whose command names the attempt's folder."""
+    """Every process of a job descends from its init process, whose command names the attempt's folder."""
     try:
         parents = psutil.Process(pid).parents()
         return any(word.startswith(f"{work.attempts}/") for p in parents for word in p.cmdline())

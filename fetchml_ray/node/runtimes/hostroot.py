@@ -19,9 +19,7 @@ def host_files() -> tuple[str, ...]:
     return tuple(path for path in wanted if Path(path).exists())
 
 
-def make_host_root(facts: Facts) -> None:
-    """All of a node's containers share it, read-only."""
-    root = facts.work.host_root
+def make_host_root(facts: Facts, root: Path) -> None:
     for name in ("etc", "proc", "sys", "dev", "run", "tmp", "var/tmp", "job", "fetchml/cache"):
         (root / name).mkdir(parents=True, exist_ok=True)
     for top in map(Path, _TOP):

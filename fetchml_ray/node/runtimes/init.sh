@@ -4,6 +4,7 @@
 # Its variables start with _fetchml so that they cannot overwrite one of the job's.
 
 _fetchml=${0%/*}
+shift  # The first argument only names this process.
 
 # Opening a pipe for both directions never blocks. Reopened for reading alone, the lifeline ends
 # as soon as the keeper is gone, even if that was before now.

@@ -1,9 +1,28 @@
 """What the driver asks a node to run, before anything about the node is filled in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fetchml_ray.model.spec import JobSpec
 from fetchml_ray.node.facts import Gpu
+
+
+@dataclass
+class Supplies:
+    """What was made ready for the job on its node. Paths are the node's."""
+
+    image: str | None = None
+    """The job's own, or the warm one derived from it."""
+    root_image: str | None = None
+    environment: str | None = None
+    interpreter: tuple[str, ...] = ()
+    """The folders of the Python that the environment is built on."""
+    conda: bool = False
+    projects: str | None = None
+    snapshot: str | None = None
+    snapshot_id: str | None = None
+    seccomp: str | None = None
+    checkpoint: str | None = None
+    """To resume from, as a path among the job's outputs."""
 
 
 @dataclass(frozen=True)
@@ -15,8 +34,4 @@ class Order:
     runtime: str
     max_log_size: int
     gpus: tuple[Gpu, ...] = ()
-    image: str | None = None
-    environment: str | None = None
-    """The key of a cached environment."""
-    checkpoint: str | None = None
-    """To resume from, as a path among the job's outputs."""
+    supplies: Supplies = field(default_factory=Supplies)

@@ -57,11 +57,13 @@ def is_running(argv: list[str]) -> bool:
     return False
 
 
-def job_processes(keeper: psutil.Process, init: list[str]) -> list[psutil.Process]:
-    """Those under the init process, which leaves out podman's own."""
+def find_init(init: list[str]) -> psutil.Process | None:
+    """The job's processes are those under it, which leaves out the engine's own."""
+    found = []
+    for process in map(_process, psutil.pids()):
+        with suppress(psutil.Error):
+            found += [process] if process and process.cmdline()[: len(init)] == init else []
+    # Its subshells have the same command line.
     with suppress(psutil.Error):
-        for process in keeper.children(recursive=True):
-            with suppress(psutil.Error):
-                if process.cmdline()[: len(init)] == init:
-                    return process.children(recursive=True)
-    return []
+        return next((p for p in found if p.ppid() not in {other.pid for other in found}), None)
+    return None

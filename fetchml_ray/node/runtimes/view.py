@@ -4,11 +4,14 @@ import posixpath
 from dataclasses import dataclass
 
 from fetchml_ray.model.command import fill, param_variable
+from fetchml_ray.node.cache import CacheEntry
 from fetchml_ray.node.facts import Facts
 from fetchml_ray.node.folders import WORKSPACE
 from fetchml_ray.node.gpus.handover import gpu_variables
+from fetchml_ray.node.runtimes.identity import identity
 from fetchml_ray.node.runtimes.order import Order
 
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _CACHES = {
     "XDG_CACHE_HOME": "",
     "HF_HOME": "/huggingface",
@@ -26,6 +29,7 @@ class View:
     tmp: str
     cache: str
     environment: str | None
+    snapshot: str | None
     path: str | None
     """The search path after the job's Python. None leaves an image's own alone."""
     in_container: bool
@@ -42,10 +46,47 @@ class View:
         return posixpath.normpath(f"{self.workspace}/{order.spec.workdir}")
 
 
+def view_of(order: Order, facts: Facts) -> View:
+    supplies = order.supplies
+    if order.runtime != "process":
+        path = None if order.spec.image and not supplies.environment else _SYSTEM_PATH
+        snapshot = supplies.snapshot and "/fetchml/snapshot"
+        return View("/job", "/tmp", "/fetchml/cache", supplies.environment, snapshot, path, True)
+    folder, cache = (
+        facts.work.attempt(order.job, order.attempt),
+        str(downloads_of(order, facts).path),
+    )
+    return View(
+        str(folder.job),
+        str(folder.tmp),
+        cache,
+        supplies.environment,
+        supplies.snapshot,
+        facts.path,
+        False,
+    )
+
+
+def downloads_of(order: Order, facts: Facts) -> CacheEntry:
+    engine = facts.engine(order.runtime)
+    owner = identity(order.spec, facts, engine).owner if engine else None
+    return facts.work.downloads(order.user, "-".join(map(str, owner or ())))
+
+
+def attachments(order: Order) -> list[tuple[str, str, bool]]:
+    """What appears in the workspace: its source, its place there, and whether it is writable."""
+    spec, snapshot = order.spec, order.supplies.snapshot
+    found = [(mount.source, mount.at, mount.writable) for mount in spec.mounts]
+    if snapshot and spec.snapshot and spec.snapshot.at:
+        found.append((snapshot, spec.snapshot.at, False))
+    return found
+
+
 def _placeholders(order: Order, view: View) -> dict[str, str]:
     return {
         **order.spec.param_text(),
         "results_dir": view.results,
+        "snapshot_dir": view.snapshot or "",
         "job_id": order.job,
         "attempt": str(order.attempt),
         "gpus": str(len(order.gpus)),
@@ -55,11 +96,11 @@ def _placeholders(order: Order, view: View) -> dict[str, str]:
 def job_command(order: Order, view: View) -> list[str]:
     spec = order.spec
     if spec.shell:
-        return ["sh", "-c", spec.shell]
+        return spec.argv()
     values = _placeholders(order, view)
-    command = [fill(argument, values) for argument in spec.command or ()]
-    if spec.resume and order.checkpoint:
-        area, _, path = order.checkpoint.partition("/")
+    command = [fill(argument, values) for argument in spec.argv()]
+    if spec.resume and order.supplies.checkpoint:
+        area, _, path = order.supplies.checkpoint.partition("/")
         values["checkpoint"] = f"{view.results if area == 'results' else view.workspace}/{path}"
         command += [fill(argument, values) for argument in spec.resume.args]
     return command
@@ -82,7 +123,10 @@ def job_variables(order: Order, facts: Facts, view: View) -> dict[str, str]:
             f"{view.environment + '/bin' if view.environment else python}:{view.path}"
         )
     if view.environment:
-        defaults["VIRTUAL_ENV"] = view.environment
+        defaults["CONDA_PREFIX" if order.supplies.conda else "VIRTUAL_ENV"] = view.environment
+    if view.snapshot and order.supplies.snapshot_id:
+        defaults["FETCH_ML_SNAPSHOT_DIR"] = view.snapshot
+        defaults["FETCH_ML_SNAPSHOT_ID"] = order.supplies.snapshot_id
     if facts.library_path and not view.in_container:
         defaults["LD_LIBRARY_PATH"] = facts.library_path
     if spec.cache:
@@ -90,7 +134,7 @@ def job_variables(order: Order, facts: Facts, view: View) -> dict[str, str]:
         if "HF_HOME" in spec.env:
             del defaults["HF_DATASETS_CACHE"]
     values = _placeholders(order, view)
-    return {
+    variables = {
         **{name: value for name, value in defaults.items() if name not in spec.secrets},
         **{name: fill(value, values) for name, value in spec.env.items()},
         **{param_variable(name): text for name, text in spec.param_text().items()},
@@ -100,3 +144,10 @@ def job_variables(order: Order, facts: Facts, view: View) -> dict[str, str]:
         "FETCH_ML_RESULTS_DIR": view.results,
         "FETCH_ML_METRICS_FILE": f"{view.job}/metrics.jsonl",
     }
+    if order.supplies.projects:
+        variables["PYTHONPATH"] = ":".join(
+            filter(None, [f"{view.job}/site", variables.get("PYTHONPATH")])
+        )
+        if "PATH" in variables:
+            variables["PATH"] = f"{view.job}/site/bin:{variables['PATH']}"
+    return variables

@@ -1,4 +1,4 @@
-"""Whether podman works on this node, found out by running a job in the default sandbox."""
+"""Which container engines work on this node. podman must run a job in the default sandbox."""
 
 import json
 import os
@@ -6,13 +6,14 @@ import shutil
 import subprocess
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fetchml_ray.model.errors import FetchError
 from fetchml_ray.model.files import remove_tree
 from fetchml_ray.model.spec import JobSpec
 from fetchml_ray.model.text import last_lines
 from fetchml_ray.model.units import MB
-from fetchml_ray.node.facts import Facts, Podman
+from fetchml_ray.node.facts import Engine, Facts
 from fetchml_ray.node.runtimes.hostroot import make_host_root
 from fetchml_ray.node.runtimes.order import Order
 from fetchml_ray.node.runtimes.plan import plan_launch
@@ -22,7 +23,7 @@ from fetchml_ray.node.supervision import Supervision
 _PATIENCE = 60
 
 
-def check_podman(facts: Facts) -> Podman:
+def check_podman(facts: Facts) -> Engine:
     program = shutil.which("podman")
     if not program:
         raise FetchError("podman is not installed")
@@ -30,7 +31,7 @@ def check_podman(facts: Facts) -> Podman:
         raise FetchError("podman's containers run in a virtual machine on this system")
     if ":" in str(facts.work.path):
         raise FetchError(f"podman cannot mount a path with a colon, such as {facts.work.path}")
-    make_host_root(facts)
+    make_host_root(facts, facts.work.host_root)
     try:
         return _tried(facts, (program,))
     except FetchError:
@@ -40,15 +41,16 @@ def check_podman(facts: Facts) -> Podman:
         return _tried(facts, (program, f"--runtime={runc}"))
 
 
-def _tried(facts: Facts, command: tuple[str, ...]) -> Podman:
+def _tried(facts: Facts, command: tuple[str, ...]) -> Engine:
     podman = _described(command)
     spec = JobSpec(command=[facts.python.executable, "-S", "-c", "pass"], cache=False)
     order = Order(f"check{os.urandom(4).hex()}", 1, "", spec, "podman", max_log_size=MB)
     folder = facts.work.attempt(order.job, 1)
-    stage_attempt(folder, facts.work.content, None, None)
+    facts = replace(facts, podman=podman)
+    stage_attempt(order, facts, facts.work.content, None)
     supervision = Supervision()
     try:
-        supervision.start(plan_launch(order, replace(facts, podman=podman)), {})
+        supervision.start(plan_launch(order, facts), {})
         outcome = supervision.wait(_PATIENCE)
         if outcome is None:
             raise FetchError(f"podman did not run a container within {_PATIENCE} s")
@@ -61,26 +63,54 @@ def _tried(facts: Facts, command: tuple[str, ...]) -> Podman:
     return podman
 
 
-def _described(command: tuple[str, ...]) -> Podman:
+def _info(name: str, command: list[str]) -> Any:
     try:
-        done = subprocess.run(
-            [*command, "info", "--format=json"], capture_output=True, timeout=_PATIENCE, cwd="/"
-        )
+        done = subprocess.run(command, capture_output=True, timeout=_PATIENCE, cwd="/")
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise FetchError(f"`podman info` fails ({error})") from None
+        raise FetchError(f"`{name} info` fails ({error})") from None
     if done.returncode:
-        raise FetchError(f"`podman info` fails ({last_lines(done.stderr, 2)})")
-    info = json.loads(done.stdout)
+        raise FetchError(f"`{name} info` fails ({last_lines(done.stderr, 2)})")
+    return json.loads(done.stdout)
+
+
+def _described(command: tuple[str, ...]) -> Engine:
+    info = _info("podman", [*command, "info", "--format=json"])
     host = info["host"]
     rootless = host["security"]["rootless"]
     ignored = rootless and host["cgroupVersion"] == "v1"
     # A bridge would change the node's firewall, and would let jobs reach each other.
     has_pasta = not shutil.which("slirp4netns") and shutil.which("pasta")
-    return Podman(
+    return Engine(
+        name="podman",
         command=command,
         version=info["version"]["Version"],
         rootless=rootless,
         private_network="pasta" if has_pasta else "slirp4netns",
         controllers=frozenset(() if ignored else host["cgroupControllers"] or ()),
-        nvidia_cdi=any(any(Path(at).glob("nvidia*")) for at in ("/etc/cdi", "/var/run/cdi")),
+        nvidia_cdi=_has_cdi(),
     )
+
+
+def check_docker(facts: Facts) -> Engine:
+    address = os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock"
+    if not address.startswith("unix://") or not facts.platform.startswith("linux"):
+        raise FetchError("docker's containers do not run on this machine itself")
+    if not Path(address.removeprefix("unix://")).exists():
+        raise FetchError(f"docker does not listen at {address}")
+    command = (facts.python.executable, "-I", "-m", f"{__package__}.docker")
+    info = _info("docker", [*command, "info"])
+    is_podman = any("Podman" in part["Name"] for part in info["Components"] or ())
+    limits = {"cpu": "CpuCfsQuota", "memory": "MemoryLimit", "pids": "PidsLimit"}
+    return Engine(
+        name="docker",
+        command=command,
+        version=info["ServerVersion"],
+        rootless="name=rootless" in (info["SecurityOptions"] or ()),
+        private_network="slirp4netns" if is_podman else "bridge",
+        controllers=frozenset(name for name, key in limits.items() if info.get(key)),
+        nvidia_cdi=_has_cdi() and not is_podman,
+    )
+
+
+def _has_cdi() -> bool:
+    return any(any(Path(at).glob("nvidia*")) for at in ("/etc/cdi", "/var/run/cdi"))

@@ -1,0 +1,90 @@
+"""Commands that build ahead, compare, verify and remove."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from fetchml_ray.cli import wording
+from fetchml_ray.cli.options import Target, load_spec, with_job_options
+from fetchml_ray.cli.running import connected
+from fetchml_ray.cli.terminal import Id, Ids, Json, driver, say, show, show_json, show_table
+from fetchml_ray.client.connection import user_name
+from fetchml_ray.client.following import job_path
+from fetchml_ray.model.units import counted, format_size
+
+app = typer.Typer()
+
+
+@app.command()
+@with_job_options
+def build(target: Target = ".", as_json: Json = False, *, overrides: dict[str, Any]) -> None:
+    """Make a job's environment or image on the nodes that could run it, and run nothing."""
+    spec = load_spec(target, {"command": ["true"], "resume": None, **overrides})
+    built = connected().build(spec, output=sys.stderr.write)
+    if as_json:
+        show_json(built)
+    for each in built:
+        say(f"ready on {each['node']}: {wording.environment(each['environment'])}")
+
+
+@app.command()
+def diff(first: Id, second: Id, as_json: Json = False) -> None:
+    """Show what differs between two jobs: code, packages, parameters, data and settings."""
+    found = driver().get(f"{job_path(first)}/diff", other=second)
+    if as_json:
+        show_json(found)
+        return
+    patches = found.pop("patches")
+    rows = [
+        (section, name, *("-" if value is None else value for value in values))
+        for section, changed in found.items()
+        for name, values in changed.items()
+    ]
+    if not rows:
+        say("they have the same code, packages, parameters, data and settings")
+        return
+    show_table(("IN", "WHAT", first, second), rows)
+    for patch in patches.values():
+        show(f"\n{patch}")
+
+
+@app.command()
+def verify(id: Id, as_json: Json = False) -> None:
+    """Check a job's kept files against the hashes in its manifest. Exits 1 if any differs."""
+    found = driver().get(f"{job_path(id)}/verify")
+    if as_json:
+        show_json(found)
+    elif found["problems"]:
+        show_table(("FILE", "PROBLEM"), found["problems"].items())
+    else:
+        say(f"{counted(found['files'], 'file')} checked, and all is as the manifest says")
+    raise typer.Exit(bool(found["problems"]))
+
+
+@app.command()
+def rm(
+    ids: Ids,
+    force: Annotated[bool, typer.Option("--force", help="Also another user's job.")] = False,
+) -> None:
+    """Remove ended jobs, with their logs and results. `gc` then frees their code and data."""
+    say(f"removed {wording.some(driver().post('remove', ids=ids, user=user_name(), force=force))}")
+
+
+@app.command()
+def gc(
+    max_cache_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="A cap for this once. 0 empties the caches.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Free the code and data of removed jobs, and bring each node's caches under their caps."""
+    freed = driver().post("gc", max_cache_size=max_cache_size)
+    if as_json:
+        show_json(freed)
+        return
+    rows = [
+        ("stored code and data", freed["content"]),
+        *((f"caches on {n}", b) for n, b in freed["nodes"].items()),
+    ]
+    show_table(("WHERE", "FREED"), [(where, format_size(size)) for where, size in rows])

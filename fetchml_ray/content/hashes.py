@@ -1,0 +1,36 @@
+"""Remembering the hashes of a folder's files, so that unchanged ones are not read again."""
+
+import json
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from fetchml_ray.content.blobs import digest_of, digest_of_file
+from fetchml_ray.model.files import write_whole
+
+_SETTLED_NS = 2 * 10**9
+"""A file could change again within its timestamp's last tick and look the same."""
+
+
+class Hashes:
+    def __init__(self, cache: Path | None, folder: Path) -> None:
+        self._file = cache and cache / digest_of(os.fsencode(folder))[:32]
+        self._known: dict[str, str] = {}
+        self._used: dict[str, str] = {}
+        self._settled = time.time_ns() - _SETTLED_NS
+        with suppress(OSError, ValueError):
+            self._known = json.loads(self._file.read_bytes()) if self._file else {}
+
+    def of(self, path: str, status: os.stat_result) -> str:
+        # No program can set the change time back, as `cp -p` and `rsync` do the modification time.
+        key = f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        digest = self._known.get(key) or digest_of_file(Path(path))
+        if status.st_ctime_ns < self._settled:
+            self._used[key] = digest
+        return digest
+
+    def save(self) -> None:
+        if self._file and self._used != self._known:
+            with suppress(OSError):
+                write_whole(self._file, json.dumps(self._used), durable=False)

@@ -1,0 +1,125 @@
+"""The command that runs a job in the sandbox, in podman's words. docker.py understands them too."""
+
+from dataclasses import replace
+
+from fetchml_ray.node.facts import Engine, Facts
+from fetchml_ray.node.gpus.handover import container_devices
+from fetchml_ray.node.runtimes.identity import identity
+from fetchml_ray.node.runtimes.launch import Launch
+from fetchml_ray.node.runtimes.order import Order
+from fetchml_ray.node.runtimes.view import View, attachments, downloads_of
+
+LABEL = "io.fetchml.node"
+CONTROL = "/fetchml/control"
+DEFAULT_OPEN_FILES = 65_536
+DEFAULT_PROCESSES = 16_384
+
+
+def contain(launch: Launch, order: Order, facts: Facts, engine: Engine, view: View) -> Launch:
+    name = f"fetchml-{facts.work.label}-{order.job}.{order.attempt}"
+    # The folder tells this container's init process from every other's.
+    init = ["sh", f"{CONTROL}/init.sh", launch.folder]
+    image = order.supplies.image or order.supplies.root_image
+    through_cdi = bool(order.spec.image)
+    argv = [
+        *engine.command,
+        "run",
+        "--rm",
+        f"--name={name}",
+        f"--label={LABEL}={facts.work.label}",
+        "--log-driver=none",
+        "--http-proxy=false",
+        *_sandbox(order, facts, engine),
+        *_limits(order, facts, engine),
+        *(f"--device={device}" for device in container_devices(order.gpus, through_cdi)),
+        *(f"--volume={':'.join(mount)}" for mount in _mounts(order, facts, view)),
+        f"--workdir={launch.workdir}",
+        *(f"--env={variable}={value}" for variable, value in launch.variables.items()),
+        # With no value, the engine takes it from its own environment, off the command line.
+        *(f"--env={secret}" for secret in launch.secrets),
+        f"--entrypoint={init[0]}",
+        *(
+            ["--pull=never", "--no-healthcheck", "--image-volume=ignore", image]
+            if image
+            else ["--rootfs", str(facts.work.host_root)]
+        ),
+        *init[1:],
+        *launch.command,
+    ]
+    return replace(launch, argv=argv, init=init, remove=remove_command(engine, name))
+
+
+def remove_command(engine: Engine, name: str) -> list[str]:
+    return [*engine.command, "rm", "--force", "--time=0", "--ignore", name]
+
+
+def ulimits(open_files: int, processes: int) -> list[str]:
+    return [f"--ulimit=nofile={open_files}:{open_files}", f"--ulimit=nproc={processes}:{processes}"]
+
+
+def _sandbox(order: Order, facts: Facts, engine: Engine) -> list[str]:
+    box = order.spec.sandbox
+    network = box.network or "private"
+    flags = [
+        "--cap-drop=all",
+        *(f"--cap-add={name}" for name in box.capabilities or ()),
+        "--security-opt=no-new-privileges",
+        # Under SELinux the other choice is to relabel the node's /usr.
+        "--security-opt=label=disable",
+        f"--network={engine.private_network if network == 'private' else network}",
+        *identity(order.spec, facts, engine).flags,
+    ]
+    if box.read_only is not False:
+        flags.append("--read-only")
+    if order.supplies.seccomp:
+        flags.append(f"--security-opt=seccomp={order.supplies.seccomp}")
+    if engine.rootless and any(gpu.vendor == "amd" for gpu in order.gpus):
+        flags.append("--group-add=keep-groups")
+    return flags
+
+
+def _limits(order: Order, facts: Facts, engine: Engine) -> list[str]:
+    resources, box = order.spec.resources, order.spec.sandbox
+    processes = min(box.processes or DEFAULT_PROCESSES, facts.processes)
+    has_cgroup = "pids" in engine.controllers
+    # The ulimit counts all of a user's processes, so it stays wide where a cgroup counts the job's.
+    for_user = min(max(processes, DEFAULT_PROCESSES), facts.processes) if has_cgroup else processes
+    flags = ulimits(min(box.open_files or DEFAULT_OPEN_FILES, facts.open_files), for_user)
+    flags.append(f"--shm-size={box.shm_size or resources.memory or facts.memory // 2}")
+    if box.oom_score is not None:
+        flags.append(f"--oom-score-adj={box.oom_score}")
+    if has_cgroup:
+        flags.append(f"--pids-limit={processes}")
+    if resources.cpus and "cpu" in engine.controllers:
+        flags.append(f"--cpus={resources.cpus:g}")
+    if "memory" in engine.controllers:
+        # Swap can be ruled out only beside a limit, so the machine's memory stands in for none.
+        memory = resources.memory or facts.memory
+        flags += [f"--memory={memory}", f"--memory-swap={memory + (box.swap or 0)}"]
+    return flags
+
+
+def _mounts(order: Order, facts: Facts, inside: View) -> list[tuple[str, str, str]]:
+    spec, supplies = order.spec, order.supplies
+    folder = facts.work.attempt(order.job, order.attempt)
+    mounts = [
+        (str(folder.job), inside.job, "rw"),
+        (str(folder.tmp), inside.tmp, "rw"),
+        (str(folder.control), CONTROL, "ro"),
+    ]
+    if spec.cache:
+        mounts.append((str(downloads_of(order, facts).path), inside.cache, "rw"))
+    if supplies.snapshot and inside.snapshot:
+        mounts.append((supplies.snapshot, inside.snapshot, "ro"))
+    mounts += [
+        (source, f"{inside.workspace}/{at}", "rw" if writable else "ro")
+        for source, at, writable in attachments(order)
+    ]
+    # An environment keeps its path, which is written into its scripts.
+    borrowed = [supplies.environment] if supplies.environment else []
+    if not spec.image:
+        borrowed += [
+            *facts.host_files,
+            *(supplies.interpreter if borrowed else facts.python.folders),
+        ]
+    return mounts + [(path, path, "ro") for path in borrowed]

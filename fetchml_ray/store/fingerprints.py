@@ -1,0 +1,78 @@
+"""The hashes of a job's kept files: taking them, checking them, and freezing results as a tree."""
+
+import json
+from pathlib import Path
+
+from fetchml_ray.content.blobs import BlobStore, chunks_of, digest_of, digest_of_file
+from fetchml_ray.content.tree import EXECUTABLE, FILE, FOLDER, LINK, Item, Tree
+from fetchml_ray.model import outputs
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.files import read_range, size_of, write_whole
+from fetchml_ray.model.manifest import Results
+from fetchml_ray.model.text import printable
+from fetchml_ray.store.runs import RunFolder
+
+_IN_MANIFEST = 1000
+_FORMAT_VERSION = 1
+
+
+def take_hashes(run: RunFolder, results: Results) -> None:
+    """The manifest gets the first hashes, and the hash of the file that has them all."""
+    files = sorted(path for path, output in run.outputs().items() if output.kind == outputs.FILE)
+    hashes = {path: digest_of_file(run.path / path) for path in files}
+    results.hashes = {p: hashes[p] for p in files[:_IN_MANIFEST] if p == printable(p)}
+    if len(results.hashes) < len(hashes):
+        listed = json.dumps({"format_version": _FORMAT_VERSION, "hashes": hashes}).encode()
+        write_whole(run.path / "hashes.json", listed)
+        results.hash_list = digest_of(listed)
+
+
+def _stated(run: RunFolder, results: Results) -> dict[str, str]:
+    if not results.hash_list:
+        return results.hashes
+    listed = read_range(run.path / "hashes.json", 0, size_of(run.path / "hashes.json"))
+    whole = json.loads(listed)["hashes"] if digest_of(listed) == results.hash_list else {}
+    return {**results.hashes, **whole, "hashes.json": results.hash_list}
+
+
+def verify(run: RunFolder, results: Results) -> dict[str, str]:
+    """What is wrong with each file that is not as the manifest says."""
+    stated, problems = _stated(run, results), {}
+    for path, digest in stated.items():
+        if not _is_plain(run.path / path):
+            problems[path] = "missing"
+        elif digest_of_file(run.path / path) != digest:
+            problems[path] = "changed"
+    present = (file for folder in (run.results, run.workspace) for file in folder.rglob("*"))
+    added = (str(file.relative_to(run.path)) for file in present if _is_plain(file))
+    return problems | {path: "added" for path in added if path not in stated}
+
+
+def _is_plain(file: Path) -> bool:
+    return file.is_file() and not file.is_symlink()
+
+
+def freeze_results(run: RunFolder, results: Results, store: BlobStore) -> Tree:
+    stated, items = _stated(run, results), {}
+    for path, output in run.outputs().items():
+        area, _, inner = path.partition("/")
+        if area != "results":
+            continue
+        if output.kind == outputs.FOLDER:
+            items[inner] = Item(FOLDER)
+        elif output.kind == outputs.LINK and outputs.link_stays_inside(path, output.target):
+            items[inner] = Item(LINK, output.target)
+        elif output.kind == outputs.FILE:
+            try:
+                if store.missing([stated[path]]):
+                    store.receive(stated[path], chunks_of(run.path / path))
+            except (Refused, FileNotFoundError, KeyError):
+                raise Refused(
+                    f"{path} of job {run.path.name} is no longer as that job left it"
+                ) from None
+            items[inner] = Item(
+                EXECUTABLE if output.mode & 0o100 else FILE, stated[path], output.size
+            )
+    tree = Tree(items)
+    store.add(tree.encoded)
+    return tree

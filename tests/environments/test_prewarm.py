@@ -1,0 +1,78 @@
+"""Builds happen once, while jobs wait, and hold no slot."""
+
+import os
+import shutil
+import subprocess
+
+import psutil
+import pytest
+
+from tests import needs
+from tests.lab import Lab, is_alive, python, until, write
+from tests.projects import slow_source
+
+
+@pytest.fixture
+def slow(tmp_path):
+    """A project whose environment builds for as long as the gate exists."""
+    gate = tmp_path / "gate"
+    gate.touch()
+    yield (
+        write(
+            tmp_path / "code", {"slow-1.zip": slow_source(gate), "requirements.txt": "./slow-1.zip"}
+        ),
+        gate,
+    )
+    gate.unlink(missing_ok=True)
+
+
+def builders(gate):
+    return [int(file.suffix[1:]) for file in gate.parent.glob("gate.*")]
+
+
+def test_eight_jobs_share_one_build_which_survives_being_killed(lab, slow):
+    code, gate = slow
+    jobs = lab.client.submit_many(
+        [lab.spec(python("import slow"), code=code, runtime="process")] * 8
+    )
+    (first,) = until(lambda: builders(gate))
+    lab.waits_for(jobs[0], "on ")
+    lab.run("true", resources={"cpus": 4})
+    assert builders(gate) == [first]
+    os.killpg(os.getpgid(first), 9)
+    until(lambda: len(builders(gate)) == 2)
+    gate.unlink()
+    assert [lab.succeeded(job).logs() for job in jobs] == ["slow 1\n"] * 8
+    assert len(builders(gate)) == 2
+
+
+def test_a_job_is_prepared_while_it_waits_and_the_work_is_dropped_with_it(lab, slow):
+    code, gate = slow
+    lab.hold(resources={"cpus": 4})
+    job = lab.submit("true", code=code)
+    builder = psutil.Process(*until(lambda: builders(gate)))
+    job.cancel()
+    until(lambda: not is_alive(builder))
+    until(lambda: not any(lab.home.node.glob("*/drafts/*")))
+
+
+def test_configured_images_are_pulled_ahead(tmp_path):
+    """Tests reach no registry, so a wrapper around podman turns a pull into a local tag."""
+    needs.need_image()
+    real, image = shutil.which("podman"), f"localhost/fetchml-ahead:{os.getpid()}"
+    wrapper = f"""\
+        #!/bin/sh
+        case " $* " in *" pull "*) echo "$*" >> {tmp_path}/pulls; exec {real} tag {needs.IMAGE} {image};; esac
+        exec {real} "$@"
+    """
+    (write(tmp_path / "bin", {"podman": wrapper}) / "podman").chmod(0o755)
+    with Lab(
+        tmp_path, {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}, pull="missing", images=[image]
+    ) as lab:
+        try:
+            lab.up()
+            until(lambda: not subprocess.run([real, "image", "exists", image]).returncode)
+            lab.run("true", image=image)
+            assert len((tmp_path / "pulls").read_text().splitlines()) == 1
+        finally:
+            subprocess.run([real, "untag", image, image])
