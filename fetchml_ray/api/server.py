@@ -62,7 +62,7 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         return _error(error.status, f"{error.reason}; are client and driver the same version?")
     except ConnectionError:
         return _error(400, "the connection was closed")
-    except (OSError, sqlite3.Error) as error:
+    except (OSError, sqlite3.OperationalError) as error:
         log.exception("%s %s failed", request.method, request.path)
         return _error(507, f"the driver could not use its home ({error}); is the disk full?")
     except Exception as error:

@@ -66,7 +66,7 @@ def above_floor(asked: Sandbox, floor: Sandbox) -> Sandbox:
     """What the job leaves unsaid is tightened to the floor. What it says must already meet it."""
     granted = asked.model_dump()
     for key, loosest in floor.model_dump(exclude_none=True).items():
-        as_tight = _AS_TIGHT.get(key, operator.eq)
+        as_tight: Callable[[Any, Any], bool] = _AS_TIGHT.get(key) or operator.eq
         if granted[key] is None:
             default = _DEFAULTS.get(key)
             granted[key] = (

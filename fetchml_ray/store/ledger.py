@@ -75,7 +75,7 @@ class Ledger:
     def needed_jobs(self) -> dict[str, str]:
         """Jobs whose files or outcome are still to be used, and by what."""
         query = """
-            SELECT id, value FROM jobs, json_each(record, '$.manifest.spec.after')
+            SELECT jobs.id, value FROM jobs, json_each(record, '$.manifest.spec.after')
             WHERE state IN ('queued', 'running')
             UNION ALL SELECT id, json_extract(record, '$.manifest.resumed_from') FROM jobs
             WHERE state IN ('queued', 'running')

@@ -33,7 +33,11 @@ _LISTS = {
 }
 
 
-def _options(flags: list[str]) -> dict[str, Any]:
+def _is_podman(client: Any) -> bool:
+    return any("Podman" in part["Name"] for part in client.version().get("Components", ()))
+
+
+def _options(client: Any, flags: list[str]) -> dict[str, Any]:
     options: defaultdict[str, Any] = defaultdict(list)
     for flag, _, value in (each.removeprefix("--").partition("=") for each in flags):
         key, _, rest = value.partition("=")
@@ -46,10 +50,9 @@ def _options(flags: list[str]) -> dict[str, Any]:
         elif flag == "env":
             options["environment"].append(value if "=" in value else f"{key}={os.environ[key]}")
         elif flag == "security-opt":
-            # The API takes a profile's text, where the command line takes its path.
-            options["security_opt"].append(
-                f"{key}={Path(rest).read_text()}" if key == "seccomp" else value
-            )
+            # Docker takes a profile's text, and podman behind the same API takes its path.
+            as_text = key == "seccomp" and not _is_podman(client)
+            options["security_opt"].append(f"{key}={Path(rest).read_text()}" if as_text else value)
         elif flag == "ulimit":
             limit = int(rest.partition(":")[0])
             options["ulimits"].append(Ulimit(name=key, soft=limit, hard=limit))
@@ -74,7 +77,7 @@ def _options(flags: list[str]) -> dict[str, Any]:
 
 def _run(client: Any, arguments: list[str]) -> int:
     at = next(i for i, argument in enumerate(arguments) if not argument.startswith("--"))
-    options = _options(arguments[:at])
+    options = _options(client, arguments[:at])
     container = client.containers.create(
         arguments[at], arguments[at + 1 :], use_config_proxy=False, **options
     )
@@ -111,11 +114,12 @@ def main(arguments: list[str]) -> int:
         case ["commit", _, name, tag]:
             client.api.commit(name, *tag.rsplit(":", 1))
         case ["import", archive, tag]:
-            client.api.import_image_from_data(Path(archive).read_bytes(), *tag.rsplit(":", 1))
+            said = client.api.import_image_from_data(Path(archive).read_bytes())
+            client.api.tag(json.loads(said.splitlines()[-1])["status"], *tag.rsplit(":", 1))
         case ["rmi", _, image]:
             client.images.remove(image, noprune=True)
         case ["info"]:
-            print(json.dumps({**client.info(), "Components": client.version().get("Components")}))
+            print(json.dumps({**client.info(), "IsPodman": _is_podman(client)}))
         case _:
             sys.exit(f"docker has nothing like {arguments[0]}")
     return 0

@@ -99,7 +99,7 @@ def check_docker(facts: Facts) -> Engine:
         raise FetchError(f"docker does not listen at {address}")
     command = (facts.python.executable, "-I", "-m", f"{__package__}.docker")
     info = _info("docker", [*command, "info"])
-    is_podman = any("Podman" in part["Name"] for part in info["Components"] or ())
+    is_podman = info["IsPodman"]
     limits = {"cpu": "CpuCfsQuota", "memory": "MemoryLimit", "pids": "PidsLimit"}
     return Engine(
         name="docker",
