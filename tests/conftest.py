@@ -47,6 +47,9 @@ def shared_lab(tmp_path_factory):
     with docker_service(lab.folder / "docker.sock"), lab:
         yield lab.up("--cpus", 4, "--gpus", 2)
         lab.client.gc(0)
+    assert not ((lab.home.path / "mlflow").exists() and lab.mlflow_processes()), (
+        "`down` left MLflow running"
+    )
 
 
 @pytest.fixture

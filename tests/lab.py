@@ -190,6 +190,11 @@ class Lab:
         host = json.loads(self.home.ray_node.read_bytes())["host"]["pid"]
         return psutil.Process(host).children(recursive=True)
 
+    def mlflow_processes(self):
+        mark = (self.home.path / "mlflow/mark").read_text()
+        found = psutil.process_iter(["environ"])
+        return [p for p in found if mark in (p.info["environ"] or {}).values() and is_alive(p)]
+
     def kill_ray(self):
         """As a power cut would: the raylet dies without a word, and its node with it."""
         processes = self.ray_processes()

@@ -60,13 +60,13 @@ async def listing(request: web.Request) -> web.Response:
     records = context.ledger.newest(
         asked.limit, asked.before, asked.state, queue=asked.queue, user=asked.user
     )
-    return web.json_response([views.summary(context, record) for record in records])
+    return web.json_response([views.summary(request.app[DRIVER], record) for record in records])
 
 
 @routes.get("/v1/jobs/{id}")
 async def manifest(request: web.Request) -> web.Response:
     context = context_of(request)
-    found = views.live_manifest(context, context.ledger.get(job_of(request)))
+    found = views.live_manifest(request.app[DRIVER], context.ledger.get(job_of(request)))
     return web.json_response(text=found.model_dump_json())
 
 
@@ -77,7 +77,7 @@ async def watch(request: web.Request) -> web.Response:
     run, answer = context.run_folder(job), dict[str, Any]()
 
     def has_news() -> bool:
-        found = views.live_manifest(context, context.ledger.get(job))
+        found = views.live_manifest(request.app[DRIVER], context.ledger.get(job))
         answer.update(found.model_dump(mode="json", include={"state", "message", "notices"}))
         answer["attempts"] = [attempt.message for attempt in found.attempts]
         answer["mark"] = str(hash((found.state, found.message, len(found.attempts))))

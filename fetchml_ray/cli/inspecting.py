@@ -67,11 +67,12 @@ def ls(
 @app.command()
 def show(id: Id, as_json: Json = False) -> None:
     """Show a job's manifest."""
-    job = driver().get(job_path(id))
+    connection = driver()
+    job = connection.get(job_path(id))
     if as_json:
         show_json(job)
     else:
-        show_fields(_fields(job))
+        show_fields([*_fields(job), *_links(job, connection.get("status")["dashboard_url"])])
 
 
 def _fields(job: wording.Data) -> Iterator[tuple[str, object]]:
@@ -83,6 +84,7 @@ def _fields(job: wording.Data) -> Iterator[tuple[str, object]]:
     yield "params", wording.pairs(job["params"])
     yield "metrics", wording.pairs(job["metrics"])
     yield "resources", wording.resources(job["resources"])
+    yield "peak use", wording.usage(job["usage"])
     yield "runtime", job["runtime"]
     if image := job["image"]:
         yield "image", f"{image['reference']} {image['digest'] or ''}"
@@ -124,6 +126,22 @@ def _fields(job: wording.Data) -> Iterator[tuple[str, object]]:
             yield kind, "\n".join(f"{path}: {why}" for path, why in kept[kind].items())
     yield "run folder", job["run_dir"]
     yield from (("note", notice) for notice in job["notices"])
+
+
+def _links(job: wording.Data, dashboard: str | None) -> Iterator[tuple[str, object]]:
+    if dashboard and job["attempts"] and job["attempts"][-1]["actor_id"]:
+        yield "actor", f"{dashboard}/#/actors/{job['attempts'][-1]['actor_id']}"
+    for name, entry in job["tracking"].items():
+        place = (
+            f"fetchml tensorboard {job['id']}"
+            if name == "tensorboard"
+            else entry.get("url") or entry.get("dir")
+        )
+        pending = "it is still to be closed" if entry.get("teardown") == "pending" else None
+        yield (
+            name,
+            "\n".join(filter(None, (place or entry.get("run_id"), pending, entry.get("problem")))),
+        )
 
 
 @app.command()

@@ -38,6 +38,7 @@ _ONE = {
     "git": ("git", "URL", "Take the project from this repository."),
     "ref": ("ref", "REF", "With --git, a branch, tag or commit."),
     "timeout": ("timeout", "TIME", "The limit for each attempt, like 2h."),
+    "stall_timeout": ("stall_timeout", "TIME", "End an attempt that is silent for this long."),
     "retries": ("retries", "N", "More attempts after the job's own failure."),
     "grace": ("stop.grace", "TIME", "The time between the stop signal and the kill."),
 }
@@ -46,9 +47,14 @@ _MANY = {
     "env": ("env", "K=V", "Set a variable."),
     "secret": ("secrets", "NAME", "Pass this variable's value without storing it."),
     "param": ("params", "K=V", "Set a parameter, for {K} in the command."),
+    "pattern": ("metrics.patterns", "NAME=REGEX", "Read a metric from the log."),
     "after": ("after", "ID", "Start only once this job has succeeded."),
 }
-_FLAGS = {"preemptible": ("preemptible", None, "Let a higher priority stop and requeue it.")}
+_FLAGS = {
+    "preemptible": ("preemptible", None, "Let a higher priority stop and requeue it."),
+    "mlflow": ("tracking.mlflow", None, "Track it in MLflow."),
+    "tensorboard": ("tracking.tensorboard", None, "Give it a TensorBoard log folder."),
+}
 
 
 def with_job_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -81,7 +87,9 @@ def with_job_options(command: Callable[..., None]) -> Callable[..., None]:
             if (value := given.pop(f"job_{name}")) is not None:
                 section, _, leaf = key.rpartition(".")
                 into = overrides.setdefault(section, {}) if section else overrides
-                into[leaf] = pairs(f"--{name}", value) if name in ("env", "param") else value
+                into[leaf] = (
+                    pairs(f"--{name}", value) if name in ("env", "param", "pattern") else value
+                )
         if (data := overrides.get("snapshot")) and Path(data["source"]).exists():
             data["source"] = str(Path(data["source"]).absolute())
         command(overrides=overrides, **given)

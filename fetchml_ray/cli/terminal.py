@@ -65,9 +65,9 @@ def show_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
-def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], cut: bool = True) -> None:
     end_progress()
-    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+    width = shutil.get_terminal_size().columns if cut and sys.stdout.isatty() else None
     first, *lines = text_table(header, rows, width)
     typer.secho(first, bold=True)
     at = first.find("STATE")

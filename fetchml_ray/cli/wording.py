@@ -31,6 +31,17 @@ def environment(record: Data) -> str:
     return ", ".join(parts)
 
 
+def usage(peaks: Data) -> str:
+    if not peaks:
+        return ""
+    parts = [counted(peaks["cpus"], "CPU"), f"{format_size(peaks['memory'])} of memory"]
+    if "gpu_memory" in peaks:
+        parts.append(
+            f"GPU {peaks['gpu_percent']:.0f}% busy with {format_size(peaks['gpu_memory'])}"
+        )
+    return ", ".join(parts)
+
+
 def moment(text: str) -> datetime:
     return datetime.fromisoformat(text.replace("Z", "+00:00"))
 

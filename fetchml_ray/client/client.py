@@ -64,6 +64,10 @@ class Client:
     def get_job(self, id: str) -> Job:
         return Job(self.connection, Job(self.connection, id).manifest().id)
 
+    def jobs_of(self, id: str) -> list[Job]:
+        """The job with this id, or the trials of the sweep with it."""
+        return [self.get_job(id)]
+
     def jobs(
         self,
         state: str | Iterable[str] = (),

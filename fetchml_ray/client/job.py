@@ -45,6 +45,17 @@ class Job:
     def manifest(self) -> Manifest:
         return Manifest.model_validate(self._connection.get(job_path(self.id)))
 
+    def metrics(self) -> dict[str, float | None]:
+        """The last value of each metric. None stands for NaN or infinity."""
+        return self.manifest().metrics
+
+    def history(
+        self, name: str | None = None, points: int = 1000
+    ) -> dict[str, list[tuple[int, float | None]]]:
+        """Steps and values by metric, evenly thinned to at most `points` each."""
+        found = self._connection.get(f"{job_path(self.id)}/metrics", name=name, points=points)
+        return {name: [(step, value) for step, value in series] for name, series in found.items()}
+
     def wait(self, timeout: float | None = None) -> Manifest:
         """Returns the final manifest, or raises TimeoutError. Interrupting it cancels nothing."""
         return next(as_completed([self], timeout)).manifest()

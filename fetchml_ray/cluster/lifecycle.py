@@ -68,10 +68,13 @@ def restart(home: Home) -> None:
 
 
 def down(home: Home) -> None:
+    from fetchml_ray.tracking.mlflow_server import stop_server
+
     endpoint, node = home.endpoint(), embedded.recorded(home)
     if endpoint and endpoint.raylet.find() and not (node and node.host.find()):
         _stop_driver(home, endpoint)
     embedded.stop(home)
+    stop_server(home)
     home.endpoint_file.unlink(missing_ok=True)
 
 

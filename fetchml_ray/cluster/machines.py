@@ -1,6 +1,7 @@
 """The driver's view of a Ray cluster."""
 
 import asyncio
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -8,8 +9,10 @@ import ray
 from ray.autoscaler.sdk import request_resources
 
 from fetchml_ray.cluster.agents import Agents
+from fetchml_ray.cluster.export import Export
 from fetchml_ray.cluster.slots import Slots
 from fetchml_ray.control.cluster import Machine
+from fetchml_ray.control.meters import Values
 from fetchml_ray.model.units import WHOLE
 from fetchml_ray.scheduling.capacity import Demand
 
@@ -25,6 +28,7 @@ class RayCluster(Slots):
         self._head = context.get_node_id()
         self._agents = Agents(self._is_alive)
         self._asked = False
+        self._export = Export()
         dashboard = ray.experimental.internal_kv._internal_kv_get(
             "dashboard", namespace="dashboard"
         )
@@ -39,6 +43,7 @@ class RayCluster(Slots):
                 memory=int(node["Resources"].get("memory", 0)),
                 gpus=int(node["Resources"].get("GPU", 0)),
                 is_head=node["NodeID"] == self._head,
+                address=node["NodeManagerAddress"],
             )
             for node in await asyncio.to_thread(ray.nodes)
             if node["Alive"]
@@ -61,15 +66,29 @@ class RayCluster(Slots):
             await asyncio.to_thread(request_resources, bundles=[_bundle(each) for each in demands])
             self._asked = bool(demands)
 
+    def export(self, values: dict[str, Values], executions: list[float]) -> None:
+        self._export.send(values, executions)
+
     def describe(self) -> dict[str, Any]:
         return {
             "ray_address": self.address,
             "dashboard_url": self._dashboard,
+            "ray_token_file": _token_file(),
             "ray_version": ray.__version__,
         }
 
     async def _is_alive(self, node_id: str) -> bool:
         return any(machine.id == node_id for machine in await self.machines())
+
+
+def _token_file() -> str | None:
+    if os.environ.get("RAY_AUTH_MODE", "token") != "token":
+        return None
+    return (
+        "$RAY_AUTH_TOKEN"
+        if os.environ.get("RAY_AUTH_TOKEN")
+        else os.environ.get("RAY_AUTH_TOKEN_PATH", "~/.ray/auth_token")
+    )
 
 
 def _bundle(demand: Demand) -> dict[str, Any]:

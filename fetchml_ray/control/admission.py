@@ -1,6 +1,8 @@
 """Accepting a submission whole, or refusing it whole."""
 
 import asyncio
+import os
+from collections.abc import Callable
 
 from fetchml_ray.control.context import Context
 from fetchml_ray.control.disk import check_room
@@ -9,6 +11,7 @@ from fetchml_ray.control.nodes import Nodes
 from fetchml_ray.control.tickets import shape_of, submitted
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.model.spec import JUPYTER_TOKEN
 from fetchml_ray.model.submission import Entry, Submission
 from fetchml_ray.node.facts import Facts
 from fetchml_ray.scheduling.capacity import Demand, Node
@@ -16,7 +19,13 @@ from fetchml_ray.scheduling.explain import beyond_limits, beyond_nodes
 from fetchml_ray.store.record import Record
 
 
-async def submit(context: Context, nodes: Nodes, submission: Submission) -> list[str]:
+async def submit(
+    context: Context,
+    nodes: Nodes,
+    submission: Submission,
+    along: Callable[[list[str]], None] = lambda _: None,
+) -> list[str]:
+    """`along` gets the new ids, and what it stores is committed with the jobs."""
     if (ids := context.ledger.submission(submission.key)) is not None:
         return ids
     check_room(context.home, context.settings)
@@ -30,9 +39,11 @@ async def submit(context: Context, nodes: Nodes, submission: Submission) -> list
             with context.deciding() as events:
                 for entry, record in zip(submission.entries, records, strict=True):
                     secrets = {name: submission.secrets[name] for name in entry.spec.all_secrets}
+                    secrets |= {JUPYTER_TOKEN: os.urandom(24).hex()} if entry.spec.jupyter else {}
                     context.secrets.put(record.manifest.id, secrets)
                     events.append(submitted(context.ledger, context.ledger.add(record), record))
                 context.ledger.add_submission(submission.key, ids)
+                along(ids)
         except Exception:
             for id in ids:
                 context.secrets.drop(id)

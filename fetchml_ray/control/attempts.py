@@ -50,7 +50,15 @@ class Attempts:
             placed_at=now(),
         )
         with self._context.ledger.edit(start.job) as record:
-            record.manifest.attempts.append(attempt)
+            earlier = record.manifest.attempts
+            since = (earlier and earlier[-1].finished_at) or record.manifest.submitted_at
+            earlier.append(attempt)
+        waited = (attempt.placed_at - since).total_seconds() - self._prepared.result(
+            start.job, start.node
+        ).seconds
+        self._context.meters.add("slot_requests")
+        self._context.meters.add("slot_waits", waited > 1)
+        self._context.meters.add("slot_wait_seconds", max(0, waited))
 
     def journal_launch(self, order: instructions.Launch) -> None:
         with self._context.ledger.edit(order.job) as record:
@@ -95,6 +103,7 @@ class Attempts:
         request = self._request(start.job, member, start.slot)
         grant = await context.cluster.create_supervisor(request, context.settings.slot_deadline)
         if grant is None:
+            context.meters.add("slot_timeouts")
             context.feed(events.NotGranted(start.job, start.attempt))
             return
         with context.deciding() as pending, context.ledger.edit(start.job) as record:
@@ -134,7 +143,7 @@ class Attempts:
         if supervisor:
             if member and not live.acquiring:
                 context.cluster.adopt(self._request(job, member, Slot(*record.slot)))
-            with self._mirrors.following(job, attempt.number, member):
+            with self._mirrors.following(record.manifest, member):
                 outcome = await self._supervise(job, supervisor, Launch.decode(record.launch), live)
         await context.cluster.remove_supervisor(attempt.supervisor, reusable=outcome is not None)
         outcome = outcome or await self._reap(job, attempt, member)
@@ -147,6 +156,9 @@ class Attempts:
             ended.reason, ended.exit_code, ended.message = reason, outcome.exit_code, outcome.detail
             at = outcome.finished_at
             ended.finished_at = datetime.fromtimestamp(at, timezone.utc) if at else now()
+            context.meters.ran_for(
+                max(0, (ended.finished_at - (ended.started_at or ended.placed_at)).total_seconds())
+            )
             if outcome.log_problem:
                 record.manifest.notice(f"attempt {ended.number}: {outcome.log_problem}")
             record.launch = record.slot = record.stop = None

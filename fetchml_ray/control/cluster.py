@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
+from fetchml_ray.control.meters import Values
 from fetchml_ray.model.states import Reason
 from fetchml_ray.node.runtimes.launch import Launch, Outcome
 from fetchml_ray.scheduling.capacity import Demand, Slot
@@ -25,6 +26,7 @@ class Machine(NamedTuple):
     memory: int
     gpus: int
     is_head: bool
+    address: str = "127.0.0.1"
 
 
 class SlotRequest(NamedTuple):
@@ -83,5 +85,8 @@ class Cluster(Protocol):
 
     async def ask_for(self, demands: Sequence[Demand]) -> None:
         """Tells the autoscaler about everything that runs or could."""
+
+    def export(self, values: dict[str, Values], executions: list[float]) -> None:
+        """Hands our metrics to the cluster's own monitoring."""
 
     def describe(self) -> dict[str, Any]: ...

@@ -11,7 +11,7 @@ from fetchml_ray.content.blobs import CHUNK
 from fetchml_ray.control.nodes import Member
 from fetchml_ray.control.transfer import span_batches
 from fetchml_ray.model.files import read_range, remove_path, size_of
-from fetchml_ray.model.outputs import FILE, FOLDER, LINK, Outputs, link_stays_inside
+from fetchml_ray.model.outputs import AREAS, FILE, FOLDER, LINK, Outputs, link_stays_inside
 from fetchml_ray.node.folders import AttemptFolder
 from fetchml_ray.node.outputs import Span, link_output, list_outputs, read_outputs, write_span
 from fetchml_ray.node.scan import scan_folder
@@ -73,7 +73,7 @@ class _Mirror:
     def _present(self) -> Outputs:
         return {
             f"{area}/{path}": output
-            for area in ("results", "workspace")
+            for area in AREAS
             for path, output in scan_folder(self._run.path, area).found.items()
         }
 

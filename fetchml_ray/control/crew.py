@@ -5,21 +5,27 @@ from fetchml_ray.control.context import Context
 from fetchml_ray.control.finalizer import Finalizer
 from fetchml_ray.control.mirroring import Mirrors
 from fetchml_ray.control.nodes import Nodes
+from fetchml_ray.control.observing import Observer
 from fetchml_ray.control.prebuilding import Prebuilder
 from fetchml_ray.control.preparation import Preparations
+from fetchml_ray.control.relaying import Relaying
+from fetchml_ray.control.trackers import Trackers
 from fetchml_ray.node.facts import Facts
 from fetchml_ray.scheduling import instructions as do
 
 
 class Crew:
-    def __init__(self, context: Context, probed: dict[str, Facts]) -> None:
+    def __init__(
+        self, context: Context, probed: dict[str, Facts], trackers: Trackers, relaying: Relaying
+    ) -> None:
         self._context = context
         self.nodes = Nodes(context, probed)
-        self.mirrors = Mirrors(context)
-        self.preparations = Preparations(context, self.nodes)
+        self.observer = Observer(context, trackers)
+        self.mirrors = Mirrors(context, self.observer)
+        self.preparations = Preparations(context, self.nodes, trackers, relaying)
         self.prebuilder = Prebuilder(context, self.nodes, self.preparations.builds)
         self.attempts = Attempts(context, self.nodes, self.preparations, self.mirrors)
-        self.finalizer = Finalizer(context, self.nodes, self.mirrors)
+        self.finalizer = Finalizer(context, self.nodes, self.mirrors, self.observer, trackers)
 
     def journal(self, instruction: do.Instruction) -> None:
         match instruction:

@@ -91,6 +91,8 @@ class Drafter:
             raise Refused(
                 f"the secret {missing[0]} has no value; set that variable and submit again"
             )
+        if spec.tracking.wandb and not find_spec("wandb"):
+            raise missing_extra("wandb on the head", "wandb")
         roots = self._settings.mount_roots
         for mount in spec.mounts:
             if not any(Path(mount.source).is_relative_to(root) for root in roots):

@@ -9,8 +9,11 @@ from fetchml_ray.control.cluster import Cluster
 from fetchml_ray.control.configuration import Configuration
 from fetchml_ray.control.context import Context, log
 from fetchml_ray.control.crew import Crew
+from fetchml_ray.control.gauges import current_values
 from fetchml_ray.control.housekeeping import trim
 from fetchml_ray.control.recovery import recover
+from fetchml_ray.control.relaying import Relaying
+from fetchml_ray.control.trackers import Trackers
 from fetchml_ray.model.errors import Unreachable
 from fetchml_ray.model.home import Home
 from fetchml_ray.node.facts import Facts
@@ -27,16 +30,22 @@ class Driver:
         ledger = ledger or Ledger(home.ledger)
         self.context = Context(home, ledger, cluster, Configuration.first_settings(home, ledger))
         self.configuration = Configuration(self.context)
+        self.trackers = Trackers(self.context)
+        self.relaying = Relaying(self.context, self.trackers)
         self.loaded = False
         self._probed: dict[str, Facts] = {}
 
     async def start(self) -> None:
         context = self.context
         context.scheduler = Scheduler()
-        context.executor = self.crew = crew = Crew(context, self._probed)
+        context.executor = self.crew = crew = Crew(
+            context, self._probed, self.trackers, self.relaying
+        )
         context.broken.clear()
         self.configuration.apply()
         await recover(context, crew)
+        if context.ledger.note("relay port"):
+            await self.relaying.open()
         self.loaded = True
         autoscaling = Autoscaling(context)
         context.spawn(_every(1, self._tend))
@@ -46,7 +55,8 @@ class Driver:
         context.spawn(_every(2, crew.prebuilder.pull_ahead))
         context.spawn(_every(10, crew.nodes.check_awaited_paths))
         context.spawn(self._trim_now_and_then())
-        context.spawn(_every(10, crew.finalizer.retry_owed))
+        context.spawn(_every(5, crew.finalizer.retry_owed))
+        context.spawn(_every(5, self._export))
 
     async def run(self) -> None:
         """Goes on after `start`, until it is cancelled."""
@@ -73,6 +83,11 @@ class Driver:
         while True:
             await asyncio.sleep(_TRIM_EVERY)
             await trim(self.context, self.crew)
+
+    async def _export(self) -> None:
+        executions = self.context.meters.unexported
+        self.context.cluster.export(current_values(self.context), list(executions))
+        executions.clear()
 
     async def _tend(self) -> None:
         self.configuration.reload()

@@ -6,7 +6,7 @@ from fetchml_ray.model.manifest import Attempt, Manifest
 from fetchml_ray.model.states import LOSSES, Reason
 from fetchml_ray.model.units import format_duration, format_size
 
-_QUOTING = (Reason.EXIT_CODE, Reason.OUT_OF_MEMORY, Reason.TIMEOUT)
+_QUOTING = (Reason.EXIT_CODE, Reason.OUT_OF_MEMORY, Reason.TIMEOUT, Reason.STALLED)
 _MAX_LINE = 300
 
 
@@ -23,6 +23,10 @@ def cause(manifest: Manifest, attempt: Attempt) -> str | None:
             return f"it ran out of memory ({detail or limit}); ask for more, or use less"
         case Reason.TIMEOUT:
             return f"it passed its timeout of {format_duration(manifest.spec['timeout'])}"
+        case Reason.STALLED:
+            return f"it wrote no output, metric or file for {format_duration(manifest.spec['stall_timeout'])}"
+        case Reason.EARLY_STOPPED:
+            return "it was stopped early, since other trials were doing better"
         case Reason.START_FAILED:
             return f"it could not start: {detail}"
         case Reason.PREEMPTED:

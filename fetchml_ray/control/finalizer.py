@@ -1,39 +1,57 @@
 """The one way in which a job leaves an attempt, or the queue.
 
-It collects, writes the manifest, publishes the state, and only then deletes the node's copy. Each
-step may be run twice, and one that fails does not skip the others.
+It collects, closes trackers, writes the manifest, publishes the state, and only then deletes the
+node's copy. Each step may be run twice, and one that fails does not skip the others.
 """
 
 import asyncio
 import errno
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime
 
 from fetchml_ray.control.cluster import NodeLost
 from fetchml_ray.control.collection import Collected, pull_log, pull_outputs
+from fetchml_ray.control.conclusion import Ending, summed_up
 from fetchml_ray.control.context import Context, log
-from fetchml_ray.control.endings import cause, failure_message
+from fetchml_ray.control.endings import cause
 from fetchml_ray.control.mirroring import Mirrors
 from fetchml_ray.control.nodes import Nodes
-from fetchml_ray.model import outputs
-from fetchml_ray.model.errors import FetchError
-from fetchml_ray.model.manifest import Attempt, Manifest, Phases, Results, now
-from fetchml_ray.model.states import Reason, State
-from fetchml_ray.model.text import printable, redact
+from fetchml_ray.control.observing import Observer
+from fetchml_ray.control.trackers import PENDING, Trackers, is_pending
+from fetchml_ray.model.errors import FetchError, NotFound
+from fetchml_ray.model.manifest import Attempt, Manifest, Results, now
+from fetchml_ray.model.states import State
+from fetchml_ray.model.text import redact
 from fetchml_ray.node.reaper import discard
 from fetchml_ray.scheduling.events import Finalized
 from fetchml_ray.scheduling.instructions import Finalize
 from fetchml_ray.store.fingerprints import take_hashes
-from fetchml_ray.store.record import Record, Verdict
-from fetchml_ray.store.runs import RunFolder, tail_of
+from fetchml_ray.store.record import Verdict
+from fetchml_ray.store.runs import tail_of
 
-_MAX_LISTED = 100
+_TRACKER_PATIENCE = 3
+_LONGEST_PAUSE = 300
 
 
 class Finalizer:
-    def __init__(self, context: Context, nodes: Nodes, mirrors: Mirrors) -> None:
+    def __init__(
+        self,
+        context: Context,
+        nodes: Nodes,
+        mirrors: Mirrors,
+        observer: Observer,
+        trackers: Trackers,
+    ) -> None:
         self._context, self._nodes, self._mirrors = context, nodes, mirrors
+        self._observer, self._trackers = observer, trackers
         self._writers = asyncio.Semaphore(8)
+        self._repeaters = asyncio.Semaphore(4)
+        self._not_before: dict[str, float] = {}
+        self._tries: Counter[str] = Counter()
+        self.on_final: Callable[[Manifest], None] = lambda _: None
 
     def journal(self, order: Finalize) -> None:
         with self._context.ledger.edit(order.job) as record:
@@ -46,48 +64,100 @@ class Finalizer:
         await self._mirrors.quiet(job)
         record = context.ledger.get(job)
         assert record.verdict
-        state, attempt = record.verdict.state, record.uncollected_attempt
-        results, retry = (
-            await self._collect(job, attempt) if attempt else (record.manifest.results, False)
-        )
-        if results and state.final:
-            retry |= not await self._hash(job, results)
-        tail = await asyncio.to_thread(self._tail, job, attempt) if attempt else ""
-        finished = now()
-
-        def conclude(record: Record) -> Manifest:
-            _conclude(record, results, tail, finished)
-            return record.manifest
-
-        written = await self._write_manifest(conclude(context.ledger.get(job)))
+        state, attempt, retry = record.verdict.state, record.uncollected_attempt, False
+        ending = Ending(record.manifest.results)
+        if attempt:
+            await self._observe(record.manifest, attempt, ending)
+            ending.results, retry = await self._collect(job, attempt)
+            ending.tail = await asyncio.to_thread(self._tail, job, attempt)
+        if ending.results and state.final:
+            retry |= not await self._hash(job, ending.results)
+        ending.finished = now()
+        closing = await self._tear_down(job, ending) if state.final else None
+        written = await self._write_manifest(ending.applied_to(context.ledger.get(job)))
         with context.deciding() as pending, context.ledger.edit(job) as record:
-            conclude(record)
+            manifest = ending.applied_to(record)
             record.recollect = state.final and retry
-            record.owed = state.final and (retry or not written)
+            record.owed = state.final and (retry or not written or is_pending(manifest))
             pending.append(Finalized(job, state))
+        self._observer.current.pop(job, None)
         if state.final:
-            context.secrets.drop(job)
+            context.meters.add("tasks_processed", state=state.value)
+            context.meters.add("tasks_failed", state is State.FAILED)
+            self.on_final(manifest)
+            if not is_pending(manifest):
+                context.secrets.drop(job)
+        if closing:
+            self._repeat_soon(job, closing)
         if attempt and not record.recollect:
             await self._discard(job, attempt)
 
     async def retry_owed(self) -> None:
-        """Repeats what failed for jobs that are final, as after a full disk has been cleared."""
+        """Repeats what failed for jobs that are final, as after a full disk or a tracker's outage."""
+        for job in self._context.ledger.owed():
+            if time.monotonic() >= self._not_before.get(job, 0):
+                self._repeat_soon(job)
+
+    async def _tear_down(self, job: str, ending: Ending) -> asyncio.Task[Manifest] | None:
+        """Returns the teardown if it is taking too long to wait for."""
+        manifest = ending.applied_to(self._context.ledger.get(job))
+        if not manifest.tracking:
+            return None
+        closing = self._context.spawn(self._trackers.tear_down(manifest))
+        if (await asyncio.wait([closing], timeout=_TRACKER_PATIENCE))[0]:
+            ending.tracking, ending.metrics = closing.result().tracking, closing.result().metrics
+            return None
+        ending.tracking = {
+            name: {**entry, "teardown": PENDING} for name, entry in manifest.tracking.items()
+        }
+        return closing
+
+    def _repeat_soon(self, job: str, closing: asyncio.Task[Manifest] | None = None) -> None:
+        async def repeat() -> None:
+            with suppress(NotFound):  # It was removed meanwhile.
+                async with self._repeaters:
+                    if await self._repeat(job, closing):
+                        self._tries[job] += 1
+                        self._not_before[job] = time.monotonic() + min(
+                            _LONGEST_PAUSE, 2 ** min(20, self._tries[job])
+                        )
+                        return
+            del self._not_before[job], self._tries[job]
+
+        self._not_before[job] = math.inf
+        self._context.spawn(repeat())
+
+    async def _repeat(self, job: str, closing: asyncio.Task[Manifest] | None) -> bool:
+        """Returns whether anything is still owed."""
         ledger = self._context.ledger
-        for job in ledger.owed():
-            record = ledger.get(job)
-            attempt = record.manifest.attempts[-1] if record.recollect else None
-            if attempt:
-                record.manifest.results, record.recollect = await self._collect(job, attempt)
-                record.recollect |= not await self._hash(job, record.manifest.results)
-            written = await self._write_manifest(record.manifest)
-            with ledger.edit(job) as stored:
-                stored.manifest.results, stored.recollect = (
-                    record.manifest.results,
-                    record.recollect,
-                )
-                stored.owed = record.recollect or not written
-            if attempt and not record.recollect:
-                await self._discard(job, attempt)
+        record = ledger.get(job)
+        manifest, recollect = record.manifest, False
+        attempt = manifest.attempts[-1] if record.recollect and manifest.attempts else None
+        if attempt:
+            manifest.results, recollect = await self._collect(job, attempt)
+            recollect |= not await self._hash(job, manifest.results)
+        if is_pending(manifest):
+            closed = await (closing or self._trackers.tear_down(manifest))
+            manifest.tracking, manifest.metrics = closed.tracking, closed.metrics
+        if not ledger.state(job):
+            return False
+        written = await self._write_manifest(manifest)
+        with ledger.edit(job) as stored:
+            stored.manifest, stored.recollect = manifest, recollect
+            stored.owed = recollect or not written or is_pending(manifest)
+        if not is_pending(manifest):
+            self._context.secrets.drop(job)
+        if attempt and not recollect:
+            await self._discard(job, attempt)
+        return stored.owed
+
+    async def _observe(self, manifest: Manifest, attempt: Attempt, ending: Ending) -> None:
+        seen = self._observer.of(manifest)
+        if member := await self._nodes.reach(attempt):
+            with suppress(NodeLost, FetchError, OSError):
+                await self._observer.look(seen, member, search=True, ended=True)
+        ending.metrics, ending.peaks = seen.metrics.state.latest, seen.usage.get("peak", {})
+        ending.notices = seen.notices(final=True)
 
     async def _collect(self, job: str, attempt: Attempt) -> tuple[Results, bool]:
         run, collected = self._context.run_folder(job), Collected()
@@ -109,7 +179,7 @@ class Finalizer:
                 log.warning("job %s: could not collect %s: %s", job, step, error)
                 collected.problems[step] = f"it could not be collected ({error})"
                 collected.retry = True
-        return await asyncio.to_thread(_results, run, collected), collected.retry
+        return await asyncio.to_thread(summed_up, run, collected), collected.retry
 
     async def _hash(self, job: str, results: Results) -> bool:
         try:
@@ -137,63 +207,3 @@ class Finalizer:
         if member := self._nodes.members.get(attempt.node):
             with suppress(NodeLost, FetchError, OSError):
                 await member.call(discard, member.facts.work.attempt(job, attempt.number))
-
-
-def _conclude(record: Record, results: Results | None, tail: str, finished: datetime) -> None:
-    manifest, verdict, attempt = record.manifest, record.verdict, record.uncollected_attempt
-    assert verdict
-    manifest.state, manifest.reason, manifest.message = (
-        verdict.state,
-        verdict.reason,
-        verdict.message,
-    )
-    manifest.results = results or manifest.results
-    if attempt and verdict.state is State.FAILED:
-        manifest.message = failure_message(manifest, tail)
-    elif verdict.reason is Reason.CANCELLED:
-        manifest.message = "it was cancelled" + ("" if attempt else " while it was queued")
-    if verdict.state.final:
-        manifest.exit_code = attempt.exit_code if attempt else None
-        manifest.finished_at, manifest.phases = finished, _phases(manifest, finished)
-    record.verdict, record.collected = None, len(manifest.attempts)
-
-
-def _phases(manifest: Manifest, finished: datetime) -> Phases:
-    spans = [
-        (a.started_at, a.finished_at) for a in manifest.attempts if a.started_at and a.finished_at
-    ]
-    run = sum((end - start).total_seconds() for start, end in spans)
-    finalized = (finished - spans[-1][1]).total_seconds() if manifest.exit_code is not None else 0
-    queued = (finished - manifest.submitted_at).total_seconds() - run - finalized
-    prepared = sum(attempt.prepared_in for attempt in manifest.attempts)
-    return Phases(
-        queued=round(queued, 3),
-        prepared=round(prepared, 3),
-        run=round(run, 3),
-        finalized=round(finalized, 3),
-    )
-
-
-def _results(run: RunFolder, collected: Collected) -> Results:
-    kept = run.outputs()
-    files = [output for output in kept.values() if output.kind == outputs.FILE]
-    skipped = {}
-    for path, output in kept.items():
-        if output.kind == outputs.SPECIAL:
-            skipped[path] = "not a regular file"
-        elif output.kind == outputs.LINK and not outputs.link_stays_inside(path, output.target):
-            skipped[path] = f"a link that leads outside, to {output.target}"
-    return Results(
-        files=len(files),
-        bytes=sum(output.size for output in files),
-        complete=not collected.problems,
-        partial=_listed(collected.problems),
-        skipped=_listed(skipped),
-    )
-
-
-def _listed(notes: dict[str, str]) -> dict[str, str]:
-    listed = {printable(path): printable(notes[path]) for path in sorted(notes)[:_MAX_LISTED]}
-    if len(notes) > _MAX_LISTED:
-        listed["..."] = f"and {len(notes) - _MAX_LISTED} more"
-    return listed

@@ -28,6 +28,10 @@ async def remove(context: Context, ids: list[str], user: str, force: bool) -> li
                     raise Refused(f"job {id} is {manifest.state}; cancel it first")
                 if manifest.user != user and not force:
                     raise Refused(f"job {id} belongs to {manifest.user}; add --force to remove it")
+                if ledger.get(id).owed and not force:
+                    raise Refused(
+                        f"job {id} still has results to collect or a tracker to close; add --force"
+                    )
                 if id in needed:
                     raise Refused(f"job {id} is still needed by {needed[id]}")
                 ledger.remove(id)

@@ -19,7 +19,15 @@ def order_for(
     spec = manifest.job_spec()
     runtime, _ = choose_runtime(spec, facts)
     return Order(
-        manifest.id, number, manifest.user, spec, runtime, settings.max_log_size, (), supplies
+        manifest.id,
+        number,
+        manifest.user,
+        spec,
+        runtime,
+        settings.max_log_size,
+        (),
+        supplies,
+        manifest.name,
     )
 
 

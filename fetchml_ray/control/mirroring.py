@@ -1,4 +1,4 @@
-"""Keeping a running job's log and results up to date in its run folder."""
+"""Keeping a running job's log, results and metrics up to date in its run folder."""
 
 import asyncio
 from collections.abc import Iterator
@@ -9,24 +9,30 @@ from fetchml_ray.control.cluster import NodeLost
 from fetchml_ray.control.collection import pull_log, pull_outputs
 from fetchml_ray.control.context import Context, set_within
 from fetchml_ray.control.nodes import Member
+from fetchml_ray.control.observing import Observer
 from fetchml_ray.model.errors import FetchError
+from fetchml_ray.model.manifest import Manifest
 
 _LOG_INTERVAL = 0.5
 
 
 class Mirrors:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, observer: Observer) -> None:
+        self._context, self._observer = context, observer
         self._tasks: dict[str, list[asyncio.Task[None]]] = {}
         self._running: dict[str, tuple[int, Member]] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     @contextmanager
-    def following(self, job: str, number: int, member: Member | None) -> Iterator[None]:
-        ended = asyncio.Event()
+    def following(self, manifest: Manifest, member: Member | None) -> Iterator[None]:
+        job, number, ended = manifest.id, len(manifest.attempts), asyncio.Event()
         if member:
             self._running[job] = (number, member)
-            loops = (self._follow_log(job, number, member, ended), self._follow_outputs(job, ended))
+            loops = (
+                self._follow_log(job, number, member, ended),
+                self._follow_outputs(job, ended),
+                self._observer.follow(manifest, member, ended),
+            )
             self._tasks[job] = [self._context.spawn(loop) for loop in loops]
         try:
             yield

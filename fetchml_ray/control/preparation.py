@@ -17,6 +17,8 @@ from fetchml_ray.control.launching import order_for
 from fetchml_ray.control.nodes import Member, Nodes
 from fetchml_ray.control.pins import pin
 from fetchml_ray.control.provisioning import LARGE, Provisioner
+from fetchml_ray.control.relaying import Relaying
+from fetchml_ray.control.trackers import Trackers, trackers_of
 from fetchml_ray.control.transfer import restore_outputs
 from fetchml_ray.model.errors import FetchError, Refused, Unreachable
 from fetchml_ray.model.manifest import EnvironmentRecord, Results, SnapshotRecord
@@ -32,6 +34,9 @@ from fetchml_ray.scheduling.events import PrepareFailed, Preparing
 from fetchml_ray.scheduling.instructions import Prepare
 from fetchml_ray.scheduling.jobs import Site
 from fetchml_ray.store.fingerprints import freeze_results
+
+_TRACKER_PATIENCE = 0.5
+"""Seconds for which a job keeps its place in line while its run is made."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +57,11 @@ class _Work:
 
 
 class Preparations:
-    def __init__(self, context: Context, nodes: Nodes) -> None:
+    def __init__(
+        self, context: Context, nodes: Nodes, trackers: Trackers, relaying: Relaying
+    ) -> None:
         self._context, self._nodes = context, nodes
+        self._trackers, self._relaying = trackers, relaying
         self.builds = Builds(context)
         self._work: defaultdict[str, dict[str, _Work]] = defaultdict(dict)
 
@@ -119,6 +127,8 @@ class Preparations:
                 site = Site(slow=slow)
                 context.feed(Preparing(asked.job, asked.attempt, asked.node, site))
 
+        # Not cancelled with this preparation, so that teardown finds whatever it made.
+        opening = context.spawn(self._trackers.set_up(asked.job)) if trackers_of(manifest) else None
         if manifest.snapshot and not manifest.snapshot.id:
             report("freezing the results that it reads")
             await self._freeze(manifest.id, manifest.snapshot)
@@ -129,6 +139,13 @@ class Preparations:
         supplies = await Provisioner(
             context, self.builds, member, manifest, spec, waiter, report, keep
         ).supplies()
+
+        supplies.address = member.machine.address
+        if opening and not (await asyncio.wait([opening], timeout=_TRACKER_PATIENCE))[0]:
+            report("waiting for its tracker")
+            await asyncio.wait([opening])
+        if spec.tracking.mlflow:
+            supplies.relay = await self._relaying.relay_for(asked.job)
 
         own = not manifest.resumed_from or (run.path / "outputs.json").exists()
         earlier = run if own else context.run_folder(manifest.resumed_from or "")

@@ -34,7 +34,7 @@ async def recover(context: Context, crew: Crew) -> None:
     for id in unlaunched:
         with context.ledger.edit(id) as record:
             record.manifest.attempts.pop()
-    context.secrets.keep_only(unfinished)
+    context.secrets.keep_only({*unfinished, *context.ledger.owed()})
 
     # Every slot in use is in the books before any node is offered to the queue.
     context.feed(*events)

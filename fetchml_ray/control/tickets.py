@@ -28,7 +28,8 @@ def shape_of(record: Record) -> Shape:
 
 def _setup(manifest: Manifest) -> str:
     image, snapshot = manifest.image, manifest.snapshot
-    return f"{manifest.environment.inputs} {image and image.reference} {snapshot and snapshot.id}"
+    tracking = manifest.spec.get("tracking")
+    return f"{manifest.environment.inputs} {image and image.reference} {snapshot and snapshot.id} {tracking}"
 
 
 def job_of(arrival: int, record: Record) -> Job:

@@ -21,9 +21,12 @@ _SUMMARY = {
 }
 
 
-def live_manifest(context: Context, record: Record) -> Manifest:
+def live_manifest(driver: Driver, record: Record) -> Manifest:
     """What a job waits for changes too often to store, so it is worked out when asked."""
-    manifest, books = record.manifest, context.scheduler.books
+    manifest, books = record.manifest, driver.context.scheduler.books
+    if seen := driver.crew.observer.current.get(manifest.id):
+        manifest.metrics, manifest.usage = seen.metrics.state.latest, seen.usage.get("peak", {})
+        manifest.notices += seen.notices(final=False)
     if record.open_attempt and not record.open_attempt.started_at:
         manifest.attempts.pop()
     if record.verdict:
@@ -36,8 +39,17 @@ def live_manifest(context: Context, record: Record) -> Manifest:
     return manifest
 
 
-def summary(context: Context, record: Record) -> dict[str, Any]:
-    return live_manifest(context, record).model_dump(mode="json", include=_SUMMARY)
+def summary(driver: Driver, record: Record) -> dict[str, Any]:
+    return live_manifest(driver, record).model_dump(mode="json", include=_SUMMARY)
+
+
+def usage(driver: Driver) -> list[dict[str, Any]]:
+    rows = []
+    for id, seen in driver.crew.observer.current.items():
+        record = driver.context.ledger.get(id)
+        own = {"node": record.manifest.attempts[-1].node, "usage": seen.usage.get("now", {})}
+        rows.append({**summary(driver, record), **own})
+    return rows
 
 
 def status(driver: Driver) -> dict[str, Any]:

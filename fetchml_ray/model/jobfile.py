@@ -12,7 +12,7 @@ from fetchml_ray.model.yamlfile import Unquoted, YamlFile, read_yaml
 _NAMES = ("fetchml.yaml", "fetchml.yml")
 _INTERPRETERS = {".py": "python", ".sh": "bash"}
 
-WAYS_TO_RUN = ("command", "shell", "notebook")
+WAYS_TO_RUN = ("command", "shell", "notebook", "jupyter")
 _ALTERNATIVES: dict[KeyPath, Collection[str]] = {
     (): WAYS_TO_RUN,
     ("resources",): ("gpus", "gpu_slots", "gpu_memory"),
@@ -65,6 +65,8 @@ def _merge(file: YamlFile, into: dict[str, Any], overrides: dict[str, Any], at: 
     for key, value in overrides.items():
         if isinstance(value, dict) and isinstance(into.get(key), dict):
             _merge(file, into[key], value, (*at, key))
+        elif value is True and isinstance(into.get(key), dict):
+            continue  # A section that is already switched on keeps its keys.
         elif key in ("packages", "secrets") and (earlier := into.get(key)):
             into[key] = [*_listed(earlier), *_listed(value)]
         else:

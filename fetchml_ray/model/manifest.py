@@ -149,7 +149,10 @@ class Manifest(Stored):
     code: Code
     environment: EnvironmentRecord
     snapshot: SnapshotRecord | None = None
-    metrics: dict[str, Any] = {}
+    metrics: dict[str, float | None] = {}
+    """The last value of each. None stands for NaN or infinity."""
+    usage: dict[str, float] = {}
+    """Peaks of `cpus`, `memory`, `gpu_percent` and `gpu_memory`."""
     tracking: dict[str, Any] = {}
     results: Results | None = None
     phases: Phases | None = None

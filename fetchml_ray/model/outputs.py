@@ -1,11 +1,12 @@
 """The list of what a job made: everything in its results, and what it changed in its workspace.
 
-Paths start with `results/` or `workspace/`, as in the run folder.
+Paths start with the name of an area, as in the run folder.
 """
 
 import posixpath
 from typing import NamedTuple
 
+AREAS = ("results", "workspace", "tracking")
 FILE, FOLDER, LINK, SPECIAL, DELETED = "file", "folder", "link", "special", "deleted"
 
 
@@ -22,7 +23,7 @@ Outputs = dict[str, Output]
 
 
 def link_stays_inside(path: str, target: str) -> bool:
-    """Whether a link can be kept without ever leading out of results/ or workspace/.
+    """Whether a link can be kept without ever leading out of its area.
 
     `..` is allowed only at the front. After a name, which may itself be a link, it could go anywhere.
     """

@@ -10,6 +10,7 @@ from fetchml_ray.model.errors import Invalid, Refused
 from fetchml_ray.model.fields import Image, Label, NodePath
 from fetchml_ray.model.sandbox import Sandbox
 from fetchml_ray.model.strict import Document, Duration, Section, Size, nearest
+from fetchml_ray.model.tracking import ServerUrl
 from fetchml_ray.model.units import GB, MB
 from fetchml_ray.model.yamlfile import YamlFile, read_yaml
 
@@ -70,6 +71,9 @@ class Settings(Hardware):
         description="When a node pulls an image: if it is `missing`, `always` or `never`.",
     )
     images: list[Image] = Field([], description="Images that every node pulls ahead of any job.")
+    tracking_uri: ServerUrl | None = Field(
+        None, description="An MLflow server in place of the shared one."
+    )
     mount_roots: list[NodePath] = Field([], description="Folders within which jobs may mount.")
     sandbox: Sandbox | None = Field(
         None, description="The loosest sandbox allowed, in a job's keys. It rules out `process`."

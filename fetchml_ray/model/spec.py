@@ -14,13 +14,19 @@ from fetchml_ray.model.errors import Invalid
 from fetchml_ray.model.jobfile import WAYS_TO_RUN, load_job_file, overridden
 from fetchml_ray.model.sandbox import Sandbox
 from fetchml_ray.model.strict import Document, Duration, Section, Size
+from fetchml_ray.model.tracking import Metrics, Tracking
 from fetchml_ray.model.units import KB, MB, format_size
 
 MAX_SPEC_BYTES = 512 * KB
 MIN_MEMORY = 32 * MB
 _YEAR = 366 * 86400
 
-_NOT_BUILT = ("metrics", "tracking")
+JUPYTER_TOKEN = "JUPYTER_TOKEN"
+_JUPYTER = """
+python3 -m jupyterlab --no-browser --allow-root --ServerApp.sock=../jupyter.sock
+--ServerApp.allow_remote_access=True --LabApp.news_url=None --LabApp.extension_manager=readonly
+--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate
+""".split()
 
 
 class Environment(Section):
@@ -141,9 +147,19 @@ class JobSpec(Document):
     )
     snapshot: Snapshot | None = Field(None, description="Data, frozen by its hash and read-only.")
     mounts: list[Mount] = Field([], max_length=32, description="Data too large to copy.")
+    metrics: Metrics = Field(default_factory=Metrics, description="What to read from the log.")
+    tracking: Tracking = Field(
+        default_factory=Tracking, description="Trackers to set up and close."
+    )
     cache: bool = Field(True, description="Whether download caches last from job to job.")
     timeout: Duration | None = Field(
         None, gt=0, le=_YEAR, description="The limit for each attempt, like `2h`."
+    )
+    stall_timeout: Duration | None = Field(
+        None,
+        ge=1,
+        le=_YEAR,
+        description="Ends an attempt after this long with no output, metric or file.",
     )
     retries: int = Field(0, ge=0, le=1000, description="More attempts after the job's own failure.")
     resume: Resume | None = Field(None, description="How a later attempt picks up.")
@@ -151,6 +167,8 @@ class JobSpec(Document):
     after: fields.Labels = Field([], description="Ids of jobs that must succeed first.")
     sandbox: Sandbox = Field(default_factory=Sandbox, description="The container's restrictions.")
 
+    jupyter: bool = Field(False, repr=False)
+    """In place of `command`, for `fetchml jupyter`."""
     spelling: dict[str, fields.Text] = Field({}, repr=False)
     """Parameters as they were typed, so that `1e-3` reaches the script as `1e-3`."""
 
@@ -165,17 +183,29 @@ class JobSpec(Document):
 
     @property
     def all_secrets(self) -> list[str]:
-        return [*self.secrets, *self.environment.secrets]
+        """Those that the submitter must have."""
+        return [*self._own_secrets(), *self.environment.secrets]
+
+    @property
+    def run_secrets(self) -> list[str]:
+        """Those that the job sees."""
+        return self._own_secrets() + [JUPYTER_TOKEN] * self.jupyter
+
+    def _own_secrets(self) -> list[str]:
+        remote = self.tracking.wandb and self.tracking.wandb.mode != "offline"
+        return list(dict.fromkeys(self.secrets + ["WANDB_API_KEY"] * bool(remote)))
 
     @property
     def tools(self) -> list[str]:
         """Packages that this kind of job needs beside its own."""
-        return ["papermill", "ipykernel"] if self.notebook else []
+        return ["papermill", "ipykernel"] if self.notebook else ["jupyterlab"] * self.jupyter
 
     def argv(self) -> list[str]:
         """With its placeholders still in it."""
         if self.shell:
             return ["sh", "-c", self.shell]
+        if self.jupyter:
+            return list(_JUPYTER)
         if not self.notebook:
             return list(self.command or ())
         source = posixpath.relpath(f"/{self.notebook}", f"/{self.workdir}")
@@ -207,8 +237,6 @@ class JobSpec(Document):
         """A section whose entries are all commented out reads as null, and means the default."""
         if not isinstance(data, dict):
             return data
-        if unbuilt := [key for key in _NOT_BUILT if data.get(key) is not None]:
-            raise Invalid([((key,), "not available in this version") for key in unbuilt])
         return {key: value for key, value in data.items() if value is not None or key == "code"}
 
     @model_validator(mode="after")

@@ -27,17 +27,19 @@ class Reason(_Word):
     EXIT_CODE = "exit_code"
     OUT_OF_MEMORY = "out_of_memory"
     TIMEOUT = "timeout"
+    STALLED = "stalled"
     START_FAILED = "start_failed"
     ENVIRONMENT_FAILED = "environment_failed"
     DEPENDENCY_FAILED = "dependency_failed"
     CANCELLED = "cancelled"
+    EARLY_STOPPED = "early_stopped"
     PREEMPTED = "preempted"
     SUPERVISOR_LOST = "supervisor_lost"
     NODE_LOST = "node_lost"
 
 
 OWN_FAILURES = frozenset(
-    {Reason.EXIT_CODE, Reason.OUT_OF_MEMORY, Reason.TIMEOUT, Reason.START_FAILED}
+    {Reason.EXIT_CODE, Reason.OUT_OF_MEMORY, Reason.TIMEOUT, Reason.STALLED, Reason.START_FAILED}
 )
 """These spend `retries`."""
 

@@ -70,6 +70,20 @@ class AttemptFolder:
         return self.path / "keeper.lock"
 
     @property
+    def usage(self) -> Path:
+        return self.path / "usage.json"
+
+    @property
+    def sign_of_life(self) -> Path:
+        """Touched by the driver, when the job has logged to its tracker."""
+        return self.path / "sign-of-life"
+
+    @property
+    def address(self) -> Path:
+        """Where the job's Jupyter server can be reached."""
+        return self.path / "address"
+
+    @property
     def cores(self) -> Path:
         return self.path / "cores.json"
 

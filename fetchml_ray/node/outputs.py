@@ -13,13 +13,13 @@ from fetchml_ray.node.scan import Scan, described, folder_beneath, read_beneath,
 
 _NEARLY_FULL = 32 * MB
 _LAST_MINUTE_NS = 60 * 10**9
-_AREAS = {"results": "results", "workspace": WORKSPACE}
+_AREAS = {"results": "results", "workspace": WORKSPACE, "tracking": "tracking"}
 
 Span = tuple[str, Output, int, int]
 """An output's path and description, an offset and a size."""
 
 
-def _in_job(path: str) -> str:
+def in_job(path: str) -> str:
     area, _, rest = path.partition("/")
     return f"{_AREAS[area]}/{rest}"
 
@@ -28,7 +28,9 @@ def list_outputs(folder: AttemptFolder, ended: bool) -> Scan:
     listing = Scan()
     for area, place in _AREAS.items():
         scan = scan_folder(folder.job, place, unlock=ended)
-        found = scan.found if area == "results" or scan.problems.get("") else _changed(folder, scan)
+        found = (
+            scan.found if area != "workspace" or scan.problems.get("") else _changed(folder, scan)
+        )
         listing.found |= {f"{area}/{path}": output for path, output in found.items()}
         listing.problems |= {f"{area}/{path}": text for path, text in scan.problems.items()}
     if ended and shutil.disk_usage(folder.path).free < _NEARLY_FULL:
@@ -55,7 +57,7 @@ def read_outputs(folder: AttemptFolder, spans: list[Span]) -> list[bytes | str]:
     answers: list[bytes | str] = []
     for path, listed, offset, size in spans:
         try:
-            data, found = read_beneath(folder.job, _in_job(path), offset, size)
+            data, found = read_beneath(folder.job, in_job(path), offset, size)
             answers.append(data if found == listed else "it was being written")
         except OSError as error:
             answers.append(error.strerror or "unreadable")
@@ -64,7 +66,7 @@ def read_outputs(folder: AttemptFolder, spans: list[Span]) -> list[bytes | str]:
 
 def link_output(folder: AttemptFolder, path: str, target: Path) -> None:
     """On the head a file gets a second name in the run folder, and no byte is copied."""
-    parent, _, name = _in_job(path).rpartition("/")
+    parent, _, name = in_job(path).rpartition("/")
     draft = target.with_name(f".{os.urandom(8).hex()}.part")
     with folder_beneath(folder.job, parent) as at:
         os.link(name, draft, src_dir_fd=at, follow_symlinks=False)
@@ -80,7 +82,7 @@ def restore_layout(folder: AttemptFolder, outputs: Outputs, link_from: Path | No
     """Recreates all but the files' bytes in a fresh attempt. Returns the files that need them."""
     needed = []
     for path, output in sorted(outputs.items()):
-        target = folder.job / _in_job(path)
+        target = folder.job / in_job(path)
         if os.path.realpath(target.parent) != str(target.parent) or not target.parent.is_dir():
             continue
         if target.is_symlink() or not target.is_dir():
@@ -106,7 +108,7 @@ def _linked(source: Path, target: Path) -> bool:
 
 def restore_bytes(folder: AttemptFolder, parts: list[tuple[Span, bytes]]) -> None:
     for span, data in parts:
-        write_span(folder.job / _in_job(span[0]), span, data)
+        write_span(folder.job / in_job(span[0]), span, data)
 
 
 def write_span(file: Path, span: Span, data: bytes) -> bool:

@@ -42,8 +42,16 @@ def stage_attempt(order: Order, facts: Facts, store: BlobStore, tree: str | None
     folder, view = facts.work.attempt(order.job, order.attempt), view_of(order, facts)
     remove_tree(folder.path)
     write_tree(store, read_tree(store, tree) if tree else Tree({}), folder.workspace)
-    for path in (folder.results, folder.job / "home", folder.tmp, folder.control):
+    for path in (
+        folder.results,
+        folder.job / "home",
+        folder.job / "tracking",
+        folder.tmp,
+        folder.control,
+    ):
         path.mkdir()
+    if order.spec.tracking.tensorboard:
+        (folder.job / "tracking/tensorboard").mkdir()
     if order.spec.cache:
         downloads = downloads_of(order, facts)
         downloads.find(order.job)
@@ -54,7 +62,7 @@ def stage_attempt(order: Order, facts: Facts, store: BlobStore, tree: str | None
         _make_way(folder.workspace, at, Path(source), view.in_container)
     for name in ("lifeline", "status", "log"):
         os.mkfifo(folder.control / name)
-    for name in ("init.sh",):
+    for name in ("init.sh", "forward.py"):
         (folder.control / name).write_bytes(
             (files("fetchml_ray.node.runtimes") / name).read_bytes()
         )

@@ -6,7 +6,7 @@ import select
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
@@ -17,6 +17,7 @@ from fetchml_ray.model.units import MB
 from fetchml_ray.node.folders import AttemptFolder
 from fetchml_ray.node.reaper import confirm_gone
 from fetchml_ray.node.runtimes.launch import Launch, Outcome
+from fetchml_ray.node.tunnels import open_tunnels
 from fetchml_ray.node.watchdog import Watchdog, choose_cores
 
 
@@ -24,6 +25,7 @@ class Supervision:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._begun = False
+        self._tunnels = ExitStack()
         self._lifeline: IO[bytes] | None = None
         self._outcome: Outcome | None = None
         self._ended = threading.Event()
@@ -36,6 +38,7 @@ class Supervision:
             self._begun = True
             folder = AttemptFolder(Path(launch.folder))
             try:
+                open_tunnels(launch, self._tunnels)
                 cores = choose_cores(folder, launch.cores)
                 keeper = _spawn_keeper(folder, launch)
             except OSError as error:
@@ -80,7 +83,7 @@ class Supervision:
         watchdog = Watchdog(launch, cores) if said else None
         while watchdog and not select.select([reports], [], [], watchdog.interval)[0]:
             if complaint := watchdog.check():
-                self.stop(Reason.OUT_OF_MEMORY, complaint, now=True)
+                self.stop(*complaint, now=complaint[0] is Reason.OUT_OF_MEMORY)
         with keeper.stdout:
             report = (said + keeper.stdout.read()).partition(b"\n")[2]
         self._close_lifeline()
@@ -90,6 +93,7 @@ class Supervision:
         self._end(outcome or Outcome(Reason.SUPERVISOR_LOST, detail=detail))
 
     def _end(self, outcome: Outcome) -> None:
+        self._tunnels.close()
         self._outcome = outcome
         self._ended.set()
 

@@ -1,17 +1,24 @@
-"""Enforcing, by looking, the limits that no cgroup enforces."""
+"""Looking at a running job: sampling its use, and enforcing the limits that no cgroup does."""
 
 import json
 import os
+import time
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 from fetchml_ray.model.files import locked, write_whole
+from fetchml_ray.model.states import Reason
 from fetchml_ray.model.units import format_size
 from fetchml_ray.node.folders import AttemptFolder
 from fetchml_ray.node.runtimes.launch import Launch
 from fetchml_ray.node.runtimes.processes import find_init
+from fetchml_ray.node.stalling import StallWatch
+from fetchml_ray.node.usage import Sampler, gpu_use, resident
+
+_SAMPLE_EVERY = 2
 
 
 def choose_cores(folder: AttemptFolder, count: int | None) -> list[int] | None:
@@ -35,22 +42,35 @@ class Watchdog:
     def __init__(self, launch: Launch, cores: list[int] | None) -> None:
         self._launch, self._cores = launch, cores
         self._init: psutil.Process | None = None
-        needed = launch.gpu_memory or cores
-        self.interval = 0.25 if launch.watch_memory else 1 if needed else None
+        self._sampler, self._sample_at = Sampler(launch), 0.0
+        timeout = launch.stall_timeout
+        self._stall = StallWatch(AttemptFolder(Path(launch.folder)), timeout) if timeout else None
 
-    def check(self) -> str | None:
-        """What the job has overdrawn, if anything."""
+    @property
+    def interval(self) -> float:
+        if self._launch.watch_memory:
+            return 0.25
+        return 1 if self._launch.gpu_memory or self._cores or not self._init else _SAMPLE_EVERY
+
+    def check(self) -> tuple[Reason, str | None] | None:
+        """Why the job must be stopped, if it must."""
         self._init = self._init or find_init(self._launch.init)
         try:
-            processes = self._init.children(recursive=True) if self._init else []
+            if not self._init or not (processes := self._init.children(recursive=True)):
+                return None
         except psutil.Error:
             return None
+        if time.monotonic() >= self._sample_at:
+            self._sample_at = time.monotonic() + _SAMPLE_EVERY
+            self._sampler.sample(self._init, processes)
         # Some container runtimes reset the affinity that the keeper passed down.
         for process in processes if self._cores else ():
             with suppress(psutil.Error):
                 if not set(process.cpu_affinity()) <= set(self._cores or ()):
                     process.cpu_affinity(self._cores or [])
-        return self._memory(processes) or self._gpu_memory(processes)
+        if complaint := self._memory(processes) or self._gpu_memory(processes):
+            return Reason.OUT_OF_MEMORY, complaint
+        return (Reason.STALLED, None) if self._stall and self._stall.stalled() else None
 
     def _memory(self, processes: list[psutil.Process]) -> str | None:
         limit = self._launch.memory
@@ -67,19 +87,8 @@ class Watchdog:
     def _gpu_memory(self, processes: list[psutil.Process]) -> str | None:
         if not self._launch.gpu_memory:
             return None
-        from fetchml_ray.node.gpus import nvidia
-
-        readings = nvidia.read(self._launch.gpu_uuids).values()
-        used = sum(each.by_process.get(p.pid, 0) for each in readings for p in processes)
+        used, _ = gpu_use(self._launch.gpu_uuids, processes)
         return _overdrawn(used, self._launch.gpu_memory, "gpu_memory")
-
-
-def resident(processes: list[psutil.Process]) -> int:
-    total = 0
-    for process in processes:
-        with suppress(psutil.Error):
-            total += process.memory_info().rss
-    return total
 
 
 def _overdrawn(used: int, limit: int, key: str) -> str | None:

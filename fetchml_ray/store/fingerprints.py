@@ -43,7 +43,7 @@ def verify(run: RunFolder, results: Results) -> dict[str, str]:
             problems[path] = "missing"
         elif digest_of_file(run.path / path) != digest:
             problems[path] = "changed"
-    present = (file for folder in (run.results, run.workspace) for file in folder.rglob("*"))
+    present = (file for area in outputs.AREAS for file in (run.path / area).rglob("*"))
     added = (str(file.relative_to(run.path)) for file in present if _is_plain(file))
     return problems | {path: "added" for path in added if path not in stated}
 

@@ -14,6 +14,7 @@ from fetchml_ray.model.units import MB
 from fetchml_ray.store.migrations import migrate
 from fetchml_ray.store.record import Record
 
+WORKSPACES = "workspaces"
 _JOURNAL_ROOM = 16 * MB
 
 
@@ -81,7 +82,9 @@ class Ledger:
             WHERE state IN ('queued', 'running')
         """
         needed = {other: f"job {id}" for id, other in self._db.execute(query) if other}
-        return needed | dict.fromkeys(self.owed(), "its own finalization, which is being repeated")
+        for name, workspace in (self.note(WORKSPACES) or {}).items():
+            needed |= dict.fromkeys(workspace["jobs"], f"the Jupyter workspace {name}")
+        return needed
 
     def content_in_use(self) -> tuple[set[str], set[str]]:
         """The trees and the locks of all kept jobs."""

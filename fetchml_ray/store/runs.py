@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fetchml_ray.model.files import read_range, size_of, write_whole
 from fetchml_ray.model.manifest import Manifest
-from fetchml_ray.model.outputs import Output, Outputs
+from fetchml_ray.model.outputs import AREAS, Output, Outputs
 from fetchml_ray.model.text import last_lines
 from fetchml_ray.model.units import KB
 
@@ -54,7 +54,7 @@ class RunFolder:
         return Log([self.attempt_log(number) for number in range(1, attempts + 1)])
 
     def create(self) -> None:
-        for folder in (self.results, self.workspace, self.build_log.parent):
+        for folder in (*(self.path / area for area in AREAS), self.build_log.parent):
             folder.mkdir(parents=True, exist_ok=True)
 
     def log_build(self, output: bytes) -> None:

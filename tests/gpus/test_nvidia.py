@@ -77,7 +77,9 @@ def test_a_job_over_its_gpu_memory_is_stopped_and_its_neighbour_is_not(lab):
     assert (greedy.reason, greedy.attempts[0].gpus[0].share) == ("out_of_memory", 0.25)
     assert "gpu_memory is 4 GB" in greedy.message
     until(lambda: not lab.client.status()["nodes"][0]["gpus"][0]["occupied"])
-    lab.succeeded(lab.release(modest))
+    until(lambda: modest.manifest().usage)
+    peaks = lab.succeeded(lab.release(modest)).manifest().usage
+    assert (peaks["gpu_memory"], peaks["gpu_percent"]) == (4000 * 2**20, 75)
 
 
 @pytest.mark.skipif(not nvidia.detect(), reason="NOT TESTED: this needs a real NVIDIA GPU")

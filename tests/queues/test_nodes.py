@@ -12,6 +12,7 @@ from ruamel.yaml import YAML
 from fetchml_ray import Refused
 from tests import needs
 from tests.lab import GATE, ROOT, Lab, processes_of, until, write
+from tests.projects import serving
 
 
 def hiding(folder):
@@ -92,6 +93,18 @@ def test_a_snapshot_travels_and_a_mount_picks_its_node(head, pair, tmp_path):
     keys = {"snapshot": snapshot, "mounts": [{"source": only_there / "big", "at": "big"}]}
     assert head.run("cat big; wc -c < data/f", **keys).logs() == "mounted5000000\n"
     until(lambda: head.client.gc(0) and not any(pair[1].home.node.glob("*/content/*/*")))
+
+
+def test_a_job_on_another_node_reaches_mlflow_and_reports_metrics(head, podman):
+    """Any server on the head's loopback shows the way there, and MLflow's own takes long to start."""
+    with serving(write(head.folder / "site", {"health": "from the head"})) as host:
+        fetch = "import os, urllib.request as u; print(u.urlopen(os.environ['MLFLOW_TRACKING_URI'] + '/health').read(), 7)"
+        keys = {
+            "tracking": {"tracking_uri": f"http://{host}"},
+            "metrics": {"patterns": {"n": r" (\d)$"}},
+        }
+        job = head.run(["python3", "-c", fetch], resources={"cpus": 3}, **keys, **podman)
+    assert (job.logs(), job.metrics()) == ("b'from the head' 7\n", {"n": 7})
 
 
 def test_a_lost_nodes_job_goes_on_elsewhere_from_its_last_sync(head, pair):

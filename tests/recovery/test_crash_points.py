@@ -113,6 +113,9 @@ class LocalCluster:
     def adopt(self, request):
         pass
 
+    def export(self, values, executions):
+        pass
+
     async def ask_for(self, demands):
         pass
 

@@ -1,7 +1,7 @@
 """NVIDIA GPUs, through NVML."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ _SHARED_DEVICES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
 class Reading(NamedTuple):
     used: int
     by_process: dict[int, int]
+    percent: int
 
 
 @contextmanager
@@ -63,4 +64,8 @@ def _reading(uuid: str) -> Reading:
     handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
     processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
     by_process = {process.pid: process.usedGpuMemory or 0 for process in processes}
-    return Reading(pynvml.nvmlDeviceGetMemoryInfo(handle).used, by_process)
+    percent = 0
+    # A card that is split into instances does not say.
+    with suppress(pynvml.NVMLError):
+        percent = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
+    return Reading(pynvml.nvmlDeviceGetMemoryInfo(handle).used, by_process, percent)

@@ -39,6 +39,12 @@ if [ -n "${_fetchml_fault-}" ]; then
     exit 127
 fi
 
+_fetchml_own=2
+if [ -n "${FETCH_ML_FORWARDED_PORT-}" ]; then
+    "$(command -v python3 || command -v python)" -I -S "$_fetchml/forward.py" \
+        "$FETCH_ML_FORWARDED_PORT" "$_fetchml/relay" 3<&- 4>&- 5>&- && _fetchml_own=3
+fi
+
 _fetchml_count_kills
 _fetchml_before=$_fetchml_kills
 # In the foreground, since a job started with & would ignore SIGINT.
@@ -49,5 +55,5 @@ _fetchml_count_kills
 echo "exit $_fetchml_code" >&4
 
 # Others may still be saving a checkpoint. The keeper decides how long they get.
-while set -- /proc/[0-9]*; [ $# -gt 2 ]; do sleep 0.05; done 2>/dev/null
+while set -- /proc/[0-9]*; [ $# -gt $_fetchml_own ]; do sleep 0.05; done 2>/dev/null
 exit 0

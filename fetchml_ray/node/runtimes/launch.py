@@ -33,6 +33,12 @@ class Launch:
     """No cgroup caps the CPUs, so the job is pinned to this many."""
     gpu_memory: int | None = None
     gpu_uuids: list[str] = field(default_factory=list)
+    in_cgroup: bool = False
+    """The job has a memory cgroup of its own."""
+    stall_timeout: float | None = None
+    relay: tuple[str, int] | None = None
+    """Where connections to the socket in the control folder are passed on to."""
+    serve_on: str | None = None
 
     def encode(self) -> str:
         return json.dumps(asdict(self))

@@ -1,9 +1,20 @@
 """What the driver asks a node to run, before anything about the node is filled in."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fetchml_ray.model.spec import JobSpec
 from fetchml_ray.node.facts import Gpu
+
+
+class Relay(NamedTuple):
+    """Where the driver passes the job's MLflow requests on."""
+
+    host: str
+    port: int
+    key: str
+    run_id: str | None
+    experiment_id: str | None
 
 
 @dataclass
@@ -21,6 +32,9 @@ class Supplies:
     snapshot: str | None = None
     snapshot_id: str | None = None
     seccomp: str | None = None
+    relay: Relay | None = None
+    address: str = "127.0.0.1"
+    """The node's own, for a job that serves."""
     checkpoint: str | None = None
     """To resume from, as a path among the job's outputs."""
 
@@ -35,3 +49,4 @@ class Order:
     max_log_size: int
     gpus: tuple[Gpu, ...] = ()
     supplies: Supplies = field(default_factory=Supplies)
+    name: str = "job"

@@ -9,6 +9,7 @@ from fetchml_ray.node.runtimes.container import contain
 from fetchml_ray.node.runtimes.launch import Launch
 from fetchml_ray.node.runtimes.order import Order
 from fetchml_ray.node.runtimes.processes import MARK
+from fetchml_ray.node.runtimes.trackers import is_tunnelled
 from fetchml_ray.node.runtimes.view import job_command, job_variables, view_of
 
 
@@ -71,7 +72,7 @@ def plan_launch(order: Order, facts: Facts) -> Launch:
         folder=str(folder.path),
         workdir=view.workdir(order),
         variables=job_variables(order, facts, view),
-        secrets=spec.secrets,
+        secrets=spec.run_secrets,
         stop_signal=spec.stop.signal,
         grace=spec.stop.grace,
         max_log_size=order.max_log_size,
@@ -79,6 +80,10 @@ def plan_launch(order: Order, facts: Facts) -> Launch:
         memory=spec.resources.memory,
         watch_memory=bool(spec.resources.memory) and "memory" not in enforced,
         cores=math.ceil(cpus) if cpus and "cpu" not in enforced else None,
+        in_cgroup="memory" in enforced,
+        stall_timeout=spec.stall_timeout,
+        relay=order.supplies.relay[:2] if order.supplies.relay and is_tunnelled(order) else None,
+        serve_on=order.supplies.address if spec.jupyter else None,
         gpu_memory=spec.resources.gpu_memory,
         gpu_uuids=[gpu.uuid for gpu in order.gpus if gpu.vendor == "nvidia" and gpu.uuid],
     )

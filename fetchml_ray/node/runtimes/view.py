@@ -10,6 +10,7 @@ from fetchml_ray.node.folders import WORKSPACE
 from fetchml_ray.node.gpus.handover import gpu_variables
 from fetchml_ray.node.runtimes.identity import identity
 from fetchml_ray.node.runtimes.order import Order
+from fetchml_ray.node.runtimes.trackers import tracker_variables
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _CACHES = {
@@ -133,9 +134,10 @@ def job_variables(order: Order, facts: Facts, view: View) -> dict[str, str]:
         defaults |= {name: view.cache + folder for name, folder in _CACHES.items()}
         if "HF_HOME" in spec.env:
             del defaults["HF_DATASETS_CACHE"]
+    defaults |= tracker_variables(order, f"{view.job}/tracking")
     values = _placeholders(order, view)
     variables = {
-        **{name: value for name, value in defaults.items() if name not in spec.secrets},
+        **{name: value for name, value in defaults.items() if name not in spec.run_secrets},
         **{name: fill(value, values) for name, value in spec.env.items()},
         **{param_variable(name): text for name, text in spec.param_text().items()},
         **gpu_variables(order.gpus, view.in_container),

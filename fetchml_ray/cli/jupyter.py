@@ -1,0 +1,113 @@
+"""JupyterLab as a job, in a named workspace that lasts."""
+
+import time
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fetchml_ray.cli.options import load_spec, with_job_options
+from fetchml_ray.cli.running import connected
+from fetchml_ray.cli.terminal import Json, driver, progress, say, show, show_json, show_table
+from fetchml_ray.client.connection import Connection, user_name
+from fetchml_ray.model.errors import Refused
+
+if TYPE_CHECKING:
+    from fetchml_ray.client.job import Job
+
+app = typer.Typer(
+    help="Run JupyterLab in a job's sandbox, environment and GPU slot.", no_args_is_help=True
+)
+Name = Annotated[str, typer.Argument(help="The workspace's name.")]
+
+
+def _find(connection: Connection, name: str) -> dict[str, Any]:
+    return next(
+        (each for each in connection.get("workspaces", user=user_name()) if each["name"] == name),
+        {},
+    )
+
+
+@app.command()
+@with_job_options
+def start(
+    name: Name = "default",
+    project: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[DIR]", help="Left out, the workspace's last, or else this folder."
+        ),
+    ] = None,
+    *,
+    overrides: dict[str, Any],
+) -> None:
+    """Start a workspace, with the files that it had, and print its address."""
+    client = connected()
+    name = overrides.pop("name", name)
+    known = _find(client.connection, name)
+    if known.get("state") in ("queued", "running"):
+        id = known["job"]
+    else:
+        keys = {"jupyter": True, "name": f"jupyter-{name}", "workdir": ".", **overrides}
+        if known and not project:
+            submission = client.prepare_rerun(known["job"], True, keys)
+        else:
+            unwanted = dict.fromkeys(
+                ("resume", "timeout", "stall_timeout", "metrics", "tracking", "sweep")
+            )
+            submission = client.prepare([load_spec(project or ".", {**unwanted, **keys})])
+            submission["entries"][0] |= {"rerun_of": known.get("job"), "resume": bool(known)}
+        id = client.connection.post("workspaces", name=name, submission=submission)
+    show(_await_address(client.connection, name, client.get_job(id)))
+    say(f"job {id} holds its slot until `fetchml jupyter stop {name}`")
+
+
+def _await_address(connection: Connection, name: str, job: "Job") -> str:
+    while not (manifest := job.manifest()).state.final:
+        progress(manifest.message or "starting JupyterLab")
+        earlier = len(manifest.attempts) - 1
+        if job.logs(2**16).count("is running at") > earlier and (
+            url := _find(connection, name).get("url")
+        ):
+            return str(url)
+        time.sleep(0.2)
+    raise Refused(f"JupyterLab did not start: {manifest.message}")
+
+
+@app.command()
+def ls(as_json: Json = False) -> None:
+    """List your workspaces."""
+    found = driver().get("workspaces", user=user_name())
+    if as_json:
+        show_json(found)
+    else:
+        show_table(
+            ("NAME", "STATE", "JOB", "URL"), [tuple(each.values()) for each in found], cut=False
+        )
+
+
+def _change(name: str, action: str, done: str) -> None:
+    driver().post("workspaces/change", user=user_name(), name=name, action=action)
+    say(f"the workspace {name} {done}")
+
+
+@app.command()
+def stop(name: Name = "default") -> None:
+    """Stop a workspace and free its slot. Its files stay."""
+    _change(name, "stop", "is stopped, and its files are kept")
+
+
+@app.command()
+def rm(
+    name: Name, purge: Annotated[bool, typer.Option("--purge", help="Delete it for good.")] = False
+) -> None:
+    """Stop a workspace and move it to the trash."""
+    if purge:
+        _change(name, "purge", "is deleted")
+    else:
+        _change(name, "trash", f"is in the trash; `fetchml jupyter restore {name}` undoes that")
+
+
+@app.command()
+def restore(name: Name) -> None:
+    """Take a workspace out of the trash."""
+    _change(name, "restore", "is back")

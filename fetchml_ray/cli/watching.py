@@ -1,0 +1,88 @@
+"""Commands that show what jobs are doing."""
+
+import sys
+import time
+from typing import Annotated, Any
+
+import typer
+
+from fetchml_ray.cli import wording
+from fetchml_ray.cli.terminal import Ids, Json, driver, progress, say, show, show_json, show_table
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.units import format_size
+
+app = typer.Typer()
+_CLEAR_SCREEN = "\x1b[H\x1b[J"
+
+
+@app.command()
+def top(
+    once: Annotated[
+        bool, typer.Option("--once", help="Print one table, as off a terminal.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Show what each running job uses, live."""
+    connection, live = driver(), sys.stdout.isatty() and not once
+    if as_json:
+        show_json(connection.get("usage"))
+        return
+    while True:
+        rows = list(map(_row, connection.get("usage")))
+        if live:
+            print(_CLEAR_SCREEN, end="")
+        show_table(
+            ("ID", "NAME", "NODE", "TIME", "CPUS", "MEMORY", "GPU", "GPU MEMORY", "METRICS"), rows
+        )
+        if not live:
+            return
+        time.sleep(2)
+
+
+def _row(job: dict[str, Any]) -> tuple[object, ...]:
+    now, granted = job["usage"], job["resources"]
+
+    def of_limit(key: str) -> str:
+        limit = f" of {format_size(granted[key])}" if granted[key] else ""
+        return format_size(now[key]) + limit if key in now else ""
+
+    return (
+        *(job[key] for key in ("id", "name", "node")),
+        wording.since(job["started_at"]),
+        f"{now['cpus']:g} of {granted['cpus']:g}" if now else "",
+        of_limit("memory"),
+        f"{now['gpu_percent']:.0f}%" if "gpu_percent" in now else "",
+        of_limit("gpu_memory"),
+        wording.pairs(job["metrics"]),
+    )
+
+
+@app.command()
+def dashboard() -> None:
+    """Print the address of Ray's dashboard, and how to sign in."""
+    found = driver().get("status")
+    if not (url := found["dashboard_url"]):
+        raise Refused("this Ray cluster was started without its dashboard")
+    show(f"{url}/#/actors")
+    port = url.rpartition(":")[2]
+    if found["ray_token_file"]:
+        say(f"to sign in, paste the token from {found['ray_token_file']} on the head")
+    say(f"from another machine, first run: ssh -L {port}:127.0.0.1:{port} HEAD")
+
+
+@app.command()
+def mlflow() -> None:
+    """Print the address of the MLflow server, which is started if need be."""
+    progress("reaching the MLflow server")
+    show(driver().post("mlflow"))
+
+
+@app.command()
+def tensorboard(
+    ids: Ids,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="Left out, a free one.")] = 0,
+) -> None:
+    """Serve TensorBoard for jobs or a sweep on this machine's loopback, until interrupted."""
+    from fetchml_ray.cli.tensorboard import serve
+
+    serve(driver(), ids, port)

@@ -1,0 +1,106 @@
+"""Opening and closing a job's tracker runs. A tracker that is down or slow holds nothing up for long."""
+
+import asyncio
+import copy
+import time
+from contextlib import suppress
+from weakref import WeakValueDictionary
+
+from fetchml_ray.control.context import Context
+from fetchml_ray.model.errors import FetchError, NotFound
+from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.store.metrics import MetricLog
+from fetchml_ray.tracking.mlflow import Mlflow
+from fetchml_ray.tracking.mlflow_api import Servers
+from fetchml_ray.tracking.tensorboard import TensorBoard
+from fetchml_ray.tracking.tracker import Entry, Tracker
+from fetchml_ray.tracking.wandb import Wandb
+
+PENDING, DONE = "pending", "done"
+_AVOID_FOR = 20
+"""Seconds after a failure in which jobs start without trying that tracker."""
+
+
+def trackers_of(manifest: Manifest) -> list[str]:
+    return [
+        name
+        for name, asked in manifest.spec.get("tracking", {}).items()
+        if asked not in (None, False)
+    ]
+
+
+def is_pending(manifest: Manifest) -> bool:
+    return any(entry.get("teardown") == PENDING for entry in manifest.tracking.values())
+
+
+class Trackers:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.servers = Servers(context.home)
+        self.mlflow = Mlflow(self.servers, lambda: context.settings)
+        self._all: dict[str, Tracker] = {
+            "mlflow": self.mlflow,
+            "tensorboard": TensorBoard(),
+            "wandb": Wandb(),
+        }
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._failed: dict[str, tuple[float, str]] = {}
+
+    async def set_up(self, job: str) -> None:
+        """What cannot be set up now is made up for at teardown."""
+        ledger = self._context.ledger
+        async with self._locks.setdefault(job, asyncio.Lock()):
+            if job not in self._context.scheduler.books.jobs or (record := ledger.get(job)).verdict:
+                return
+            manifest = record.manifest
+            for name in trackers_of(manifest):
+                entry = manifest.tracking.get(name, {})
+                # Stored first, so that a run made just before a crash is looked for later.
+                self._store(job, name, {**entry, "teardown": None})
+                which = str(manifest.spec["tracking"][name])
+                at, problem = self._failed.get(which, (-_AVOID_FOR, ""))
+                try:
+                    if time.monotonic() - at < _AVOID_FOR and not entry.get("run_id"):
+                        entry["problem"] = problem
+                    else:
+                        await self._all[name].set_up(
+                            entry, manifest, self._context.secrets.get(job)
+                        )
+                except (FetchError, OSError) as error:
+                    self._failed[which], entry["problem"] = (
+                        (time.monotonic(), str(error)),
+                        str(error),
+                    )
+                self._store(job, name, entry)
+
+    async def exchange(self, job: str, entries: dict[str, Entry], metrics: MetricLog) -> None:
+        for name, entry in entries.items():
+            with suppress(FetchError, OSError):
+                await self._all[name].exchange(entry, metrics, self._context.secrets.get(job))
+
+    async def tear_down(self, final: Manifest) -> Manifest:
+        """Returns a copy whose `tracking` and `metrics` say how far it got."""
+        context = self._context
+        async with self._locks.setdefault(final.id, asyncio.Lock()):
+            job, secrets = final.model_copy(deep=True), context.secrets.get(final.id)
+            if not context.ledger.state(job.id):
+                return job
+            job.tracking = copy.deepcopy(context.ledger.get(job.id).manifest.tracking)
+            metrics = await asyncio.to_thread(MetricLog, context.run_folder(job.id))
+            for name, entry in job.tracking.items():
+                if entry.get("teardown") == DONE:
+                    continue
+                try:
+                    await self._all[name].set_up(entry, job, secrets)
+                    await self._all[name].exchange(entry, metrics, secrets)
+                    job.metrics = metrics.state.latest
+                    entry.pop("problem", None)
+                    entry["teardown"] = DONE
+                    await self._all[name].tear_down(entry, job, secrets)
+                except (FetchError, OSError) as error:
+                    entry.update(teardown=PENDING, problem=str(error))
+            return job
+
+    def _store(self, job: str, name: str, entry: Entry) -> None:
+        with suppress(NotFound), self._context.ledger.edit(job) as record:
+            record.manifest.tracking.setdefault(name, {}).update(entry)

@@ -1,0 +1,1 @@
+"""Reading metrics from what an unmodified script prints and writes."""

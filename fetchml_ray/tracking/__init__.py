@@ -1,0 +1,1 @@
+"""Trackers behind one small interface. None of their libraries is imported by the driver."""

@@ -1,0 +1,203 @@
+"""One MLflow run for each job."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.model.settings import Settings
+from fetchml_ray.model.states import State
+from fetchml_ray.store.metrics import MetricLog
+from fetchml_ray.tracking.mlflow_api import Api, Servers
+from fetchml_ray.tracking.tracker import Entry
+
+OWNER_TAG = "fetchml.id"
+STARTED_BY_TAG = "fetchml.started_by"
+"""Marks the further runs that a script opens, so that they are closed with it."""
+
+_STATUS = {State.SUCCEEDED: "FINISHED", State.FAILED: "FAILED", State.CANCELLED: "KILLED"}
+_BATCH = {"params": 100, "metrics": 1000}
+_FULL_HISTORY = 2000
+"""Past this many points, a metric that the script logs there is sampled and not copied."""
+
+
+class Mlflow:
+    def __init__(self, servers: Servers, settings: Callable[[], Settings]) -> None:
+        self._servers, self._settings = servers, settings
+
+    def place(self, job: Manifest) -> Entry:
+        uri = job.spec["tracking"]["mlflow"].get("tracking_uri") or self._settings().tracking_uri
+        return {"tracking_uri": uri, "shared": not uri, "run_id": None}
+
+    async def api(self, entry: Entry, secrets: Mapping[str, str]) -> Api:
+        uri = None if entry["shared"] else entry["tracking_uri"]
+        return await self._servers.api(uri, secrets, ours=uri == self._settings().tracking_uri)
+
+    async def set_up(self, entry: Entry, job: Manifest, secrets: dict[str, str]) -> None:
+        spec = job.job_spec()
+        assert spec.tracking.mlflow
+        if entry.get("run_id"):
+            return
+        begun = bool(entry)
+        entry.update(self.place(job))
+        api = await self.api(entry, secrets)
+        experiment = await _experiment(api, spec.tracking.mlflow.experiment or job.name)
+        found = (
+            await _search(api, [experiment], f"tags.`{OWNER_TAG}` = '{job.id}'") if begun else []
+        )
+        if not found:
+            made = await api.post(
+                "runs/create",
+                experiment_id=experiment,
+                run_name=job.name,
+                start_time=_now(),
+                tags=_tags(job),
+            )
+            found = [made["run"]["info"]]
+        run = found[0]["run_id"]
+        await _log(
+            api,
+            run,
+            "params",
+            [{"key": _key(k), "value": v[:6000]} for k, v in spec.param_text().items()],
+        )
+        entry.update(tracking_uri=api.uri, experiment_id=experiment, run_id=run)
+        entry.update(
+            url=f"{api.uri}/#/experiments/{experiment}/runs/{run}",
+            artifact_uri=found[0]["artifact_uri"],
+        )
+
+    async def exchange(self, entry: Entry, metrics: MetricLog, secrets: dict[str, str]) -> None:
+        if not (run := entry.get("run_id")):
+            return
+        api = await self.api(entry, secrets)
+        with suppress(Refused):
+            await _take_in(api, run, metrics)
+        while batch := await asyncio.to_thread(
+            lambda: list(islice(metrics.read(metrics.state.sent), _BATCH["metrics"]))
+        ):
+            points = [
+                {
+                    "key": _key(r.name),
+                    "value": "NaN" if r.value is None else r.value,
+                    "step": r.step,
+                    "timestamp": round(r.at * 1000),
+                }
+                for r, _ in batch
+                if r.name not in metrics.state.from_tracker
+            ]
+            await _log(api, run, "metrics", points)
+            metrics.state.sent = batch[-1][1]
+            metrics.save()
+
+    async def tear_down(self, entry: Entry, job: Manifest, secrets: dict[str, str]) -> None:
+        api, run = await self.api(entry, secrets), entry["run_id"]
+        ending = {
+            "status": _STATUS[job.state],
+            "end_time": round((job.finished_at or job.submitted_at).timestamp() * 1000),
+        }
+        # Someone may have deleted the run, and then there is nothing to close.
+        with suppress(Refused):
+            await api.post("runs/update", run_id=run, **ending)
+            await api.post("runs/log-batch", run_id=run, tags=_tags(job))
+            await _attach(api, entry, job)
+        if experiments := entry.get("other_experiments"):
+            still_open = f"tags.`{STARTED_BY_TAG}` = '{job.id}' and attributes.status = 'RUNNING'"
+            for other in await _search(api, experiments, still_open):
+                await api.post("runs/update", run_id=other["run_id"], **ending)
+
+
+def _now() -> int:
+    return round(time.time() * 1000)
+
+
+def _key(name: str) -> str:
+    """MLflow takes only names that could be a relative path."""
+    parts = re.sub(r"[^\w\-. :/]", "_", name).split("/")
+    return "/".join(part if part.strip(".") else "_" for part in parts)
+
+
+def _tags(job: Manifest) -> list[dict[str, str]]:
+    git = job.code.git
+    tags = {
+        OWNER_TAG: job.id,
+        "mlflow.user": job.user,
+        "mlflow.source.type": "JOB",
+        "mlflow.source.name": job.code.source,
+        "mlflow.source.git.commit": git and git.commit,
+        "mlflow.source.git.repoURL": git and git.remote,
+        "fetchml.git_dirty": git and git.dirty,
+        "fetchml.code": job.code.tree,
+        "fetchml.lock": job.environment.lock,
+        "fetchml.image": job.image and (job.image.digest or job.image.reference),
+        "fetchml.snapshot": job.snapshot and job.snapshot.id,
+        "fetchml.state": job.state if job.state.final else None,
+        "fetchml.reason": job.reason if job.state.final else None,
+        "fetchml.exit_code": job.exit_code,
+    }
+    return [{"key": key, "value": str(value)} for key, value in tags.items() if value is not None]
+
+
+async def _experiment(api: Api, name: str) -> str:
+    """A deleted experiment keeps its name and takes no runs, so it is brought back."""
+    try:
+        found = (await api.get("experiments/get-by-name", experiment_name=name))["experiment"]
+    except Refused:
+        with suppress(Refused):
+            return str((await api.post("experiments/create", name=name))["experiment_id"])
+        found = (await api.get("experiments/get-by-name", experiment_name=name))["experiment"]
+    if found.get("lifecycle_stage") == "deleted":
+        await api.post("experiments/restore", experiment_id=found["experiment_id"])
+    return str(found["experiment_id"])
+
+
+async def _search(api: Api, experiments: list[str], test: str) -> list[dict[str, Any]]:
+    found = await api.post("runs/search", experiment_ids=experiments, filter=test)
+    return [run["info"] for run in found.get("runs", ())]
+
+
+async def _log(api: Api, run: str, kind: str, items: list[dict[str, Any]]) -> None:
+    """What the server refuses it would refuse for ever, and the manifest has it anyway."""
+    for at in range(0, len(items), _BATCH[kind]):
+        with suppress(Refused):
+            await api.post("runs/log-batch", run_id=run, **{kind: items[at : at + _BATCH[kind]]})
+
+
+async def _take_in(api: Api, run: str, metrics: MetricLog) -> None:
+    ours = {_key(name) for name in metrics.state.counts.keys() - metrics.state.from_tracker.keys()}
+    for last in (await api.get("runs/get", run_id=run))["run"].get("data", {}).get("metrics", ()):
+        name, mark = last["key"], (int(last.get("step", 0)), int(last["timestamp"]))
+        if name in ours or metrics.state.from_tracker.get(name) == mark:
+            continue
+        new, seen = [last], metrics.state.counts.get(name, 0)
+        if seen < _FULL_HISTORY:
+            answer = await api.get(
+                "metrics/get-history", run_id=run, metric_key=name, max_results=10 * _FULL_HISTORY
+            )
+            new = sorted(
+                answer.get("metrics", ()),
+                key=lambda m: (int(m["timestamp"]), int(m.get("step", 0))),
+            )[seen:]
+            new += [last] * bool(answer.get("next_page_token"))
+        metrics.state.from_tracker[name] = mark
+        metrics.add([(name, float(m.get("value", 0)), int(m.get("step", 0))) for m in new])
+
+
+async def _attach(api: Api, entry: Entry, job: Manifest) -> None:
+    """Only a server that serves artifacts can take a file from us. Others get it in tags."""
+    scheme, _, path = entry["artifact_uri"].partition(":")
+    if scheme == "mlflow-artifacts":
+        target = (
+            f"mlflow-artifacts/artifacts/{re.sub(r'^(//[^/]*)?/', '', path)}/fetchml/manifest.json"
+        )
+        await api.request("PUT", target, data=job.model_dump_json(indent=2) + "\n")
+        return
+    text = job.model_dump_json()
+    parts = [text[at : at + 5000] for at in range(0, min(len(text), 90 * 5000), 5000)]
+    tags = [{"key": f"fetchml.manifest.{n:02}", "value": part} for n, part in enumerate(parts)]
+    await api.post("runs/log-batch", run_id=entry["run_id"], tags=tags)

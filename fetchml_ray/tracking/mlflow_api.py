@@ -1,0 +1,72 @@
+"""MLflow's REST API. Importing its client would cost the driver seconds and 150 MB."""
+
+import asyncio
+import os
+from base64 import b64encode
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import aiohttp
+
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.home import Home
+from fetchml_ray.tracking.mlflow_server import SharedServer
+from fetchml_ray.tracking.tracker import TrackerDown
+
+_PATIENCE = aiohttp.ClientTimeout(total=15)
+
+
+@dataclass(frozen=True)
+class Api:
+    servers: "Servers"
+    uri: str
+    headers: dict[str, str]
+
+    async def get(self, path: str, **query: Any) -> Any:
+        return await self.request("GET", f"mlflow/{path}", params=query)
+
+    async def post(self, path: str, /, **body: Any) -> Any:
+        return await self.request("POST", f"mlflow/{path}", json=body)
+
+    async def request(self, method: str, path: str, **parts: Any) -> Any:
+        """Raises Refused if the server understood and said no."""
+        url = f"{self.uri}/api/2.0/{path}"
+        try:
+            async with self.servers.http.request(
+                method, url, headers=self.headers, timeout=_PATIENCE, **parts
+            ) as answer:
+                if answer.status in (400, 404) and answer.content_type == "application/json":
+                    raise Refused(str((await answer.json()).get("message"))[:300])
+                answer.raise_for_status()
+                return await answer.json()
+        except (aiohttp.ClientError, asyncio.TimeoutError, ValueError) as error:
+            self.servers.shared.doubt()
+            raise TrackerDown(
+                f"MLflow at {self.uri} does not answer ({str(error) or 'too slow'})"
+            ) from None
+
+
+class Servers:
+    def __init__(self, home: Home) -> None:
+        self.shared = SharedServer(home)
+
+    @cached_property
+    def http(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar())
+
+    async def api(self, uri: str | None, secrets: Mapping[str, str], ours: bool) -> Api:
+        """No address means the shared server. The driver's own login is only for one that is `ours`."""
+        if uri is None:
+            return Api(self, await self.shared.uri(self.http), {})
+        known = {**(os.environ if ours else {}), **secrets}
+        user, password, token = (
+            known.get(f"MLFLOW_TRACKING_{n}") for n in ("USERNAME", "PASSWORD", "TOKEN")
+        )
+        login = (
+            f"Basic {b64encode(f'{user}:{password}'.encode()).decode()}"
+            if user
+            else token and f"Bearer {token}"
+        )
+        return Api(self, uri, {"Authorization": login.strip()} if login else {})

@@ -1,0 +1,119 @@
+"""The home's shared MLflow server. It starts on first use, and outlives a crashed driver."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import aiohttp
+
+from fetchml_ray.model.files import read_range, size_of, token_in, write_whole
+from fetchml_ray.model.home import Home
+from fetchml_ray.model.text import last_lines
+from fetchml_ray.model.units import KB
+from fetchml_ray.node.runtimes.processes import MARK, end_all, signal_all
+from fetchml_ray.tracking.tracker import TrackerDown
+
+_PATIENCE = 180
+_VARIABLES = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "DO_NOT_TRACK": "true",
+    # Its job runner serves features that tracking does not use, and takes most of its memory.
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+}
+
+
+def _mark(home: Home) -> str:
+    return token_in(home.path / "mlflow" / "mark")
+
+
+def stop_server(home: Home) -> None:
+    if (home.path / "mlflow").exists():
+        end_all(_mark(home), descendants=False)
+
+
+class SharedServer:
+    def __init__(self, home: Home) -> None:
+        self._home, self._folder = home, home.path / "mlflow"
+        self._starting = asyncio.Lock()
+        self._uri: str | None = None
+
+    def doubt(self) -> None:
+        """A request failed, so the next use looks whether it still runs."""
+        self._uri = None
+
+    async def uri(self, http: aiohttp.ClientSession) -> str:
+        async with self._starting:
+            self._uri = self._uri or await self._reach(http)
+            return self._uri
+
+    async def _reach(self, http: aiohttp.ClientSession) -> str:
+        end, log, launched = time.monotonic() + _PATIENCE, self._folder / "server.log", False
+        while time.monotonic() < end:
+            if await asyncio.to_thread(signal_all, _mark(self._home), 0, False):
+                uri = f"http://127.0.0.1:{self._port_file.read_text()}"
+                if await _is_healthy(http, uri):
+                    return uri
+            elif launched:
+                break
+            else:
+                await asyncio.to_thread(self._launch, log)
+                launched = True
+            await asyncio.sleep(0.5)
+        await asyncio.to_thread(stop_server, self._home)
+        said = last_lines(read_range(log, max(0, size_of(log) - 8 * KB), 8 * KB), 2)
+        raise TrackerDown(f"the MLflow server did not start; {log} ends with: {said}")
+
+    @property
+    def _port_file(self) -> Path:
+        return self._folder / "port"
+
+    def _launch(self, log: Path) -> None:
+        """It keeps its port if it can, so that the links in old manifests go on working."""
+        try:
+            probe = socket.create_server(("127.0.0.1", int(read_range(self._port_file, 0, 9) or 0)))
+        except OSError:
+            probe = socket.create_server(("127.0.0.1", 0))
+        with probe:
+            write_whole(self._port_file, port := str(probe.getsockname()[1]))
+        command = [
+            sys.executable,
+            "-I",
+            "-m",
+            "mlflow",
+            "server",
+            "--host=127.0.0.1",
+            f"--port={port}",
+        ]
+        command += [
+            "--workers=1",
+            "--backend-store-uri=sqlite:///mlflow.db",
+            "--artifacts-destination=artifacts",
+        ]
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("RAY_", "MLFLOW_"))
+        }
+        with log.open("wb") as output:
+            # The shell exits at once. Ray would kill a direct child together with the driver.
+            subprocess.run(
+                ["sh", "-c", '"$@" &', "sh", *command],
+                env={**inherited, **_VARIABLES, MARK: _mark(self._home)},
+                cwd=self._folder,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+
+async def _is_healthy(http: aiohttp.ClientSession, uri: str) -> bool:
+    try:
+        async with http.get(f"{uri}/health", timeout=aiohttp.ClientTimeout(total=5)) as answer:
+            return answer.ok
+    except (aiohttp.ClientError, asyncio.TimeoutError):
+        return False

@@ -1,0 +1,47 @@
+"""A real JupyterLab in the sandbox, and the life of its workspace."""
+
+import json
+
+import httpx
+
+from tests.lab import write
+
+
+def test_a_workspace_lasts_through_stop_trash_and_restore(lab, podman, tmp_path):
+    def start(*arguments):
+        address, _, token = (
+            lab.cli("jupyter", "start", "study", *arguments).stdout.strip().partition("/lab?token=")
+        )
+        assert httpx.get(f"{address}/api/contents", trust_env=False).status_code == 403
+        assert token.encode() not in lab.client.jobs(limit=1)[0].logs().encode()
+        return httpx.Client(
+            base_url=f"{address}/api",
+            headers={"Authorization": f"token {token}"},
+            trust_env=False,
+            timeout=60,
+        )
+
+    def states():
+        return [each["state"] for each in json.loads(lab.cli("jupyter", "ls", "--json").stdout)]
+
+    with start(write(tmp_path, {"train.py": "code"}), "--gpus", 0.5) as jupyter:
+        assert jupyter.put(
+            "/contents/notes.txt", json={"type": "file", "format": "text", "content": "kept"}
+        ).is_success
+        assert jupyter.post("/kernels").is_success
+    first = lab.client.jobs(limit=1)[0]
+    assert (first.manifest().runtime, first.manifest().attempts[0].gpus[0].share) == ("podman", 0.5)
+    lab.cli("jupyter", "rm", "study")
+    assert states() == ["in the trash"]
+    assert "in the trash" in lab.cli("jupyter", "start", "study", code=2).stderr
+    assert "workspace" in lab.cli("rm", first.id, code=2).stderr
+    lab.cli("jupyter", "restore", "study")
+    with start() as jupyter:
+        assert [
+            jupyter.get(f"/contents/{name}").json()["content"] for name in ("notes.txt", "train.py")
+        ] == ["kept", "code"]
+    lab.cli("jupyter", "stop", "study")
+    assert states() == ["stopped"]
+    lab.cli("jupyter", "rm", "study", "--purge")
+    assert states() == []
+    assert not (lab.home.runs / first.id).exists()
