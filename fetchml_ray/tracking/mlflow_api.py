@@ -40,7 +40,7 @@ class Api:
                 if answer.status in (400, 404) and answer.content_type == "application/json":
                     raise Refused(str((await answer.json()).get("message"))[:300])
                 answer.raise_for_status()
-                return await answer.json()
+                return await answer.json(content_type=None)
         except (aiohttp.ClientError, asyncio.TimeoutError, ValueError) as error:
             self.servers.shared.doubt()
             raise TrackerDown(
