@@ -1,8 +1,11 @@
 from fetchml_ray.client.client import Client as Client
 from fetchml_ray.client.client import connect as connect
 from fetchml_ray.client.job import Job as Job
+from fetchml_ray.client.job import as_completed as as_completed
+from fetchml_ray.client.sweep import Sweep as Sweep
 from fetchml_ray.content.git import checkout as checkout
 from fetchml_ray.model.errors import FetchError as FetchError
+from fetchml_ray.model.errors import JobFailed as JobFailed
 from fetchml_ray.model.errors import NotFound as NotFound
 from fetchml_ray.model.errors import Refused as Refused
 from fetchml_ray.model.errors import Unreachable as Unreachable
@@ -10,5 +13,8 @@ from fetchml_ray.model.manifest import Manifest as Manifest
 from fetchml_ray.model.spec import JobSpec as JobSpec
 from fetchml_ray.model.states import Reason as Reason
 from fetchml_ray.model.states import State as State
+from fetchml_ray.model.sweep import loguniform as loguniform
+from fetchml_ray.model.sweep import randint as randint
+from fetchml_ray.model.sweep import uniform as uniform
 
 __version__: str

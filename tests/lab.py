@@ -131,6 +131,9 @@ class Lab:
         assert not self.client.status()["problems"]
 
     def clear(self):
+        for sweep in self.client.connection.get("sweeps"):
+            if sweep["state"] == "running":
+                self.client.get_sweep(sweep["id"]).cancel(force=True)
         jobs = self.client.jobs(["queued", "running"])
         self.client.connection.post("cancel", ids=[j.id for j in jobs], user="tests", force=True)
         list(self.client.as_completed(jobs, 90))
@@ -204,5 +207,5 @@ class Lab:
         until(lambda: not is_alive(host))
 
     def ray(self, *arguments, **options):
-        dashboard = {"RAY_ADDRESS": self.client.status()["dashboard_url"]}
-        return self.cli(*arguments, program=BIN / "ray", variables=dashboard, **options)
+        address = {"RAY_ADDRESS": self.client.status()["ray_address"]}
+        return self.cli(*arguments, program=BIN / "ray", variables=address, **options)

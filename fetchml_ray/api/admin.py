@@ -39,5 +39,7 @@ async def drain(request: web.Request) -> web.Response:
 
 @routes.post("/v1/close")
 async def close(request: web.Request) -> web.Response:
-    asked = await body(request, _Close)
-    return web.json_response({"queued": await commands.close(request.app[DRIVER], asked.force)})
+    asked, driver = await body(request, _Close), request.app[DRIVER]
+    return web.json_response(
+        {"queued": await commands.close(driver.context, driver.configuration, asked.force)}
+    )

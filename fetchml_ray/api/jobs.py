@@ -6,11 +6,11 @@ from aiohttp import web
 from pydantic import BeforeValidator, Field
 
 from fetchml_ray.api.requests import DRIVER, JobSelection, LongPoll, body, context_of, job_of, query
-from fetchml_ray.control import admission, commands, views
+from fetchml_ray.control import admission, commands, sweep_commands, views
 from fetchml_ray.control.preview import preview
 from fetchml_ray.model.fields import Label
 from fetchml_ray.model.files import size_of
-from fetchml_ray.model.states import State
+from fetchml_ray.model.states import State, is_sweep
 from fetchml_ray.model.strict import Document
 from fetchml_ray.model.submission import MAX_JOBS_PER_SUBMISSION, Submission
 
@@ -21,6 +21,7 @@ class _Listing(Document):
     state: Annotated[list[State], BeforeValidator(lambda text: text.split(","))] = []
     queue: Label | None = None
     user: Label | None = None
+    sweep: Label | None = None
     before: Label | None = None
     limit: int = Field(100, ge=1, le=1000)
 
@@ -58,7 +59,12 @@ async def plan(request: web.Request) -> web.Response:
 async def listing(request: web.Request) -> web.Response:
     asked, context = query(request, _Listing), context_of(request)
     records = context.ledger.newest(
-        asked.limit, asked.before, asked.state, queue=asked.queue, user=asked.user
+        asked.limit,
+        asked.before,
+        asked.state,
+        queue=asked.queue,
+        user=asked.user,
+        sweep=asked.sweep and context.ledger.resolve(asked.sweep),
     )
     return web.json_response([views.summary(request.app[DRIVER], record) for record in records])
 
@@ -107,7 +113,14 @@ async def wait(request: web.Request) -> web.Response:
 
 @routes.post("/v1/cancel")
 async def cancel(request: web.Request) -> web.Response:
-    asked = await body(request, JobSelection)
-    return web.json_response(
-        commands.cancel(context_of(request), asked.ids, asked.user, asked.force)
+    asked, driver = await body(request, JobSelection), request.app[DRIVER]
+    ids = list(map(driver.context.ledger.resolve, asked.ids))
+    jobs = commands.cancel(
+        driver.context, [id for id in ids if not is_sweep(id)], asked.user, asked.force
     )
+    sweeps = [
+        id
+        for id in filter(is_sweep, ids)
+        if sweep_commands.cancel(driver, id, asked.user, asked.force)
+    ]
+    return web.json_response([*sweeps, *jobs])

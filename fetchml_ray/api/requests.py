@@ -36,7 +36,7 @@ def context_of(request: web.Request) -> Context:
 
 
 def job_of(request: web.Request, given: str | None = None) -> str:
-    return context_of(request).ledger.resolve(given or request.match_info["id"])
+    return context_of(request).ledger.one_job(given or request.match_info["id"])
 
 
 def query(request: web.Request, model: type[D]) -> D:

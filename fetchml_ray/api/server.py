@@ -8,7 +8,7 @@ from contextlib import suppress
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from fetchml_ray.api import admin, content, files, jobs, monitoring, records, workspaces
+from fetchml_ray.api import admin, content, files, jobs, monitoring, records, sweeps, workspaces
 from fetchml_ray.api.requests import DRIVER, MAX_REQUEST
 from fetchml_ray.control.context import log
 from fetchml_ray.control.driver import Driver
@@ -20,7 +20,7 @@ _TOKEN = web.AppKey("token", bytes)
 def make_app(driver: Driver) -> web.Application:
     app = web.Application(middlewares=[_guard], client_max_size=MAX_REQUEST)
     app[DRIVER], app[_TOKEN] = driver, f"Bearer {driver.context.home.token}".encode()
-    for module in (admin, content, files, jobs, monitoring, records, workspaces):
+    for module in (admin, content, files, jobs, monitoring, records, sweeps, workspaces):
         app.add_routes(module.routes)
     return app
 

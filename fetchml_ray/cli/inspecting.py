@@ -8,7 +8,6 @@ from typing import Annotated
 
 import typer
 
-from fetchml_ray.cli import wording
 from fetchml_ray.cli.running import stream
 from fetchml_ray.cli.terminal import (
     Id,
@@ -20,8 +19,13 @@ from fetchml_ray.cli.terminal import (
     show_json,
     show_table,
 )
-from fetchml_ray.client.following import job_path
-from fetchml_ray.client.listing import list_jobs
+from fetchml_ray.client.connection import Connection
+from fetchml_ray.client.following import job_path, sweep_path
+from fetchml_ray.client.listing import each_job, list_jobs
+from fetchml_ray.model import wording
+from fetchml_ray.model.errors import NotFound
+from fetchml_ray.model.outputs import Output
+from fetchml_ray.model.states import is_sweep
 from fetchml_ray.model.units import MB, counted, format_duration, format_size
 
 app = typer.Typer()
@@ -35,6 +39,10 @@ def ls(
     ] = None,
     queue: Annotated[str | None, typer.Option(metavar="NAME", help="Only in this queue.")] = None,
     user: Annotated[str | None, typer.Option(metavar="NAME", help="Only this user's.")] = None,
+    sweep: Annotated[
+        str | None, typer.Option(metavar="ID", help="Only this sweep's trials.")
+    ] = None,
+    sweeps: Annotated[bool, typer.Option("--sweeps", help="List sweeps in place of jobs.")] = False,
     limit: Annotated[
         int | None,
         typer.Option("--limit", "-n", min=1, help=f"Only the newest. A table shows {_SHOWN}."),
@@ -43,8 +51,11 @@ def ls(
     as_json: Json = False,
 ) -> None:
     """List jobs, newest first."""
+    if sweeps:
+        _list_sweeps(driver().get("sweeps")[:limit], as_json)
+        return
     limit = limit or (None if every or as_json else _SHOWN)
-    jobs = list_jobs(driver(), state or (), limit, queue=queue, user=user)
+    jobs = list_jobs(driver(), state or (), limit, queue=queue, user=user, sweep=sweep)
     if as_json:
         show_json(jobs)
         return
@@ -64,15 +75,49 @@ def ls(
         )
 
 
+def _list_sweeps(found: list[wording.Data], as_json: bool) -> None:
+    if as_json:
+        show_json(found)
+        return
+    keys = ("id", "name", "state", "user", "total")
+    rows = [
+        (*(each[key] for key in keys), wording.since(each["submitted_at"]), wording.outcome(each))
+        for each in found
+    ]
+    show_table(("ID", "NAME", "STATE", "USER", "TRIALS", "AGE", "DETAIL"), rows)
+
+
 @app.command()
-def show(id: Id, as_json: Json = False) -> None:
-    """Show a job's manifest."""
+def show(
+    id: Id,
+    as_json: Json = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="A sweep's trials as CSV.")] = False,
+) -> None:
+    """Show a job's manifest, or a sweep's ranked trials."""
     connection = driver()
+    if is_sweep(id) or as_csv:
+        _show_sweep(connection.get(sweep_path(id)), as_json, as_csv)
+        return
     job = connection.get(job_path(id))
     if as_json:
         show_json(job)
     else:
         show_fields([*_fields(job), *_links(job, connection.get("status")["dashboard_url"])])
+
+
+def _show_sweep(sweep: wording.Data, as_json: bool, as_csv: bool) -> None:
+    from fetchml_ray.client import tables
+
+    if as_json:
+        show_json(sweep)
+    elif as_csv:
+        sys.stdout.write(tables.as_csv(tables.sweep_table(sweep)))
+    else:
+        table = tables.sweep_table(sweep, _SHOWN)
+        say(table.heading)
+        show_table([*map(str.upper, table.header[:4]), *table.header[4:]], table.rows)
+        for note in (*table.notes, *filter(None, [sweep["tracking"].get("mlflow", {}).get("url")])):
+            say(note)
 
 
 def _fields(job: wording.Data) -> Iterator[tuple[str, object]]:
@@ -103,6 +148,7 @@ def _fields(job: wording.Data) -> Iterator[tuple[str, object]]:
         ("mount", f"{each['source']} at {each['at']}") for each in job["spec"].get("mounts", ())
     )
     yield "environment", wording.environment(job["environment"])
+    yield "sweep", job["sweep"] and f"{job['sweep']}, trial {job['trial']}"
     yield "rerun of", job["rerun_of"]
     yield from (
         (key, wording.clock(job[f"{key}_at"])) for key in ("submitted", "started", "finished")
@@ -157,8 +203,18 @@ def logs(
         bool, typer.Option("--build", help="The output of building its environment.")
     ] = False,
 ) -> None:
-    """Print a job's output."""
-    connection, path, name = driver(), job_path(id), "build" if build else "job"
+    """Print a job's output, or that of each trial of a sweep."""
+    connection = driver()
+    for job in each_job(connection, id, follow):
+        if is_sweep(id):
+            say(f"job {job}:")
+        _print_log(connection, job, follow, tail, build)
+
+
+def _print_log(
+    connection: Connection, id: str, follow: bool, tail: int | None, build: bool
+) -> None:
+    path, name = job_path(id), "build" if build else "job"
     end = connection.get(f"{path}/watch")["build_bytes" if build else "log_bytes"]
     chunks = connection.download(
         f"{path}/log", stream=name, offset=max(0, end - MB) if tail else 0, end=end
@@ -180,9 +236,25 @@ def get(
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace files that are there.")] = False,
 ) -> None:
-    """Copy a job's run folder: its results, changed workspace files, logs and manifest."""
+    """Copy a job's run folder: its results, changed workspace files, logs and manifest.
+
+    Each trial of a sweep gets a folder of its own.
+    """
     from fetchml_ray.client.download import download
 
-    files = download(driver(), id, destination, only, force, progress)
-    size = format_size(sum(output.size for output in files.values()))
+    connection, files = driver(), list[Output]()
+    for job in each_job(connection, id):
+        try:
+            files += download(
+                connection,
+                job,
+                destination / job if is_sweep(id) else destination,
+                only,
+                force,
+                progress,
+            ).values()
+        except NotFound:
+            if not is_sweep(id):
+                raise
+    size = format_size(sum(output.size for output in files))
     say(f"{counted(len(files), 'file')} ({size}) in {destination}")

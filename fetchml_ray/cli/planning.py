@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from fetchml_ray.cli import wording
 from fetchml_ray.cli.terminal import driver, progress, show_fields, show_json
 from fetchml_ray.client.client import Client
 from fetchml_ray.client.outbox import Outbox
@@ -14,6 +13,7 @@ from fetchml_ray.content.blobs import BlobStore, chunks_of
 from fetchml_ray.control.drafting import Drafter
 from fetchml_ray.control.nodes import node_of
 from fetchml_ray.control.preview import preview
+from fetchml_ray.model import wording
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.settings import load_settings
 from fetchml_ray.model.spec import JobSpec

@@ -5,12 +5,14 @@ from typing import Annotated, Any
 
 import typer
 
-from fetchml_ray.cli import wording
 from fetchml_ray.cli.options import Target, load_spec, with_job_options
 from fetchml_ray.cli.running import connected
 from fetchml_ray.cli.terminal import Id, Ids, Json, driver, say, show, show_json, show_table
 from fetchml_ray.client.connection import user_name
 from fetchml_ray.client.following import job_path
+from fetchml_ray.client.listing import each_job
+from fetchml_ray.model import wording
+from fetchml_ray.model.states import is_sweep
 from fetchml_ray.model.units import counted, format_size
 
 app = typer.Typer()
@@ -52,7 +54,14 @@ def diff(first: Id, second: Id, as_json: Json = False) -> None:
 @app.command()
 def verify(id: Id, as_json: Json = False) -> None:
     """Check a job's kept files against the hashes in its manifest. Exits 1 if any differs."""
-    found = driver().get(f"{job_path(id)}/verify")
+    connection = driver()
+    found: dict[str, Any] = {"files": 0, "problems": {}}
+    for job in each_job(connection, id):
+        own = connection.get(f"{job_path(job)}/verify")
+        found["files"] += own["files"]
+        found["problems"] |= {
+            f"{job}/" * is_sweep(id) + path: how for path, how in own["problems"].items()
+        }
     if as_json:
         show_json(found)
     elif found["problems"]:

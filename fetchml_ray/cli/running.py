@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
-from fetchml_ray.cli import wording
 from fetchml_ray.cli.options import Target, load_spec, with_job_options
 from fetchml_ray.cli.terminal import (
     Id,
@@ -22,9 +21,10 @@ from fetchml_ray.cli.terminal import (
     show_json,
 )
 from fetchml_ray.client.connection import Connection, user_name
-from fetchml_ray.client.following import Output, follow
-from fetchml_ray.model.errors import FetchError
-from fetchml_ray.model.states import Reason, State
+from fetchml_ray.client.following import Output, follow, job_path, sweep_path
+from fetchml_ray.model import wording
+from fetchml_ray.model.errors import FetchError, Refused
+from fetchml_ray.model.states import Reason, State, is_sweep
 
 if TYPE_CHECKING:
     from fetchml_ray.client.client import Client
@@ -172,9 +172,20 @@ def rerun(
     *,
     overrides: dict[str, Any],
 ) -> None:
-    """Submit a job again, with the same code, packages, image and data. Prints the new id."""
+    """Submit a job again, with the same code, packages, image and data. Prints the new id.
+
+    For a sweep, its failed trials are run again.
+    """
     client = connected()
-    _queue(client, client.prepare_rerun(id, resume, overrides))
+    if not is_sweep(id):
+        _queue(client, client.prepare_rerun(id, resume, overrides))
+    elif overrides or resume:
+        raise Refused(
+            "a sweep's failed trials are run again as they were; rerun one trial to change it"
+        )
+    else:
+        (sweep := client.get_sweep(id)).rerun_failed()
+        show(sweep.id)
 
 
 def _queue(client: "Client", submission: dict[str, Any], as_json: bool = False) -> None:
@@ -195,19 +206,19 @@ def wait(
     ] = None,
 ) -> None:
     """Wait for jobs. Exits 0 if all succeeded, else 1."""
-    from fetchml_ray.client.client import Client
+    from fetchml_ray.client.job import Job, as_completed
     from fetchml_ray.model.units import parse_duration
 
-    client, succeeded = Client(driver()), True
+    connection, succeeded = driver(), True
     try:
         seconds = None if timeout is None else parse_duration(timeout)
     except ValueError as error:
         raise FetchError(f"--timeout: {error}") from None
     try:
-        for job in client.as_completed([client.get_job(id) for id in ids], seconds):
-            manifest = job.manifest()
-            say(wording.ending(manifest.model_dump(mode="json")))
-            succeeded &= manifest.state is State.SUCCEEDED
+        for each in as_completed([Job(connection, id) for id in ids], seconds):
+            found = connection.get((sweep_path if is_sweep(each.id) else job_path)(each.id))
+            say(wording.ending(found))
+            succeeded &= found["state"] == State.SUCCEEDED
     except TimeoutError as error:
         say(str(error))
         succeeded = False

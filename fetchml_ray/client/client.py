@@ -1,5 +1,6 @@
 """The Python entry point."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -8,9 +9,12 @@ from fetchml_ray.client.job import Job, as_completed
 from fetchml_ray.client.launcher import launch
 from fetchml_ray.client.listing import list_jobs
 from fetchml_ray.client.outbox import Outbox, Progress
+from fetchml_ray.client.sweep import Sweep
 from fetchml_ray.model.errors import Refused, Unreachable
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.spec import JobSpec
+from fetchml_ray.model.states import is_sweep
+from fetchml_ray.model.sweep import SweepSpec
 
 
 def connect(
@@ -31,9 +35,41 @@ class Client:
     def __init__(self, connection: Connection, progress: Progress = lambda _: None) -> None:
         self.connection, self._progress = connection, progress
 
-    def submit(self, spec: JobSpec, *, key: str | None = None) -> Job:
-        """Queues one job. Submitting again with the same `key` returns the same job."""
-        return self.submit_many([spec], key=key)[0]
+    def submit(
+        self, what: JobSpec | Callable[..., Any], /, *args: Any, key: str | None = None, **keys: Any
+    ) -> Job:
+        """Queues a spec, or a function with its arguments. Keywords that are a job's keys set those.
+
+        Submitting again with the same `key` returns the same job.
+        """
+        return self.send(self._prepare_one(what, args, keys, key))[0]
+
+    def sweep(
+        self,
+        what: JobSpec | Callable[..., Any],
+        /,
+        space: dict[str, Any] | None = None,
+        *,
+        warn: bool = True,
+        **keys: Any,
+    ) -> Sweep:
+        """Starts a sweep of a spec or a function. It takes the keys of the `sweep` section, and a job's."""
+        section = {name: keys.pop(name) for name in SweepSpec.model_fields if name in keys}
+        if isinstance(what, JobSpec) and what.sweep:
+            section, what = (
+                what.sweep.model_dump(exclude_defaults=True) | section,
+                what.model_copy(update={"sweep": None}),
+            )
+        section["space"] = section.get("space", {}) if space is None else space
+        sweep = Sweep(
+            self.connection,
+            self.connection.post(
+                "sweeps", **self._prepare_one(what, (), {**keys, "sweep": section})
+            ),
+        )
+        for notice in sweep.status()["notices"] if warn else ():
+            warnings.warn(notice, stacklevel=2)
+        return sweep
 
     def submit_many(self, specs: Iterable[JobSpec], *, key: str | None = None) -> list[Job]:
         """Queues all of them in one transaction, or none."""
@@ -66,7 +102,14 @@ class Client:
 
     def jobs_of(self, id: str) -> list[Job]:
         """The job with this id, or the trials of the sweep with it."""
-        return [self.get_job(id)]
+        return self.get_sweep(id).jobs() if is_sweep(id) else [self.get_job(id)]
+
+    def get_sweep(self, id: str) -> Sweep:
+        return Sweep(self.connection, Sweep(self.connection, id).status()["id"])
+
+    def sweeps(self) -> list[Sweep]:
+        """Newest first."""
+        return [Sweep(self.connection, each["id"]) for each in self.connection.get("sweeps")]
 
     def jobs(
         self,
@@ -108,6 +151,25 @@ class Client:
 
     def send(self, submission: dict[str, Any]) -> list[Job]:
         return [Job(self.connection, id) for id in self.connection.post("jobs", **submission)]
+
+    def _prepare_one(
+        self,
+        what: JobSpec | Callable[..., Any],
+        args: tuple[Any, ...],
+        keys: dict[str, Any],
+        key: str | None = None,
+    ) -> dict[str, Any]:
+        outbox = self._outbox()
+        if callable(what):
+            from fetchml_ray.client.functions import as_job
+
+            outbox.add(*as_job(what, args, keys))
+        elif args:
+            raise Refused("only a function takes arguments; a spec takes a job's keys by name")
+        else:
+            outbox.add(what.changed(**keys) if keys and isinstance(what, JobSpec) else what)
+        outbox.upload(self.connection)
+        return outbox.submission(key)
 
     def _outbox(self) -> Outbox:
         return Outbox(self.connection.home, self.connection.get("limits"), self._progress)

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from fetchml_ray.client.connection import Connection
 from fetchml_ray.model.errors import NotFound, Unreachable
-from fetchml_ray.model.states import State
+from fetchml_ray.model.states import State, is_sweep
 
 
 class Output(NamedTuple):
@@ -27,6 +27,12 @@ def job_path(id: str) -> str:
     if not id.isalnum():
         raise NotFound(f"there is no job {id!r:.80}; `fetchml ls` lists them")
     return f"jobs/{quote(id)}"
+
+
+def sweep_path(id: str) -> str:
+    if not id.isalnum() or not is_sweep(id):
+        raise NotFound(f"there is no sweep {id!r:.80}; `fetchml ls --sweeps` lists them")
+    return f"sweeps/{quote(id)}"
 
 
 def follow(connection: Connection, id: str, log_bytes: int = 0) -> Iterator[Output | Update]:

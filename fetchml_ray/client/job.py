@@ -2,18 +2,23 @@
 
 import math
 import os
+import pickle
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from fetchml_ray.client.connection import Connection, user_name
+from fetchml_ray.client.display import show_live
 from fetchml_ray.client.download import download
 from fetchml_ray.client.following import Output, follow, job_path
+from fetchml_ray.client.tables import Table, as_html, as_text, job_table
 from fetchml_ray.model.command import Scalar
+from fetchml_ray.model.errors import JobFailed, NotFound, Refused
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.states import State
 from fetchml_ray.model.submission import MAX_JOBS_PER_SUBMISSION
+from fetchml_ray.model.text import last_lines
 from fetchml_ray.model.units import counted
 
 
@@ -23,6 +28,15 @@ class Job:
 
     def __repr__(self) -> str:
         return f"Job({self.id!r})"
+
+    def __str__(self) -> str:
+        return as_text(self._table())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._table())
+
+    def _ipython_display_(self) -> None:
+        show_live(self._table)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Job) and other.id == self.id
@@ -60,6 +74,19 @@ class Job:
         """Returns the final manifest, or raises TimeoutError. Interrupting it cancels nothing."""
         return next(as_completed([self], timeout)).manifest()
 
+    def result(self, timeout: float | None = None) -> Any:
+        """Waits, and returns what the job's function returned, or raises JobFailed."""
+        manifest = self.wait(timeout)
+        if not manifest.spec.get("function"):
+            raise Refused(f"job {self.id} ran no function; use read() or get() for its files")
+        if manifest.state is State.SUCCEEDED:
+            return pickle.loads(self.read("results/return.pkl"))
+        try:
+            cause = "\n" + self.read("results/error.txt").decode(errors="replace")
+        except NotFound:
+            cause = f" {manifest.message}"
+        raise JobFailed(f"job {self.id} {manifest.state}:{cause}")
+
     def logs(self, tail_bytes: int | None = None) -> str:
         """The output so far, of all attempts."""
         chunks = self._connection.download(f"{job_path(self.id)}/log", offset=-(tail_bytes or 0))
@@ -94,6 +121,10 @@ class Job:
     def read(self, path: str) -> bytes:
         """One file of the run folder, such as `results/model.pt`."""
         return b"".join(self._connection.download(f"{job_path(self.id)}/file", path=path))
+
+    def _table(self) -> Table:
+        job = self._connection.get(job_path(self.id))
+        return job_table(job, last_lines(self.logs(8192).encode(), 8))
 
 
 def as_completed(jobs: Iterable[Job], timeout: float | None = None) -> Iterator[Job]:

@@ -1,9 +1,11 @@
 """Paging through jobs. It loads no models, so that `fetchml ls` starts fast."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fetchml_ray.client.connection import Connection
+from fetchml_ray.client.following import sweep_path
+from fetchml_ray.model.states import is_sweep
 
 _PAGE = 1000
 
@@ -20,3 +22,23 @@ def list_jobs(
         if len(page) < size:
             break
     return found
+
+
+def each_job(connection: Connection, id: str, until_final: bool = False) -> Iterator[str]:
+    """The job, or the sweep's trials in order: those so far, or all that it will have."""
+    if not is_sweep(id):
+        yield id
+        return
+    seen: set[str] = set()
+    while True:
+        sweep = connection.get(sweep_path(id))
+        new = [
+            t["id"]
+            for t in sorted(sweep["trials"], key=lambda t: t["trial"])
+            if t["id"] not in seen
+        ]
+        seen.update(new)
+        yield from new
+        if not until_final or sweep["state"] != "running":
+            return
+        connection.post("wait", ids=[id], timeout=0 if new else 0.5)

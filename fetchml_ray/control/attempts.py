@@ -93,10 +93,11 @@ class Attempts:
         self._live[job].stop_asked.set()
 
     def _request(self, job: str, member: Member, slot: Slot) -> SlotRequest:
-        manifest = self._context.ledger.get(job).manifest
-        name, title = manifest.attempts[-1].supervisor, f"{manifest.name} ({job})"
+        record = self._context.ledger.get(job)
+        manifest, reuse = record.manifest, record.manifest.sweep if record.reuse else None
+        name, title = manifest.attempts[-1].supervisor, f"{manifest.name} ({reuse or job})"
         gpu_ids = tuple(gpu.ray_id for gpu in member.facts.gpus)
-        return SlotRequest(name, title, member.machine.id, slot, gpu_ids)
+        return SlotRequest(name, title, member.machine.id, slot, gpu_ids, reuse)
 
     async def _acquire(self, start: instructions.Start, member: Member) -> None:
         context = self._context

@@ -2,8 +2,8 @@
 
 import math
 
+from fetchml_ray.control.configuration import Configuration
 from fetchml_ray.control.context import Context
-from fetchml_ray.control.driver import Driver
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.states import Reason
 from fetchml_ray.model.units import counted
@@ -13,32 +13,43 @@ from fetchml_ray.scheduling.jobs import Phase
 
 def cancel(context: Context, ids: list[str], user: str, force: bool) -> list[str]:
     """Returns the jobs that were still to end. The request is stored before it returns."""
-    asked = []
     with context.deciding() as events:
-        for id in dict.fromkeys(map(context.ledger.resolve, ids)):
-            with context.ledger.edit(id) as record:
-                manifest = record.manifest
-                if manifest.state.final or (record.verdict and record.verdict.state.final):
-                    continue
-                if manifest.user != user and not force:
-                    raise Refused(f"job {id} belongs to {manifest.user}; add --force to cancel it")
-                record.cancel = record.cancel or Reason.CANCELLED
-            events.append(StopAsked(id, Reason.CANCELLED))
-            asked.append(id)
-    return asked
+        asked = mark_cancelled(
+            context,
+            list(dict.fromkeys(map(context.ledger.resolve, ids))),
+            user=None if force else user,
+        )
+        events += asked
+    return [event.job for event in asked]
 
 
-async def close(driver: Driver, force: bool) -> int:
+def mark_cancelled(
+    context: Context, ids: list[str], reason: Reason = Reason.CANCELLED, user: str | None = None
+) -> list[StopAsked]:
+    """For use inside a decision. With a user, all of the jobs must be that user's."""
+    events = []
+    for id in ids:
+        with context.ledger.edit(id) as record:
+            manifest = record.manifest
+            if manifest.state.final or (record.verdict and record.verdict.state.final):
+                continue
+            if user not in (None, manifest.user):
+                raise Refused(f"job {id} belongs to {manifest.user}; add --force to cancel it")
+            record.cancel = record.cancel or reason
+        events.append(StopAsked(id, reason))
+    return events
+
+
+async def close(context: Context, configuration: Configuration, force: bool) -> int:
     """Starts nothing more, and waits until nothing runs. Returns how many jobs stay queued."""
-    context = driver.context
     running = list(context.scheduler.books.holders)
     if running and not force:
         raise Refused(
             f"{counted(len(running), 'job')} still running ({', '.join(running[:5])}); wait, cancel, "
             "or add --force to stop them and queue them again for the next start"
         )
-    driver.configuration.closing = True
-    driver.configuration.apply()
+    configuration.closing = True
+    configuration.apply()
     context.feed(*(StopAsked(id, Reason.PREEMPTED) for id in running))
 
     def idle() -> bool:

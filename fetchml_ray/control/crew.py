@@ -9,6 +9,7 @@ from fetchml_ray.control.observing import Observer
 from fetchml_ray.control.prebuilding import Prebuilder
 from fetchml_ray.control.preparation import Preparations
 from fetchml_ray.control.relaying import Relaying
+from fetchml_ray.control.sweeping import Sweeping
 from fetchml_ray.control.trackers import Trackers
 from fetchml_ray.node.facts import Facts
 from fetchml_ray.scheduling import instructions as do
@@ -26,6 +27,8 @@ class Crew:
         self.prebuilder = Prebuilder(context, self.nodes, self.preparations.builds)
         self.attempts = Attempts(context, self.nodes, self.preparations, self.mirrors)
         self.finalizer = Finalizer(context, self.nodes, self.mirrors, self.observer, trackers)
+        self.sweeping = Sweeping(context, self.observer, trackers)
+        self.finalizer.on_final = self.sweeping.on_final
 
     def journal(self, instruction: do.Instruction) -> None:
         match instruction:

@@ -172,5 +172,5 @@ def own_fields(runs: Path, spec: JobSpec) -> dict[str, Any]:
         "run_dir": str(run.path),
         "results_dir": str(run.results),
         "workspace_dir": str(run.workspace),
-        "spec": spec.model_dump(exclude_defaults=True),
+        "spec": spec.model_dump(exclude_defaults=True, exclude={"sweep"}),
     }

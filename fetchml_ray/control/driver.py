@@ -57,6 +57,7 @@ class Driver:
         context.spawn(self._trim_now_and_then())
         context.spawn(_every(5, crew.finalizer.retry_owed))
         context.spawn(_every(5, self._export))
+        context.spawn(_every(30, self.trackers.close_sweeps))
 
     async def run(self) -> None:
         """Goes on after `start`, until it is cancelled."""

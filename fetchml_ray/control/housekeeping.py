@@ -10,6 +10,7 @@ from fetchml_ray.control.context import Context, log
 from fetchml_ray.control.crew import Crew
 from fetchml_ray.model.errors import FetchError, Refused
 from fetchml_ray.model.files import remove_tree
+from fetchml_ray.model.states import is_sweep
 from fetchml_ray.node.eviction import trim_caches
 
 _UPLOAD_PATIENCE = 6 * 3600
@@ -20,15 +21,21 @@ async def remove(context: Context, ids: list[str], user: str, force: bool) -> li
     ledger = context.ledger
     ids = list(dict.fromkeys(map(ledger.resolve, ids)))
     async with context.admitting.alone():
+        ids = list(
+            dict.fromkeys(
+                [*ids, *(job for id in filter(is_sweep, ids) for job in ledger.sweeps.jobs(id))]
+            )
+        )
         with ledger.transaction():
             needed = ledger.needed_jobs()
             for id in ids:
-                manifest = ledger.get(id).manifest
+                record = ledger.sweeps.get(id).template if is_sweep(id) else ledger.get(id)
+                manifest = record.manifest
                 if not manifest.state.final:
                     raise Refused(f"job {id} is {manifest.state}; cancel it first")
                 if manifest.user != user and not force:
                     raise Refused(f"job {id} belongs to {manifest.user}; add --force to remove it")
-                if ledger.get(id).owed and not force:
+                if record.owed and not force:
                     raise Refused(
                         f"job {id} still has results to collect or a tracker to close; add --force"
                     )

@@ -59,7 +59,7 @@ class Observer:
     def __init__(self, context: Context, trackers: Trackers) -> None:
         self._context, self._trackers = context, trackers
         self.current: dict[str, Observation] = {}
-        self.is_eager: Callable[[Manifest], bool] = lambda _: False
+        self.is_eager: Callable[[str], bool] = lambda _: False
         self.on_news: Callable[[Observation], None] = lambda _: None
 
     def of(self, manifest: Manifest) -> Observation:
@@ -76,7 +76,7 @@ class Observer:
         exchanging = self._context.spawn(self._exchange(manifest, seen, member))
         try:
             while not await set_within(
-                ended, _EAGER_INTERVAL if self.is_eager(manifest) else _INTERVAL
+                ended, _EAGER_INTERVAL if self.is_eager(manifest.id) else _INTERVAL
             ):
                 began = time.monotonic()
                 with suppress(NodeLost, FetchError, OSError):

@@ -1,4 +1,4 @@
-"""The first image and lock that a job gets are the ones that it keeps, on any node."""
+"""The first image and lock that a job gets are the ones that it, and its sweep, keep."""
 
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.store.ledger import Ledger
@@ -7,6 +7,9 @@ from fetchml_ray.store.ledger import Ledger
 def pin(ledger: Ledger, own: Manifest) -> None:
     """Stores what `own` has found, or corrects it to what was stored first."""
     with ledger.edit(own.id) as record:
+        if own.sweep:
+            with ledger.edit_sweep(own.sweep) as sweep:
+                _agree(sweep.manifest, own)
         _agree(record.manifest, own)
 
 

@@ -168,7 +168,7 @@ class Preparations:
     async def _freeze(self, job: str, snapshot: SnapshotRecord) -> None:
         context = self._context
         async with context.admitting.together():
-            source = context.ledger.get(snapshot.job or "").manifest
+            source = context.ledger.get(context.ledger.one_job(snapshot.job or "")).manifest
             run, results = context.run_folder(source.id), source.results or Results()
             tree = await asyncio.to_thread(freeze_results, run, results, context.content)
             snapshot.id, snapshot.files, snapshot.bytes = tree.id, tree.file_count, tree.size

@@ -30,16 +30,23 @@ async def recover(context: Context, crew: Crew) -> None:
             # `start` is called only after the launch is committed, so this one never ran.
             unlaunched += [id] if attempt else []
             events.append(submitted(context.ledger, arrival, record))
+    sweeps = context.ledger.sweeps.ids(running=True)
     await context.cluster.keep_supervisors(supervisors)
+    for id in sweeps:
+        crew.nodes.want(context.ledger.sweeps.get(id).template.features)
     for id in unlaunched:
         with context.ledger.edit(id) as record:
             record.manifest.attempts.pop()
-    context.secrets.keep_only({*unfinished, *context.ledger.owed()})
+    context.secrets.keep_only(
+        {*unfinished, *context.ledger.owed(), *sweeps, *context.ledger.sweeps.ids(owed=True)}
+    )
 
     # Every slot in use is in the books before any node is offered to the queue.
     context.feed(*events)
     for id, stopping in running.items():
         crew.attempts.adopt(id, stopping)
+    for id in sweeps:
+        crew.sweeping.attend(id)
     await crew.nodes.join_all()
     for id in finalizing:
         context.spawn(crew.finalizer.finalize(id))

@@ -10,6 +10,7 @@ from fetchml_ray.control.context import Context
 from fetchml_ray.model.errors import FetchError, NotFound
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.store.metrics import MetricLog
+from fetchml_ray.store.sweeps import SweepRecord
 from fetchml_ray.tracking.mlflow import Mlflow
 from fetchml_ray.tracking.mlflow_api import Servers
 from fetchml_ray.tracking.tensorboard import TensorBoard
@@ -31,6 +32,15 @@ def trackers_of(manifest: Manifest) -> list[str]:
 
 def is_pending(manifest: Manifest) -> bool:
     return any(entry.get("teardown") == PENDING for entry in manifest.tracking.values())
+
+
+def _as_parent(sweep: SweepRecord) -> Manifest:
+    """With only the parameters that all of its trials share."""
+    own = sweep.manifest
+    shared = {
+        name: value for name, value in own.params.items() if name not in sweep.options["space"]
+    }
+    return own.model_copy(update={"spec": {**own.spec, "params": shared}})
 
 
 class Trackers:
@@ -63,9 +73,7 @@ class Trackers:
                     if time.monotonic() - at < _AVOID_FOR and not entry.get("run_id"):
                         entry["problem"] = problem
                     else:
-                        await self._all[name].set_up(
-                            entry, manifest, self._context.secrets.get(job)
-                        )
+                        await self._open(name, entry, manifest)
                 except (FetchError, OSError) as error:
                     self._failed[which], entry["problem"] = (
                         (time.monotonic(), str(error)),
@@ -91,7 +99,7 @@ class Trackers:
                 if entry.get("teardown") == DONE:
                     continue
                 try:
-                    await self._all[name].set_up(entry, job, secrets)
+                    await self._open(name, entry, job)
                     await self._all[name].exchange(entry, metrics, secrets)
                     job.metrics = metrics.state.latest
                     entry.pop("problem", None)
@@ -100,6 +108,48 @@ class Trackers:
                 except (FetchError, OSError) as error:
                     entry.update(teardown=PENDING, problem=str(error))
             return job
+
+    async def close_sweeps(self) -> None:
+        for id in self._context.ledger.sweeps.ids(owed=True):
+            await self.close_sweep(id)
+
+    async def close_sweep(self, id: str) -> None:
+        """Closes its parent run, if it has one, and then forgets its secrets."""
+        ledger, secrets = self._context.ledger, self._context.secrets
+        async with self._locks.setdefault(id, asyncio.Lock()):
+            with suppress(FetchError):
+                own = ledger.sweeps.get(id).manifest
+                if own.state.final and (entry := own.tracking.get("mlflow")):
+                    await self.mlflow.set_up(
+                        entry, _as_parent(ledger.sweeps.get(id)), secrets.get(id)
+                    )
+                    entry["teardown"] = DONE
+                    await self.mlflow.tear_down(entry, own, secrets.get(id))
+                with ledger.edit_sweep(id) as sweep:
+                    # It may have been extended meanwhile.
+                    if sweep.manifest.state.final and sweep.manifest.finished_at == own.finished_at:
+                        sweep.manifest.tracking, sweep.template.owed = own.tracking, False
+                        secrets.drop(id)
+
+    async def _open(self, name: str, entry: Entry, job: Manifest) -> None:
+        secrets = self._context.secrets.get(job.id)
+        if name == "mlflow" and job.sweep and not entry.get("parent_run_id"):
+            async with self._locks.setdefault(job.sweep, asyncio.Lock()):
+                entry["parent_run_id"] = await self._parent(job.sweep, secrets)
+        await self._all[name].set_up(entry, job, secrets)
+
+    async def _parent(self, id: str, secrets: dict[str, str]) -> str:
+        ledger = self._context.ledger
+        with ledger.edit_sweep(id) as sweep:
+            entry = dict(sweep.manifest.tracking.get("mlflow", {}))
+            sweep.manifest.tracking["mlflow"] = {**entry, "teardown": None}
+        await self.mlflow.set_up(entry, _as_parent(sweep), secrets)
+        with ledger.edit_sweep(id) as sweep:
+            sweep.manifest.tracking["mlflow"], sweep.template.owed = (
+                {**entry, "teardown": None},
+                True,
+            )
+        return str(entry["run_id"])
 
     def _store(self, job: str, name: str, entry: Entry) -> None:
         with suppress(NotFound), self._context.ledger.edit(job) as record:

@@ -17,7 +17,16 @@ from fetchml_ray.store.record import Record
 
 _SUMMARY = {
     *("id", "name", "state", "reason", "message", "exit_code", "user", "queue", "priority"),
-    *("params", "metrics", "resources", "submitted_at", "started_at", "finished_at"),
+    *(
+        "sweep",
+        "trial",
+        "params",
+        "metrics",
+        "resources",
+        "submitted_at",
+        "started_at",
+        "finished_at",
+    ),
 }
 
 

@@ -26,6 +26,10 @@ class Invalid(Refused):
         return "\n".join(describe(path, problem) for path, problem in self.problems)
 
 
+class JobFailed(FetchError):
+    """A function's job did not return. The message has the remote traceback, if there is one."""
+
+
 class Unreachable(FetchError):
     """The driver did not answer."""
 

@@ -12,7 +12,7 @@ from fetchml_ray.model.yamlfile import Unquoted, YamlFile, read_yaml
 _NAMES = ("fetchml.yaml", "fetchml.yml")
 _INTERPRETERS = {".py": "python", ".sh": "bash"}
 
-WAYS_TO_RUN = ("command", "shell", "notebook", "jupyter")
+WAYS_TO_RUN = ("command", "shell", "notebook", "function", "jupyter")
 _ALTERNATIVES: dict[KeyPath, Collection[str]] = {
     (): WAYS_TO_RUN,
     ("resources",): ("gpus", "gpu_slots", "gpu_memory"),

@@ -156,6 +156,8 @@ class Manifest(Stored):
     tracking: dict[str, Any] = {}
     results: Results | None = None
     phases: Phases | None = None
+    sweep: str | None = None
+    trial: int | None = None
     rerun_of: str | None = None
     resumed_from: str | None = None
     submitted_at: datetime

@@ -14,6 +14,7 @@ from fetchml_ray.model.errors import Invalid
 from fetchml_ray.model.jobfile import WAYS_TO_RUN, load_job_file, overridden
 from fetchml_ray.model.sandbox import Sandbox
 from fetchml_ray.model.strict import Document, Duration, Section, Size
+from fetchml_ray.model.sweep import SweepSpec
 from fetchml_ray.model.tracking import Metrics, Tracking
 from fetchml_ray.model.units import KB, MB, format_size
 
@@ -21,6 +22,7 @@ MAX_SPEC_BYTES = 512 * KB
 MIN_MEMORY = 32 * MB
 _YEAR = 366 * 86400
 
+CALL_FOLDER = ".fetchml"
 JUPYTER_TOKEN = "JUPYTER_TOKEN"
 _JUPYTER = """
 python3 -m jupyterlab --no-browser --allow-root --ServerApp.sock=../jupyter.sock
@@ -167,6 +169,12 @@ class JobSpec(Document):
     after: fields.Labels = Field([], description="Ids of jobs that must succeed first.")
     sandbox: Sandbox = Field(default_factory=Sandbox, description="The container's restrictions.")
 
+    sweep: SweepSpec | None = Field(
+        None, description="For `fetchml sweep`. `run` runs one plain job."
+    )
+
+    function: bool = Field(False, repr=False)
+    """In place of `command`, for a Python function that the client has added to the code."""
     jupyter: bool = Field(False, repr=False)
     """In place of `command`, for `fetchml jupyter`."""
     spelling: dict[str, fields.Text] = Field({}, repr=False)
@@ -204,6 +212,9 @@ class JobSpec(Document):
         """With its placeholders still in it."""
         if self.shell:
             return ["sh", "-c", self.shell]
+        if self.function:
+            runner = posixpath.relpath(f"/{CALL_FOLDER}/call.py", f"/{self.workdir}")
+            return ["python3", runner, *self._typed_params()]
         if self.jupyter:
             return list(_JUPYTER)
         if not self.notebook:

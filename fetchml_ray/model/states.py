@@ -2,6 +2,13 @@
 
 from enum import Enum
 
+SWEEP_PREFIX = "s"
+"""A job's id is hexadecimal, so this tells a sweep's from it."""
+
+
+def is_sweep(id: str) -> bool:
+    return id.startswith(SWEEP_PREFIX)
+
 
 class _Word(str, Enum):
     def __str__(self) -> str:

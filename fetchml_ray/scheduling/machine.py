@@ -69,8 +69,11 @@ class Scheduler:
             case ev.Ended(id, attempt, why) if held := self._held(id, attempt, Phase.RUNNING):
                 books.release(held)
                 self._ended(held.job, why)
-            case ev.Finalized(id, state) if id in books.jobs:
-                self._finalized(books.jobs[id], state)
+            case ev.Finalized(id, state) if state.final:
+                books.jobs.pop(id, None)
+                self._release_dependents(id, state)
+            case ev.Finalized(id) if id in books.jobs:
+                self._queue(books.jobs[id])
 
     def _current(self, id: str, attempt: int) -> Job | None:
         job = self.books.jobs.get(id)
@@ -100,7 +103,7 @@ class Scheduler:
             self.books.enqueue(job)
 
     def _stop(self, job: Job, reason: Reason) -> None:
-        if reason is Reason.CANCELLED:
+        if reason in (Reason.CANCELLED, Reason.EARLY_STOPPED):
             job.cancel = job.cancel or reason
         if holder := self.books.holders.get(job.id):
             self._out += self.books.stop(holder, reason)
@@ -167,17 +170,14 @@ class Scheduler:
         job.phase = Phase.FINALIZING
         self._out.append(Finalize(job.id, state, reason, message))
 
-    def _finalized(self, job: Job, state: State) -> None:
-        if not state.final:
-            self._queue(job)
-            return
-        del self.books.jobs[job.id]
-        for dependent in self._dependents.pop(job.id, ()):
+    def _release_dependents(self, ended: str, state: State) -> None:
+        """What has ended may be a whole sweep, which is no job of ours."""
+        for dependent in self._dependents.pop(ended, ()):
             if dependent.phase is not Phase.DEPENDING:
                 continue
-            dependent.after = tuple(id for id in dependent.after if id != job.id)
+            dependent.after = tuple(id for id in dependent.after if id != ended)
             if state is not State.SUCCEEDED:
-                self._fail_after(dependent, job.id)
+                self._fail_after(dependent, ended)
             elif not dependent.after:
                 self._queue(dependent)
 

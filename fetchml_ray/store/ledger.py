@@ -8,11 +8,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from fetchml_ray.model.errors import NotFound, Refused
-from fetchml_ray.model.states import State
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.states import State, is_sweep
 from fetchml_ray.model.units import MB
 from fetchml_ray.store.migrations import migrate
 from fetchml_ray.store.record import Record
+from fetchml_ray.store.sweeps import SweepRecord, SweepTable, unknown
 
 WORKSPACES = "workspaces"
 _JOURNAL_ROOM = 16 * MB
@@ -24,6 +25,7 @@ class Ledger:
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA synchronous = FULL")
         migrate(self._db)
+        self.sweeps = SweepTable(self._db)
         _reserve(path.with_name(f"{path.name}-wal"))
 
     def close(self) -> None:
@@ -49,15 +51,15 @@ class Ledger:
         """Returns the job's number in order of arrival."""
         job = record.manifest
         cursor = self._db.execute(
-            "INSERT INTO jobs (id, state, queue, user, record) VALUES (?, ?, ?, ?, ?)",
-            (job.id, job.state.value, job.queue, job.user, record.model_dump_json()),
+            "INSERT INTO jobs (id, state, queue, user, sweep, record) VALUES (?, ?, ?, ?, ?, ?)",
+            (job.id, job.state.value, job.queue, job.user, job.sweep, record.model_dump_json()),
         )
         return cursor.lastrowid or 0
 
     def get(self, id: str) -> Record:
         row = self._db.execute("SELECT record FROM jobs WHERE id = ?", (id,)).fetchone()
         if row is None:
-            raise _unknown(id)
+            raise unknown(id)
         return Record.model_validate_json(row[0])
 
     @contextmanager
@@ -66,12 +68,19 @@ class Ledger:
             record = self.get(id)
             yield record
             self._db.execute(
-                "UPDATE jobs SET state = ?, owed = ?, record = ?3 WHERE id = ? AND record != ?3",
+                "UPDATE jobs SET state = ?, owed = ?, record = ? WHERE id = ?",
                 (record.manifest.state.value, record.owed, record.model_dump_json(), id),
             )
 
+    @contextmanager
+    def edit_sweep(self, id: str) -> Iterator[SweepRecord]:
+        with self.transaction():
+            sweep = self.sweeps.get(id)
+            yield sweep
+            self.sweeps.save(sweep)
+
     def remove(self, id: str) -> None:
-        self._db.execute("DELETE FROM jobs WHERE id = ?", (id,))
+        self._db.execute(f"DELETE FROM {_table(id)} WHERE id = ?", (id,))
 
     def needed_jobs(self) -> dict[str, str]:
         """Jobs whose files or outcome are still to be used, and by what."""
@@ -82,6 +91,9 @@ class Ledger:
             WHERE state IN ('queued', 'running')
         """
         needed = {other: f"job {id}" for id, other in self._db.execute(query) if other}
+        for id in self.sweeps.ids(running=True):
+            after = self.sweeps.get(id).manifest.spec.get("after", ())
+            needed |= dict.fromkeys([*self.sweeps.jobs(id), *after], f"sweep {id}")
         for name, workspace in (self.note(WORKSPACES) or {}).items():
             needed |= dict.fromkeys(workspace["jobs"], f"the Jupyter workspace {name}")
         return needed
@@ -91,7 +103,7 @@ class Ledger:
         query = """
             SELECT DISTINCT json_extract(
                 record, '$.manifest.code.tree', '$.manifest.snapshot.id', '$.manifest.environment.lock'
-            ) FROM jobs
+            ) FROM (SELECT record FROM jobs UNION ALL SELECT json_extract(record, '$.template') FROM sweeps)
         """
         rows = [json.loads(row) for (row,) in self._db.execute(query)]
         recent = "SELECT json_extract(value, '$.lock') FROM notes WHERE name LIKE 'lock %'"
@@ -99,20 +111,26 @@ class Ledger:
         return {tree for row in rows for tree in row[:2] if tree}, locks
 
     def state(self, id: str) -> State | None:
-        row = self._db.execute("SELECT state FROM jobs WHERE id = ?", (id,)).fetchone()
+        row = self._db.execute(f"SELECT state FROM {_table(id)} WHERE id = ?", (id,)).fetchone()
         return State(row[0]) if row else None
 
     def resolve(self, prefix: str) -> str:
         """The one id that starts this way."""
         rows = self._db.execute(
-            "SELECT id FROM jobs WHERE id >= ? AND id < ? LIMIT 6", (prefix, prefix + "~")
+            f"SELECT id FROM {_table(prefix)} WHERE id >= ? AND id < ? LIMIT 6",
+            (prefix, prefix + "~"),
         ).fetchall()
         if not rows or not prefix:
-            raise _unknown(prefix)
+            raise unknown(prefix)
         if len(rows) > 1:
             some = ", ".join(id for (id,) in rows[:5])
-            raise Refused(f"{prefix!r} fits several jobs ({some}); give more of the id")
+            raise Refused(f"{prefix!r} fits several ids ({some}); give more of the id")
         return str(rows[0][0])
+
+    def one_job(self, prefix: str) -> str:
+        """The job, or a sweep's best trial."""
+        id = self.resolve(prefix)
+        return self.sweeps.best(id) if is_sweep(id) else id
 
     def unfinished(self) -> Iterator[tuple[int, Record]]:
         query = "SELECT arrival, id FROM jobs WHERE state IN ('queued', 'running') ORDER BY arrival"
@@ -179,5 +197,5 @@ def _reserve(journal: Path) -> None:
         stream.write(bytes(max(0, _JOURNAL_ROOM - stream.seek(0, os.SEEK_END))))
 
 
-def _unknown(id: str) -> NotFound:
-    return NotFound(f"there is no job {id!r:.80}; `fetchml ls` lists them")
+def _table(id: str) -> str:
+    return "sweeps" if is_sweep(id) else "jobs"

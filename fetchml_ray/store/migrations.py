@@ -15,9 +15,19 @@ STEPS = [
         state TEXT NOT NULL,
         queue TEXT NOT NULL,
         user TEXT NOT NULL,
+        sweep TEXT,
         owed INTEGER NOT NULL DEFAULT 0,
         record TEXT NOT NULL
     );
+    CREATE TABLE sweeps (
+        arrival INTEGER PRIMARY KEY AUTOINCREMENT,
+        id TEXT NOT NULL UNIQUE,
+        key TEXT NOT NULL UNIQUE,
+        state TEXT NOT NULL,
+        owed INTEGER NOT NULL DEFAULT 0,
+        record TEXT NOT NULL
+    );
+    CREATE INDEX jobs_by_sweep ON jobs (sweep, arrival) WHERE sweep IS NOT NULL;
     CREATE INDEX jobs_owed ON jobs (arrival) WHERE owed;
     CREATE INDEX jobs_by_state ON jobs (state, arrival);
     CREATE INDEX jobs_by_queue ON jobs (queue, arrival);

@@ -16,6 +16,8 @@ class Record(Stored):
     manifest: Manifest
     features: list[str] = []
     """What its node must offer."""
+    reuse: bool = False
+    """Its supervisor may go on to another trial of its sweep."""
     cancel: Reason | None = None
     stop: Reason | None = None
     """Why the running attempt was told to stop."""

@@ -43,7 +43,7 @@ class Mlflow:
         assert spec.tracking.mlflow
         if entry.get("run_id"):
             return
-        begun = bool(entry)
+        begun = "teardown" in entry
         entry.update(self.place(job))
         api = await self.api(entry, secrets)
         experiment = await _experiment(api, spec.tracking.mlflow.experiment or job.name)
@@ -54,9 +54,9 @@ class Mlflow:
             made = await api.post(
                 "runs/create",
                 experiment_id=experiment,
-                run_name=job.name,
+                run_name=f"{job.name} {job.trial}" if job.trial else job.name,
                 start_time=_now(),
-                tags=_tags(job),
+                tags=_tags(job, entry),
             )
             found = [made["run"]["info"]]
         run = found[0]["run_id"]
@@ -104,7 +104,7 @@ class Mlflow:
         # Someone may have deleted the run, and then there is nothing to close.
         with suppress(Refused):
             await api.post("runs/update", run_id=run, **ending)
-            await api.post("runs/log-batch", run_id=run, tags=_tags(job))
+            await api.post("runs/log-batch", run_id=run, tags=_tags(job, entry))
             await _attach(api, entry, job)
         if experiments := entry.get("other_experiments"):
             still_open = f"tags.`{STARTED_BY_TAG}` = '{job.id}' and attributes.status = 'RUNNING'"
@@ -122,10 +122,11 @@ def _key(name: str) -> str:
     return "/".join(part if part.strip(".") else "_" for part in parts)
 
 
-def _tags(job: Manifest) -> list[dict[str, str]]:
+def _tags(job: Manifest, entry: Entry) -> list[dict[str, str]]:
     git = job.code.git
     tags = {
         OWNER_TAG: job.id,
+        "mlflow.parentRunId": entry.get("parent_run_id"),
         "mlflow.user": job.user,
         "mlflow.source.type": "JOB",
         "mlflow.source.name": job.code.source,

@@ -16,7 +16,7 @@ class TrackerDown(FetchError):
 
 class Tracker(Protocol):
     async def set_up(self, entry: Entry, job: Manifest, secrets: dict[str, str]) -> None:
-        """`entry` is empty unless this was begun before."""
+        """`entry` has the key `teardown` if this was begun before."""
 
     async def exchange(self, entry: Entry, metrics: MetricLog, secrets: dict[str, str]) -> None:
         """Sends the metrics that we read, and takes in those that the script logged there."""

@@ -12,7 +12,7 @@ from tests.projects import serving
 ON = {"tracking": {"mlflow": True}}
 
 
-def ask(job, path, **query):
+def ask(job, path, /, **query):
     entry = job.manifest().tracking["mlflow"]
     return httpx.get(
         f"{entry['tracking_uri']}/{path}", params=query, trust_env=False, timeout=60

@@ -61,7 +61,11 @@ def test_metrics_follow_the_jobs(lab):
     exported = ("tasks_active", "tasks_failed_total", "execution_seconds_count")
     until(
         lambda: (
-            (found := scrape(f"http://127.0.0.1:{port}/metrics"))
+            (
+                found := scrape(
+                    f"http://127.0.0.1:{port}/metrics", (lab.folder / "ray-token").read_text()
+                )
+            )
             and all(total(found, f"ray_fetchml_{n}") for n in exported)
         )
     )

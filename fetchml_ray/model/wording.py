@@ -63,6 +63,10 @@ def outcome(job: Data) -> str:
 
 
 def ending(job: Data) -> str:
+    if "trials" in job:
+        return f"sweep {job['id']} {job['state']}" + (
+            f": {job['message']}" if job["message"] else ""
+        )
     took = since(job["started_at"], job["finished_at"])
     head = f"job {job['id']} {job['state']}" + (f" after {took}" if took else "")
     if job["state"] == "failed":

@@ -1,0 +1,115 @@
+"""Commands that start and extend sweeps."""
+
+from typing import Annotated, Any
+
+import typer
+
+from fetchml_ray.cli.options import Target, load_spec, pairs, with_job_options
+from fetchml_ray.cli.running import DryRun, connected
+from fetchml_ray.cli.terminal import Id, Json, say, show, show_json, show_table
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.units import counted
+
+app = typer.Typer()
+_PREVIEW = 20
+
+
+def _dimension(text: str) -> Any:
+    return typer.Option(metavar="K=A,B", help=text)
+
+
+def _text(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text)
+
+
+@app.command()
+@with_job_options
+def sweep(
+    target: Target = ".",
+    grid: Annotated[list[str] | None, _dimension("Try each of these values.")] = None,
+    integer: Annotated[list[str] | None, _dimension("Whole numbers from A to B.")] = None,
+    uniform: Annotated[list[str] | None, _dimension("Numbers from A to B.")] = None,
+    loguniform: Annotated[list[str] | None, _dimension("The same, on a log scale.")] = None,
+    trials: Annotated[str | None, _text("N", "Left out, the whole grid.")] = None,
+    sampler: Annotated[str | None, _text("NAME", "grid, random or tpe.")] = None,
+    seed: Annotated[str | None, _text("N", "For random and tpe.")] = None,
+    metric: Annotated[str | None, _text("NAME", "What to rank the trials by.")] = None,
+    mode: Annotated[str | None, _text("max|min", "Whether high or low is good.")] = None,
+    max_parallel: Annotated[str | None, _text("N", "Trials at once.")] = None,
+    early_stopping: Annotated[str | None, _text("RULE", "asha or median.")] = None,
+    key: Annotated[str | None, _text("TEXT", "The same key gives the same sweep again.")] = None,
+    reuse_supervisors: Annotated[
+        bool, typer.Option("--reuse-supervisors", help="For very short trials.")
+    ] = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+    *,
+    overrides: dict[str, Any],
+) -> None:
+    """Start a sweep and print its id. `show` ranks its trials."""
+    from fetchml_ray.model.yamlfile import Unquoted
+
+    space: dict[str, Any] = {}
+    for kind, given in {
+        "grid": grid,
+        "integer": integer,
+        "uniform": uniform,
+        "loguniform": loguniform,
+    }.items():
+        for name, text in (
+            pair for each in given or () for pair in pairs(f"--{kind}", [each]).items()
+        ):
+            values = [Unquoted(value.strip()) for value in text.split(",")]
+            if name in space or "" in values:
+                raise Refused(
+                    f"--{kind} {name}: give each name once, with a value between every two commas"
+                )
+            space[name] = values if kind == "grid" else {kind: values}
+    options = {
+        "trials": trials,
+        "sampler": sampler,
+        "seed": seed,
+        "metric": metric,
+        "mode": mode,
+        "key": key,
+    }
+    options |= {"max_parallel": max_parallel, "early_stopping": early_stopping}
+    section = {
+        "space": space,
+        **{name: value for name, value in options.items() if value is not None},
+    }
+    spec = load_spec(
+        target,
+        {
+            **overrides,
+            "sweep": section | ({"reuse_supervisors": True} if reuse_supervisors else {}),
+        },
+    )
+    assert spec.sweep
+    if dry_run:
+        from fetchml_ray.sweeps.samplers import propose
+
+        count = spec.sweep.total
+        first = propose(
+            spec.sweep, range(1, min(count, 1 if spec.sweep.sampler == "tpe" else _PREVIEW) + 1), []
+        )
+        show_json(first) if as_json else show_table(
+            list(spec.sweep.space), [list(each.values()) for each in first]
+        )
+        say(f"these are the first of {counted(count, 'trial')}; nothing was queued")
+        return
+    found = connected().sweep(spec, warn=False).status()
+    show_json(found) if as_json else show(found["id"])
+    say(
+        f"sweep {found['id']} has {counted(found['total'], 'trial')}; `fetchml show {found['id']}` ranks them"
+    )
+    for notice in found["notices"]:
+        say(f"warning: {notice}")
+
+
+@app.command()
+def extend(id: Id, trials: Annotated[int, typer.Argument(min=1, help="How many more.")]) -> None:
+    """Add trials to a sweep, also to one that has ended."""
+    found = connected().get_sweep(id)
+    found.extend(trials)
+    say(f"sweep {found.id} now has {counted(found.status()['total'], 'trial')}")

@@ -1,0 +1,145 @@
+"""A handle on one sweep. The sweep lives in the driver, and goes on without this."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from fetchml_ray.client.connection import Connection, user_name
+from fetchml_ray.client.display import in_notebook, show_live
+from fetchml_ray.client.following import sweep_path
+from fetchml_ray.client.job import Job, as_completed
+from fetchml_ray.client.outbox import secrets_of
+from fetchml_ray.client.tables import Table, as_html, as_text, sweep_table
+from fetchml_ray.model.errors import Refused, missing_extra
+from fetchml_ray.model.states import State
+
+_SHOWN = 15
+
+
+class Sweep:
+    def __init__(self, connection: Connection, id: str) -> None:
+        self._connection, self.id = connection, id
+
+    def __repr__(self) -> str:
+        return f"Sweep({self.id!r})"
+
+    def __str__(self) -> str:
+        return as_text(self._table())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sweep) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def _repr_html_(self) -> str:
+        return as_html(self._table())
+
+    def _ipython_display_(self) -> None:
+        show_live(self._table)
+
+    @property
+    def state(self) -> State:
+        return State(self.status()["state"])
+
+    @property
+    def message(self) -> str | None:
+        """Why it stopped, if it did not succeed."""
+        return str(self.status()["message"] or "") or None
+
+    def status(self) -> dict[str, Any]:
+        """All that `fetchml show --json` prints, with the trials ranked."""
+        return dict(self._connection.get(sweep_path(self.id), True))
+
+    def jobs(self) -> list[Job]:
+        """The trials so far, in the order that they were made."""
+        trials = sorted(self.status()["trials"], key=lambda trial: trial["trial"])
+        return [Job(self._connection, trial["id"]) for trial in trials]
+
+    def best(self) -> Job:
+        """The trial with the best last value of the metric. A failed, missing or NaN one never wins."""
+        found = self.status()
+        if not found["best"]:
+            metric = found["options"]["metric"]
+            raise Refused(
+                f"no trial has a value of {metric!r}"
+                if metric
+                else "this sweep has no `metric` to rank by"
+            )
+        return Job(self._connection, found["best"])
+
+    def wait(self, timeout: float | None = None) -> State:
+        """Returns the final state, or raises TimeoutError. Interrupting it cancels nothing."""
+        update = show_live(self._table) if in_notebook() else lambda: None
+        try:
+            next(as_completed([Job(self._connection, self.id)], timeout))
+        except TimeoutError:
+            raise TimeoutError(f"sweep {self.id} is not final after {timeout:g} s") from None
+        update()
+        return self.state
+
+    def as_completed(self, timeout: float | None = None) -> Iterator[Job]:
+        """Each trial as it ends, those that have ended first."""
+        seen, began = set[str](), time.monotonic()
+        while True:
+            found = self.status()
+            unseen = [trial for trial in found["trials"] if trial["id"] not in seen]
+            for trial in sorted(
+                (t for t in unseen if t["finished_at"]), key=lambda t: t["finished_at"]
+            ):
+                seen.add(trial["id"])
+                yield Job(self._connection, trial["id"])
+            if found["state"] != State.RUNNING:
+                return
+            if timeout is not None and time.monotonic() - began > timeout:
+                raise TimeoutError(f"sweep {self.id} is not final after {timeout:g} s")
+            ids = [self.id, *(trial["id"] for trial in unseen if trial["id"] not in seen)]
+            with suppress(TimeoutError):
+                next(as_completed([Job(self._connection, id) for id in ids], 1))
+
+    def cancel(self, force: bool = False) -> None:
+        """Cancels its open trials, and makes no more."""
+        self._connection.post("cancel", ids=[self.id], user=user_name(), force=force)
+
+    def extend(self, trials: int) -> None:
+        """Adds this many trials, also to a sweep that has ended."""
+        if trials < 1:
+            raise Refused("a sweep is extended by at least 1 trial")
+        found = self.status()
+        self._connection.post(
+            f"{sweep_path(self.id)}/reopen",
+            trials=found["total"] + trials,
+            secrets=secrets_of(found["secrets"]),
+        )
+
+    def rerun_failed(self) -> None:
+        """Runs its failed and cancelled trials again, and goes on if it had stopped."""
+        self._connection.post(
+            f"{sweep_path(self.id)}/reopen", secrets=secrets_of(self.status()["secrets"])
+        )
+
+    def to_pandas(self) -> Any:
+        """A row for each trial, best first, with a column for each swept parameter and each metric."""
+        try:
+            pandas = import_module("pandas")
+        except ImportError:
+            raise missing_extra("pandas", "plots") from None
+        table, columns = sweep_table(self.status()), list[str]()
+        for name in table.header:
+            columns.append(f"{name}_" if name in columns else name)
+        return pandas.DataFrame(table.rows, columns=columns)
+
+    def plot(self, kind: str | None = None) -> Any:
+        """A matplotlib figure of `curves`, `best` so far and `params` against the metric, or of one."""
+        from fetchml_ray.client.plots import plot_sweep
+
+        found = self.status()
+        metric = found["options"]["metric"]
+        return plot_sweep(
+            found, lambda id: Job(self._connection, id).history(metric, 300).get(metric, []), kind
+        )
+
+    def _table(self) -> Table:
+        return sweep_table(self.status(), _SHOWN)

@@ -1,0 +1,130 @@
+"""Jobs and sweeps as a heading, a progress count and rows, from which text, HTML and CSV are made."""
+
+import csv
+import io
+from html import escape
+from typing import Any, NamedTuple
+
+from fetchml_ray.model.text import cell, printable, text_table
+from fetchml_ray.model.wording import outcome, pairs, since
+
+_COLOURS = {"running": "#0a84c6", "succeeded": "#2a9d4a", "failed": "#d63333"}
+_MAX_METRICS = 6
+
+
+class Table(NamedTuple):
+    heading: str
+    header: list[str]
+    rows: list[list[Any]]
+    done: int
+    total: int
+    final: bool
+    notes: list[str]
+    log: str = ""
+
+
+def job_table(job: dict[str, Any], log: str) -> Table:
+    row = [
+        job["state"],
+        since(job["started_at"], job["finished_at"]),
+        pairs(job["params"]),
+        pairs(job["metrics"]),
+    ]
+    final, notes = bool(job["finished_at"]), [*filter(None, [outcome(job)]), *job["notices"]]
+    return Table(
+        f"job {job['id']} ({job['name']})",
+        ["state", "time", "params", "metrics"],
+        [row],
+        final,
+        1,
+        final,
+        notes,
+        log,
+    )
+
+
+def sweep_table(sweep: dict[str, Any], most: int | None = None) -> Table:
+    """With `most`, only that many of the best trials, and few metrics."""
+    options, trials = sweep["options"], sweep["trials"]
+    names = [
+        *filter(None, [options["metric"]]),
+        *(name for trial in trials for name in trial["metrics"]),
+    ]
+    metrics = list(dict.fromkeys(names))[: most and _MAX_METRICS]
+    rows = [
+        [
+            *(trial[key] for key in ("trial", "id")),
+            "early_stopped" if trial["reason"] == "early_stopped" else trial["state"],
+            since(trial["started_at"], trial["finished_at"]),
+            *(trial["params"][name] for name in options["space"]),
+            *(trial["metrics"].get(name) for name in metrics),
+        ]
+        for trial in trials[:most]
+    ]
+    goal = (
+        f", {'highest' if options['mode'] == 'max' else 'lowest'} {options['metric']} first"
+        * bool(options["metric"])
+    )
+    heading = f"sweep {sweep['id']} ({sweep['name']}): {sweep['state']}, {sweep['ended']} of {sweep['total']} trials ended{goal}"
+    stuck = (
+        []
+        if any(t["state"] == "running" for t in trials)
+        else [t["message"] for t in trials if t["state"] == "queued"]
+    )
+    notes = [*filter(None, [sweep["message"], *stuck[:1]]), *sweep["notices"]]
+    notes += [f"{len(trials) - len(rows)} more trials are not shown"] * (len(trials) > len(rows))
+    header = ["trial", "id", "state", "time", *options["space"], *metrics]
+    return Table(
+        heading, header, rows, sweep["ended"], sweep["total"], sweep["state"] != "running", notes
+    )
+
+
+def as_text(table: Table) -> str:
+    return printable(
+        "\n".join(
+            [table.heading, *text_table(table.header, table.rows), *table.notes, table.log]
+        ).rstrip()
+    )
+
+
+def as_html(table: Table) -> str:
+    def row(tag: str, values: list[Any]) -> str:
+        styles = (
+            f"text-align:left;color:{_COLOURS.get(str(value), 'inherit')}" for value in values
+        )
+        return (
+            "<tr>"
+            + "".join(
+                f'<{tag} style="{s}">{escape(cell(v))}</{tag}>'
+                for s, v in zip(styles, values, strict=True)
+            )
+            + "</tr>"
+        )
+
+    amount = (
+        f'value="{int(table.done)}" max="{table.total}"' if table.final or table.total > 1 else ""
+    )
+    texts = "".join(
+        f'<pre style="margin:4px 0">{escape(printable(text))}</pre>'
+        for text in (*table.notes, table.log)
+        if text
+    )
+    # The classes keep Jupyter from typesetting what stands between two dollar signs.
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore"><b>{escape(cell(table.heading))}</b><br>'
+        f'<progress {amount} style="width:24em"></progress><table style="margin-left:0">'
+        f"<thead>{row('th', table.header)}</thead><tbody>{''.join(row('td', each) for each in table.rows)}</tbody></table>{texts}</div>"
+    )
+
+
+def as_csv(table: Table) -> str:
+    def inert(value: Any) -> Any:
+        """A spreadsheet would run text that starts like a formula."""
+        risky = isinstance(value, str) and (
+            value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
+        )
+        return f"'{value}" if risky else value
+
+    text = io.StringIO()
+    csv.writer(text).writerows(map(inert, row) for row in (table.header, *table.rows))
+    return text.getvalue()

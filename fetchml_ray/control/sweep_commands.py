@@ -1,0 +1,153 @@
+"""Starting a sweep, changing one, and showing it."""
+
+import asyncio
+import json
+from typing import Any
+
+from fetchml_ray.content.blobs import BlobStore
+from fetchml_ray.content.tree import read_tree
+from fetchml_ray.control import admission
+from fetchml_ray.control.disk import check_room
+from fetchml_ray.control.driver import Driver
+from fetchml_ray.control.views import live_manifest
+from fetchml_ray.model.command import param_variable
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.spec import JobSpec
+from fetchml_ray.model.states import SWEEP_PREFIX, Reason, State
+from fetchml_ray.model.submission import Submission
+from fetchml_ray.model.sweep import MAX_TRIALS
+from fetchml_ray.model.units import MB
+from fetchml_ray.store.record import Verdict
+from fetchml_ray.store.sweeps import SweepRecord, Trial, ranked
+from fetchml_ray.sweeps.samplers import propose
+
+_MAX_SEARCHED = 64 * MB
+_MAX_EXPLAINED = 20
+
+
+async def start(driver: Driver, submission: Submission) -> str:
+    context, ledger = driver.context, driver.context.ledger
+    if len(submission.entries) != 1 or not (spec := (entry := submission.entries[0]).spec.sweep):
+        raise Refused("a sweep is one job with a `sweep` section")
+    key = json.dumps([submission.user, spec.key or submission.key])
+    if not ledger.sweeps.with_key(key):
+        check_room(context.home, context.settings)
+        (example,) = propose(spec.model_copy(update={"sampler": "random"}), [1], [])
+        entry.spec.changed(params=example)
+        async with context.admitting.together():
+            (template,) = await admission.admit(context, driver.crew.nodes, submission)
+            own = template.manifest
+            own.id, own.state = SWEEP_PREFIX + own.id[1:], State.RUNNING
+            own.notices += await asyncio.to_thread(_unused, context.content, entry.tree, entry.spec)
+            if not ledger.sweeps.with_key(key):
+                context.secrets.put(
+                    own.id, {name: submission.secrets[name] for name in entry.spec.all_secrets}
+                )
+                with context.deciding():
+                    ledger.sweeps.add(SweepRecord(template=template, options=spec.settled()), key)
+                driver.crew.sweeping.attend(own.id)
+    admission.forget_uploads(context, submission)
+    id = ledger.sweeps.with_key(key) or ""
+    earlier, asked = ledger.sweeps.get(id).options, spec.settled()
+    if changed := [
+        name
+        for name in ("space", "metric", "mode", "sampler", "seed")
+        if earlier[name] != asked[name]
+    ]:
+        raise Refused(
+            f"the key {spec.key!r} belongs to sweep {id}, which has another {changed[0]}; choose a new key"
+        )
+    return id
+
+
+def _unused(store: BlobStore, tree: str, spec: JobSpec) -> list[str]:
+    assert spec.sweep
+    own = "\n".join([*spec.argv(), *spec.env.values()])
+    names = [
+        name
+        for name in spec.sweep.space
+        if f"{{{name}}}" not in own and param_variable(name) not in own
+    ]
+    budget = _MAX_SEARCHED
+    for path, item in read_tree(store, tree).files() if names and not spec.function else ():
+        if item.size <= min(budget, 4 * MB):
+            budget, text = budget - item.size, store.read(item.content)
+            names = [
+                n
+                for n in names
+                if (n if path == spec.notebook else param_variable(n)).encode() not in text
+            ]
+    return [
+        f"{name} is swept and used nowhere; put {{{name}}} in the command, or read {param_variable(name)}"
+        for name in names
+        if not spec.function
+    ]
+
+
+def cancel(driver: Driver, id: str, user: str, force: bool) -> bool:
+    """Returns whether it was still to end."""
+    own = driver.context.ledger.sweeps.get(id).manifest
+    if own.user != user and not force:
+        raise Refused(f"sweep {id} belongs to {own.user}; add --force to cancel it")
+    if not own.state.final:
+        driver.crew.sweeping.halt(id, Verdict(state=State.CANCELLED, message="it was cancelled"))
+    return not own.state.final
+
+
+def reopen(driver: Driver, id: str, trials: int | None, secrets: dict[str, str]) -> None:
+    """Raises its number of trials to this, or with none runs its failed and cancelled trials again."""
+    context = driver.context
+    with context.deciding(), context.ledger.edit_sweep(id) as sweep:
+        own = sweep.manifest
+        if sweep.halt and not own.state.final:
+            raise Refused(f"sweep {id} is stopping; wait for that first")
+        if trials is None:
+            found = context.ledger.sweeps.trials(id).values()
+            sweep.again = [
+                t.trial for t in found if t.state is State.FAILED or t.reason == Reason.CANCELLED
+            ]
+            if not sweep.again and not sweep.halt:
+                raise Refused(f"sweep {id} has no failed trial to run again")
+        else:
+            sweep.options["trials"] = max(trials, sweep.options["trials"])
+            if trials > MAX_TRIALS:
+                raise Refused(f"a sweep has at most {MAX_TRIALS} trials; start another")
+            if (most := sweep.spec().total) < trials:
+                raise Refused(f"the grid of sweep {id} has only {most} points")
+        if missing := set(own.job_spec().all_secrets) - secrets.keys():
+            raise Refused(
+                f"the secret {missing.pop()} has no value; set that variable and try again"
+            )
+        context.secrets.put(id, secrets)
+        own.state, own.message, own.finished_at, sweep.halt = State.RUNNING, None, None, None
+    driver.crew.sweeping.attend(id)
+
+
+def view(driver: Driver, id: str) -> dict[str, Any]:
+    ledger, books = driver.context.ledger, driver.context.scheduler.books
+    sweep, trials = ledger.sweeps.get(id), ledger.sweeps.trials(id)
+    spec, waiting = (
+        sweep.spec(),
+        [t for t in trials.values() if t.state is State.QUEUED][:_MAX_EXPLAINED],
+    )
+    for trial in [*waiting, *(t for t in trials.values() if t.id in books.holders)]:
+        trials[trial.trial] = Trial.of(live_manifest(driver, ledger.get(trial.id)))
+    order = ranked(spec, list(trials.values()))
+    return {
+        **summary(sweep),
+        **sweep.manifest.model_dump(mode="json", include={"notices", "tracking", "code"}),
+        "format_version": 1,
+        "options": sweep.options,
+        "secrets": sweep.manifest.job_spec().all_secrets,
+        "ended": sum(trial.state.final for trial in order),
+        "best": order[0].id if order and order[0].value(spec) is not None else None,
+        "trials": [trial._asdict() for trial in order],
+    }
+
+
+def summary(sweep: SweepRecord) -> dict[str, Any]:
+    keys = {"id", "name", "user", "state", "message", "submitted_at", "finished_at"}
+    return {
+        **sweep.manifest.model_dump(mode="json", include=keys),
+        "total": sweep.options["trials"],
+    }

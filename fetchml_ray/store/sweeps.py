@@ -1,0 +1,120 @@
+"""Sweeps in the ledger. A trial is an ordinary job that names its sweep."""
+
+import json
+import sqlite3
+from typing import Any, NamedTuple
+
+from fetchml_ray.model.command import Scalar
+from fetchml_ray.model.errors import NotFound, Refused
+from fetchml_ray.model.manifest import Manifest, Stored
+from fetchml_ray.model.states import Reason, State, is_sweep
+from fetchml_ray.model.sweep import SweepSpec
+from fetchml_ray.store.record import Record, Verdict
+
+
+class SweepRecord(Stored):
+    template: Record
+    """What each trial is made from. Its manifest has the sweep's own id, state and times."""
+    options: dict[str, Any]
+    created: int = 0
+    """Trials, counted in the transaction that adds them, so none is lost or doubled."""
+    again: list[int] = []
+    """Trials that are to be run once more."""
+    halt: Verdict | None = None
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.template.manifest
+
+    def spec(self) -> SweepSpec:
+        return SweepSpec.model_validate(self.options, extra="ignore")
+
+
+class Trial(NamedTuple):
+    trial: int
+    id: str
+    state: State
+    reason: Reason | None
+    message: str | None
+    params: dict[str, Scalar]
+    metrics: dict[str, float | None]
+    started_at: str | None
+    finished_at: str | None
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Trial":
+        data = manifest.model_dump(mode="json", include=set(cls._fields))
+        return cls(**{**data, "state": manifest.state})
+
+    def value(self, spec: SweepSpec) -> float | None:
+        return None if self.state is State.FAILED else self.metrics.get(spec.metric or "")
+
+
+def ranked(spec: SweepSpec, trials: list[Trial]) -> list[Trial]:
+    """Best first. One that failed, or whose last value is missing or NaN, comes after all others."""
+    return sorted(
+        trials, key=lambda t: (t.value(spec) is None, -spec.sign * (t.value(spec) or 0), t.trial)
+    )
+
+
+class SweepTable:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def add(self, sweep: SweepRecord, key: str) -> None:
+        own = sweep.manifest
+        row = (own.id, key, own.state.value, sweep.model_dump_json())
+        self._db.execute("INSERT INTO sweeps (id, key, state, record) VALUES (?, ?, ?, ?)", row)
+
+    def save(self, sweep: SweepRecord) -> None:
+        row = (
+            sweep.manifest.state.value,
+            sweep.template.owed,
+            sweep.model_dump_json(),
+            sweep.manifest.id,
+        )
+        self._db.execute("UPDATE sweeps SET state = ?, owed = ?, record = ? WHERE id = ?", row)
+
+    def get(self, id: str) -> SweepRecord:
+        if not (
+            row := self._db.execute("SELECT record FROM sweeps WHERE id = ?", (id,)).fetchone()
+        ):
+            raise unknown(id)
+        return SweepRecord.model_validate_json(row[0])
+
+    def with_key(self, key: str) -> str | None:
+        return next(
+            (id for (id,) in self._db.execute("SELECT id FROM sweeps WHERE key = ?", (key,))), None
+        )
+
+    def ids(self, running: bool = False, owed: bool = False) -> list[str]:
+        """Newest first."""
+        query = "SELECT id FROM sweeps WHERE (state = 'running' OR NOT ?) AND (owed OR NOT ?) ORDER BY arrival DESC"
+        return [id for (id,) in self._db.execute(query, (running, owed))]
+
+    def jobs(self, id: str) -> list[str]:
+        return [job for (job,) in self._db.execute("SELECT id FROM jobs WHERE sweep = ?", (id,))]
+
+    def trials(self, id: str) -> dict[int, Trial]:
+        """By number. Of a trial that was run again, the last job counts."""
+        paths = ", ".join(f"'$.manifest.{name}'" for name in Trial._fields)
+        rows = self._db.execute(
+            f"SELECT json_extract(record, {paths}) FROM jobs WHERE sweep = ? ORDER BY arrival",
+            (id,),
+        )
+        trials = (Trial(*json.loads(row)) for (row,) in rows)
+        return {each.trial: each._replace(state=State(each.state)) for each in trials}
+
+    def best(self, id: str) -> str:
+        """Where one job is wanted, this one stands for the sweep."""
+        spec = self.get(id).spec()
+        for first in ranked(spec, list(self.trials(id).values()))[:1]:
+            if first.value(spec) is not None:
+                return first.id
+        raise Refused(f"no trial of sweep {id} has a value to rank it by; name one of its trials")
+
+
+def unknown(id: str) -> NotFound:
+    if is_sweep(id):
+        return NotFound(f"there is no sweep {id!r:.80}; `fetchml ls --sweeps` lists them")
+    return NotFound(f"there is no job {id!r:.80}; `fetchml ls` lists them")
