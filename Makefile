@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench chaos
 
 demo: .venv/ready
 	rm -rf demo-output
@@ -10,6 +10,12 @@ demo: .venv/ready
 
 test: .venv/ready
 	$(BIN)/pytest $(ARGS)
+
+bench: .venv/ready
+	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: .venv/ready
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -4,10 +4,14 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
+from fetchml_ray.model.units import MB
 from tests.lab import Lab
 
 
@@ -44,6 +48,24 @@ def medians(times: int, *works: Callable[[], object]) -> list[float]:
     """Takes turns between them, so that a busy moment hits all alike."""
     rounds = [[seconds(work) for work in works] for _ in range(times)]
     return [statistics.median(column) for column in zip(*rounds, strict=True)]
+
+
+def growth(processes: list[psutil.Process], work: Callable[[], object]) -> list[float]:
+    """The most MB that each process had above its start while the work went on."""
+    sizes: list[list[int]] = [[] for _ in processes]
+
+    def sample() -> None:
+        for process, own in zip(processes, sizes, strict=True):
+            with suppress(psutil.Error):
+                own.append(process.memory_info().rss)
+
+    sample()
+    with ThreadPoolExecutor() as pool:
+        done = pool.submit(work)
+        while wait([done], 0.05).not_done:
+            sample()
+        done.result()
+    return [(max(own) - own[0]) / MB for own in sizes if own]
 
 
 @contextmanager

@@ -76,6 +76,8 @@ def containers_of(job_id):
 
 
 class Lab:
+    program = BIN / "fetchml"
+
     def __init__(self, folder, variables=None, prefix=(), **settings):
         self.folder, self.home, self.prefix = folder, Home(folder / "home"), list(prefix)
         self.variables = {
@@ -103,9 +105,9 @@ class Lab:
         finally:
             self.cli("down", "--force")
 
-    def start(self, *arguments, program=BIN / "fetchml", cwd=None, variables=None):
+    def start(self, *arguments, program=None, cwd=None, variables=None):
         return subprocess.Popen(
-            [*self.prefix, program, *map(str, arguments)],
+            [*self.prefix, program or self.program, *map(str, arguments)],
             env={**self.variables, **(variables or {})},
             cwd=cwd or write(self.folder / "empty", {}),
             stdin=subprocess.DEVNULL,

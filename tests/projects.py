@@ -2,12 +2,17 @@
 
 import base64
 import io
+import shutil
+import site
 import subprocess
+import sys
 import threading
 import zipfile
 from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.lab import BIN, ROOT
 
 BACKEND = """
 import os, time, zipfile
@@ -89,3 +94,23 @@ def serving(folder, login=None):
             yield f"127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def installed(folder, source):
+    """A new environment with this package in it. Its dependencies are borrowed, to save minutes."""
+    subprocess.run([BIN / "uv", "venv", "-q", "--python", sys.executable, folder], check=True)
+    subprocess.run(
+        [BIN / "uv", "pip", "install", "-q", "--no-deps", "--python", folder, source], check=True
+    )
+    (packages,) = folder.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
+    where = [folder / "bin/python", "-I", "-c", "import fetchml_ray; print(fetchml_ray.__file__)"]
+    assert subprocess.check_output(where, text=True).startswith(str(folder))
+    return folder / "bin/fetchml"
+
+
+def copy_of_package(copy):
+    shutil.copytree(ROOT / "fetchml_ray", copy / "fetchml_ray")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, copy)
+    return copy

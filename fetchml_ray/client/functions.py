@@ -38,7 +38,7 @@ def as_job(
         for v in values
     ):
         raise Refused(
-            "a swept value must be a number, text, a boolean or None; sweep a name, and look the object up by it"
+            "a swept value must be a number or text; sweep a name, and look the object up by it"
         )
     try:
         call = cloudpickle.dumps((function, args, kwargs))
@@ -77,7 +77,7 @@ def _check_call(
             bound = signature.bind_partial(*args, **kwargs)
             if both := keys & signature.parameters.keys() - bound.arguments.keys():
                 raise Refused(
-                    f"{min(both)} is both a job's key and an argument of {name}; pass the argument in `params`"
+                    f"{min(both)} is both a job's key and an argument of {name}; pass that in `params`"
                 )
             signature.bind(*args, **kwargs)
         except TypeError as error:

@@ -62,11 +62,8 @@ def plot_sweep(sweep: Data, history: History, kind: str | None) -> Any:
                 )
             else:
                 _against(axes, trials, metric, name, space[name])
-        figure.suptitle(
-            cell(
-                f"{sweep['name']}: best {metric} {trials[0]['metrics'][metric]:.4g}, in trial {trials[0]['trial']}"
-            )
-        )
+        best = f"best {metric} {trials[0]['metrics'][metric]:.4g}, in trial {trials[0]['trial']}"
+        figure.suptitle(cell(f"{sweep['name']}: {best}"))
         found = {
             label: handle
             for axes in figure.axes

@@ -65,7 +65,8 @@ def sweep_table(sweep: dict[str, Any], most: int | None = None) -> Table:
         f", {'highest' if options['mode'] == 'max' else 'lowest'} {options['metric']} first"
         * bool(options["metric"])
     )
-    heading = f"sweep {sweep['id']} ({sweep['name']}): {sweep['state']}, {sweep['ended']} of {sweep['total']} trials ended{goal}"
+    count = f"{sweep['ended']} of {sweep['total']} trials ended"
+    heading = f"sweep {sweep['id']} ({sweep['name']}): {sweep['state']}, {count}{goal}"
     stuck = (
         []
         if any(t["state"] == "running" for t in trials)
@@ -113,7 +114,8 @@ def as_html(table: Table) -> str:
     return (
         f'<div class="tex2jax_ignore mathjax_ignore"><b>{escape(cell(table.heading))}</b><br>'
         f'<progress {amount} style="width:24em"></progress><table style="margin-left:0">'
-        f"<thead>{row('th', table.header)}</thead><tbody>{''.join(row('td', each) for each in table.rows)}</tbody></table>{texts}</div>"
+        f"<thead>{row('th', table.header)}</thead>"
+        f"<tbody>{''.join(row('td', each) for each in table.rows)}</tbody></table>{texts}</div>"
     )
 
 

@@ -168,7 +168,7 @@ class Sweeping:
             {**job.spelling, **spelling_of(spec, params)},
         )
         own = {**own_fields(context.home.runs, job), "sweep": template.id, "trial": number}
-        fresh = {
+        fresh: dict[str, object] = {
             "state": State.QUEUED,
             "message": None,
             "tracking": {},
@@ -216,7 +216,7 @@ class Sweeping:
             )
             verdict = Verdict(
                 state=State.FAILED,
-                message=f"of {len(live.trials)} trials, {how}; `fetchml rerun {id}` runs those again",
+                message=f"of {len(live.trials)} trials, {how}; `fetchml rerun` runs those again",
             )
         with self._context.deciding() as events, self._context.ledger.edit_sweep(id) as sweep:
             own, verdict = sweep.manifest, sweep.halt or verdict

@@ -102,7 +102,12 @@ class SweepSpec(Section):
     sampler: Literal["grid", "random", "tpe"] | None = Field(
         None, description="Left out, `grid` with no `trials`, else `random`. `tpe` is Optuna's."
     )
-    seed: int = Field(0, ge=0, lt=2**31, description="For `random` and `tpe`.")
+    seed: int = Field(
+        0,
+        ge=0,
+        lt=2**31,
+        description="For the samplers, and for the order of a grid with early stopping.",
+    )
     metric: fields.Label | None = Field(None, description="Trials are ranked by its last value.")
     mode: Literal["max", "min"] | None = Field(None, description="Whether high or low is good.")
     max_parallel: int | None = Field(
@@ -129,7 +134,7 @@ class SweepSpec(Section):
             raise ValueError(f"the sampler {self.sampler} needs a number of `trials`")
         if self.total > MAX_TRIALS:
             raise ValueError(
-                f"the grid has {self.total} points, over the limit of {MAX_TRIALS}; give `trials` to sample from it"
+                f"the grid has {self.total} points, over the limit of {MAX_TRIALS}; sample with `trials`"
             )
         if not self.metric and (self.sampler == "tpe" or self.early_stopping):
             raise ValueError("tpe and early stopping need a `metric` to go by")

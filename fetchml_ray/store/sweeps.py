@@ -89,7 +89,8 @@ class SweepTable:
 
     def ids(self, running: bool = False, owed: bool = False) -> list[str]:
         """Newest first."""
-        query = "SELECT id FROM sweeps WHERE (state = 'running' OR NOT ?) AND (owed OR NOT ?) ORDER BY arrival DESC"
+        test = "(state = 'running' OR NOT ?) AND (owed OR NOT ?)"
+        query = f"SELECT id FROM sweeps WHERE {test} ORDER BY arrival DESC"
         return [id for (id,) in self._db.execute(query, (running, owed))]
 
     def jobs(self, id: str) -> list[str]:

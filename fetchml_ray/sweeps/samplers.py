@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 
 from fetchml_ray.model.command import Scalar
-from fetchml_ray.model.sweep import Dimension, SweepSpec
+from fetchml_ray.model.sweep import MAX_TRIALS, Dimension, SweepSpec
 
 Params = dict[str, Scalar]
 
@@ -16,7 +16,13 @@ def propose(
     """Trials count from 1. `past` has each ended trial's value, or None if it has none."""
     if spec.method == "tpe":
         return _by_tpe(spec, numbers, past)
-    return [(_on_grid if spec.method == "grid" else _at_random)(spec, number) for number in numbers]
+    if spec.method == "random":
+        return [_at_random(spec, number) for number in numbers]
+    order = list(range(min(MAX_TRIALS, math.prod(each.size or 1 for each in spec.space.values()))))
+    if spec.early_stopping:
+        # In its own order a grid tends to improve step by step, and then no trial looks poor.
+        random.Random(spec.seed).shuffle(order)
+    return [_on_grid(spec, order[number - 1]) for number in numbers]
 
 
 def spelling_of(spec: SweepSpec, params: Params) -> dict[str, str]:
@@ -35,8 +41,8 @@ def _nth(dimension: Dimension, index: int) -> Scalar:
     return dimension.integer[0] + index if dimension.integer else (dimension.values or [])[index]
 
 
-def _on_grid(spec: SweepSpec, number: int) -> Params:
-    rest, params = number - 1, {}
+def _on_grid(spec: SweepSpec, point: int) -> Params:
+    rest, params = point, {}
     for name, dimension in reversed(spec.space.items()):
         rest, index = divmod(rest, dimension.size or 1)
         params[name] = _nth(dimension, index)

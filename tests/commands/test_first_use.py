@@ -2,40 +2,20 @@
 
 import json
 import os
-import shutil
-import site
 import subprocess
-import sys
 
 import httpx
 import psutil
 import pytest
 
 from tests import needs
-from tests.lab import BIN, ROOT, Lab, is_alive, write
-from tests.projects import commit
-
-
-def installed(folder, source):
-    """A new environment with this package in it. Its dependencies are borrowed, to save minutes."""
-    subprocess.run([BIN / "uv", "venv", "-q", "--python", sys.executable, folder], check=True)
-    subprocess.run(
-        [BIN / "uv", "pip", "install", "-q", "--no-deps", "--python", folder, source], check=True
-    )
-    (packages,) = folder.glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
-    where = [folder / "bin/python", "-I", "-c", "import fetchml_ray; print(fetchml_ray.__file__)"]
-    assert subprocess.check_output(where, text=True).startswith(str(folder))
-    return folder / "bin/fetchml"
+from tests.lab import BIN, Lab, is_alive, write
+from tests.projects import commit, copy_of_package, installed
 
 
 @pytest.fixture
 def source(tmp_path):
-    copy = tmp_path / "source"
-    shutil.copytree(ROOT / "fetchml_ray", copy / "fetchml_ray")
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
-        shutil.copy(ROOT / name, copy)
-    return copy
+    return copy_of_package(tmp_path / "source")
 
 
 def test_two_first_commands_from_a_wheel_start_one_cluster_on_loopback(tmp_path, source):

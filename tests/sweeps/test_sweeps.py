@@ -108,13 +108,14 @@ def test_a_poor_trial_is_stopped_from_its_live_metric(lab):
     script = f"for n in 1 2; do echo score $FETCH_ML_PARAM_X; done; [ $FETCH_ML_PARAM_X = 1 ] && {{ {GATE}; }}; true"
     sweep = lab.client.sweep(
         lab.spec(script, **SCORED),
-        {"x": [5, 1, 7]},
+        {"x": [5, 7, 1]},
         max_parallel=1,
         early_stopping="asha",
         **BY_SCORE,
     )
     assert sweep.wait(90) == "succeeded"
-    assert [job.manifest().reason for job in sweep.jobs()] == [None, "early_stopped", None]
+    reasons = [(job.params["x"], job.manifest().reason) for job in sweep.jobs()]
+    assert reasons == [(5, None), (1, "early_stopped"), (7, None)]
     assert [axes.get_title() for axes in sweep.plot().axes] == [
         "Learning curves",
         "Best so far",
