@@ -3,6 +3,7 @@
 import statistics
 import subprocess
 from collections.abc import Iterator
+from itertools import pairwise
 
 from benchmarks.measuring import Figure, medians, new_lab, ratio, seconds
 from benchmarks.peers import RayJobs, bare_podman
@@ -22,11 +23,7 @@ def phases(lab: Lab) -> str:
             own.finished_at,
         ]
         rows.append(
-            [
-                (end - start).total_seconds()
-                for start, end in zip(times, times[1:], strict=False)
-                if start and end
-            ]
+            [(end - start).total_seconds() for start, end in pairwise(times) if start and end]
         )
     names = ("preparing", "Ray starting the supervisor", "keeper and container", "finalizing")
     return ", ".join(
@@ -80,17 +77,18 @@ def measure() -> Iterator[Figure]:
         theirs = seconds(lambda: ids.extend(peer.submit(bare) for _ in range(20)))
         peer.wait(*ids)
         lab.cli("drain")
-        (ours,) = medians(
-            3,
-            lambda: lab.client.submit_many(
-                lab.spec(["echo", "{n}"], params={"n": n}) for n in range(10_000)
-            ),
-        )
+        specs = [lab.spec(["echo", "{n}"], params={"n": n}) for n in range(10_000)]
+        (ours,) = medians(3, lambda: lab.client.submit_many(specs))
         yield ratio(
             "accepting jobs, rate over Ray Jobs'",
             10_000 / ours,
             20 / theirs,
             "jobs/s",
             at_least=100,
+        )
+        named = [spec.model_copy(update={"name": f"job{n}"}) for n, spec in enumerate(specs)]
+        ours = seconds(lambda: lab.client.submit_many(named))
+        yield ratio(
+            "the same if they differ in more than parameters", 10_000 / ours, 20 / theirs, "jobs/s"
         )
         lab.cli("down", "--force")

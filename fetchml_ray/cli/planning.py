@@ -19,9 +19,9 @@ from fetchml_ray.model.settings import load_settings
 from fetchml_ray.model.spec import JobSpec
 from fetchml_ray.model.submission import Submission
 from fetchml_ray.model.units import counted, format_size
-from fetchml_ray.node.folders import WorkFolder
 from fetchml_ray.node.probe import probe
 from fetchml_ray.node.snapshots import offered_paths
+from fetchml_ray.node.workfolder import WorkFolder
 
 
 def show_plan(spec: JobSpec, as_json: bool) -> None:

@@ -27,6 +27,8 @@ class Outbox:
         self._code: dict[tuple[str | None, tuple[Path, ...]], tuple[Capture, dict[str, Any]]] = {}
         self._data: dict[Path, str] = {}
         self._entries: list[dict[str, Any]] = []
+        self._count = 0
+        self._last: dict[str, Any] = {}
         self._secrets: dict[str, str] = {}
 
     def add(self, spec: JobSpec, added: dict[str, bytes] | None = None, **stored: Any) -> None:
@@ -35,10 +37,17 @@ class Outbox:
             raise Refused(
                 f"expected a JobSpec, got {spec!r:.80}; make one with JobSpec.load(folder)"
             )
-        if len(self._entries) >= MAX_JOBS_PER_SUBMISSION:
+        if self._count >= MAX_JOBS_PER_SUBMISSION:
             raise Refused(f"one submission takes at most {MAX_JOBS_PER_SUBMISSION} jobs; split it")
-        self._secrets |= secrets_of(spec.all_secrets)
+        self._count += 1
         entry = {"spec": spec.model_dump(exclude_defaults=True), **stored}
+        apart_from_values = {**entry["spec"], "params": list(spec.params), "spelling": None}
+        if apart_from_values == self._last and not (added or stored):
+            variant = {"params": spec.params, "spelling": spec.spelling}
+            self._entries[-1].setdefault("variants", []).append(variant)
+            return
+        self._last = apart_from_values
+        self._secrets |= secrets_of(spec.all_secrets)
         data = [] if "snapshot" in stored else self._snapshot(spec, entry)
         if "tree" not in stored:
             code, facts = self._project(spec.code, tuple(data))

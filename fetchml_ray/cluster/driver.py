@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import gc
 import logging
 import os
 import sqlite3
@@ -88,6 +89,9 @@ class Driver:
         from fetchml_ray.control.driver import Driver as Control
 
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+        # A large submit makes millions of objects, and by default each 700 set off a collection.
+        gc.freeze()
+        gc.set_threshold(200_000)
         cluster = RayCluster(namespace(self._home))
         driver = Control(self._home, cluster)
         await driver.start()

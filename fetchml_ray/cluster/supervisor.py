@@ -1,8 +1,11 @@
 """The supervisor actor: it holds a job's Ray resources, and the job dies with it."""
 
 import os
+import sys
 import threading
 from pathlib import Path
+from types import ModuleType
+from typing import cast
 
 import ray
 
@@ -12,6 +15,13 @@ from fetchml_ray.node.echo import echo_log
 from fetchml_ray.node.folders import AttemptFolder
 from fetchml_ray.node.runtimes.launch import Launch
 from fetchml_ray.node.supervision import Supervision
+
+# Ray imports these if they are installed, in case it has to serialize their objects. None is ever
+# sent to a supervisor, and they would be a third of its memory and of its start. A new supervisor
+# runs these lines before Ray looks for them. The driver comes here through `slots`, and keeps them.
+if "fetchml_ray.cluster.slots" not in sys.modules:
+    for _unwanted in ("pyarrow", "pydantic", "starlette"):
+        sys.modules.setdefault(_unwanted, cast(ModuleType, None))
 
 
 class Supervisor:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from fetchml_ray.control.context import Context
 from fetchml_ray.control.disk import check_room
-from fetchml_ray.control.drafting import Drafter
+from fetchml_ray.control.drafting import Drafter, variant_of
 from fetchml_ray.control.nodes import Nodes
 from fetchml_ray.control.tickets import shape_of, submitted
 from fetchml_ray.model.errors import Refused
@@ -30,18 +30,21 @@ async def submit(
         return ids
     check_room(context.home, context.settings)
     async with context.admitting.together():
-        records = await admit(context, nodes, submission)
+        firsts = await admit(context, nodes, submission)
+        groups = await asyncio.to_thread(_with_variants, context, submission, firsts)
         # The same request may have arrived a second time meanwhile.
         if (ids := context.ledger.submission(submission.key)) is not None:
             return ids
-        ids = [record.manifest.id for record in records]
+        ids = [record.manifest.id for records in groups for record in records]
         try:
             with context.deciding() as events:
-                for entry, record in zip(submission.entries, records, strict=True):
+                for entry, records in zip(submission.entries, groups, strict=True):
                     secrets = {name: submission.secrets[name] for name in entry.spec.all_secrets}
                     secrets |= {JUPYTER_TOKEN: os.urandom(24).hex()} if entry.spec.jupyter else {}
-                    context.secrets.put(record.manifest.id, secrets)
-                    events.append(submitted(context.ledger, context.ledger.add(record), record))
+                    for record in records:
+                        if secrets:
+                            context.secrets.put(record.manifest.id, secrets)
+                        events.append(submitted(context.ledger, context.ledger.add(record), record))
                 context.ledger.add_submission(submission.key, ids)
                 along(ids)
         except Exception:
@@ -50,6 +53,16 @@ async def submit(
             raise
     forget_uploads(context, submission)
     return ids
+
+
+def _with_variants(
+    context: Context, submission: Submission, firsts: list[Record]
+) -> list[list[Record]]:
+    runs = context.home.runs
+    return [
+        [first, *(variant_of(first, entry.spec, runs, vars(variant)) for variant in entry.variants)]
+        for entry, first in zip(submission.entries, firsts, strict=True)
+    ]
 
 
 def forget_uploads(context: Context, submission: Submission) -> None:

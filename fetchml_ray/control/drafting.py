@@ -27,7 +27,6 @@ from fetchml_ray.model.units import format_size
 from fetchml_ray.node.environments.declare import declare
 from fetchml_ray.node.runtimes.plan import required_features
 from fetchml_ray.store.record import Record
-from fetchml_ray.store.runs import RunFolder
 
 
 class Drafter:
@@ -46,7 +45,8 @@ class Drafter:
         spec, tree = self._within_floor(entry.spec), self._tree(entry.tree, "max_code_size")
         self._check(spec, tree)
         manifest = Manifest(
-            **own_fields(self._runs, spec),
+            **_own_fields(self._runs, spec),
+            spec=spec.model_dump(exclude_defaults=True, exclude={"sweep"}),
             name=spec.name or printable(Path(spec.code or "").name)[:200] or "job",
             user=self._submission.user,
             queue=self._settings.queue_named(spec.queue),
@@ -158,10 +158,23 @@ class Drafter:
         )
 
 
-def own_fields(runs: Path, spec: JobSpec) -> dict[str, Any]:
+def variant_of(
+    record: Record, spec: JobSpec, runs: Path, values: dict[str, Any], **fields: Any
+) -> Record:
+    """A new job like the record's, whose spec this is, with other `params` and `spelling`."""
+    own = {
+        **_own_fields(runs, spec.model_copy(update=values)),
+        "spec": record.manifest.spec | values,
+    }
+    return Record(
+        manifest=record.manifest.model_copy(update=own | fields), features=record.features
+    )
+
+
+def _own_fields(runs: Path, spec: JobSpec) -> dict[str, Any]:
     """The parts of a new manifest that no two jobs share, not even trials of one sweep."""
     id, texts = os.urandom(6).hex(), spec.param_text()
-    run = RunFolder(runs / id)
+    run = f"{runs}/{id}"
     return {
         "id": id,
         "command": spec.argv()
@@ -169,8 +182,7 @@ def own_fields(runs: Path, spec: JobSpec) -> dict[str, Any]:
         else [fill(argument, texts) for argument in spec.argv()],
         "params": spec.params,
         "submitted_at": now(),
-        "run_dir": str(run.path),
-        "results_dir": str(run.results),
-        "workspace_dir": str(run.workspace),
-        "spec": spec.model_dump(exclude_defaults=True, exclude={"sweep"}),
+        "run_dir": run,
+        "results_dir": f"{run}/results",
+        "workspace_dir": f"{run}/workspace",
     }

@@ -2,10 +2,11 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from typing import Any
 
 from fetchml_ray.control import commands
 from fetchml_ray.control.context import Context
-from fetchml_ray.control.drafting import own_fields
+from fetchml_ray.control.drafting import variant_of
 from fetchml_ray.control.observing import Observation, Observer
 from fetchml_ray.control.tickets import shape_of, submitted
 from fetchml_ray.control.trackers import Trackers
@@ -161,25 +162,24 @@ class Sweeping:
             self._judged.update({record.manifest.id: live} if live.stopper else {})
 
     def _trial(self, sweep: SweepRecord, spec: SweepSpec, number: int, params: Params) -> Record:
-        context, template = self._context, sweep.manifest
-        job = template.job_spec()
-        job.params, job.spelling = (
-            {**job.params, **params},
-            {**job.spelling, **spelling_of(spec, params)},
-        )
-        own = {**own_fields(context.home.runs, job), "sweep": template.id, "trial": number}
-        fresh: dict[str, object] = {
-            "state": State.QUEUED,
-            "message": None,
-            "tracking": {},
-            "notices": [],
-            "finished_at": None,
+        context, job = self._context, sweep.manifest.job_spec()
+        values = {
+            "params": job.params | params,
+            "spelling": job.spelling | spelling_of(spec, params),
         }
-        manifest = template.model_copy(update=own | fresh)
-        context.secrets.put(manifest.id, context.secrets.get(template.id))
-        return Record(
-            manifest=manifest, features=sweep.template.features, reuse=spec.reuse_supervisors
+        fresh: dict[str, Any] = {"state": State.QUEUED, "tracking": {}, "notices": []}
+        record = variant_of(
+            sweep.template,
+            job,
+            context.home.runs,
+            values,
+            sweep=sweep.manifest.id,
+            trial=number,
+            **fresh,
         )
+        record.reuse = spec.reuse_supervisors
+        context.secrets.put(record.manifest.id, context.secrets.get(sweep.manifest.id))
+        return record
 
     def _hopeless(self, live: _Live) -> str | None:
         metric, count = live.spec.metric, min(live.spec.give_up_after, live.spec.trials or 0)
@@ -207,16 +207,11 @@ class Sweeping:
         return None
 
     def _conclude(self, id: str, live: _Live) -> None:
-        failed = sum(trial.state is State.FAILED for trial in live.trials.values())
-        cancelled = sum(trial.reason == Reason.CANCELLED for trial in live.trials.values())
-        verdict = Verdict(state=State.SUCCEEDED)
-        if failed or cancelled:
-            how = " and ".join(
-                f"{n} {word}" for n, word in ((failed, "failed"), (cancelled, "cancelled")) if n
-            )
+        trials, verdict = live.trials.values(), Verdict(state=State.SUCCEEDED)
+        if bad := sum(t.state is State.FAILED or t.reason == Reason.CANCELLED for t in trials):
+            count = f"{bad} of {len(trials)} trials failed or were cancelled"
             verdict = Verdict(
-                state=State.FAILED,
-                message=f"of {len(live.trials)} trials, {how}; `fetchml rerun` runs those again",
+                state=State.FAILED, message=f"{count}; `fetchml rerun {id}` repeats them"
             )
         with self._context.deciding() as events, self._context.ledger.edit_sweep(id) as sweep:
             own, verdict = sweep.manifest, sweep.halt or verdict

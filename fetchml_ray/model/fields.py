@@ -29,7 +29,7 @@ SYS_TIME SYS_TTY_CONFIG SYSLOG WAKE_ALARM
 
 
 def _text(value: Any) -> Any:
-    if isinstance(value, os.PathLike | numbers.Number):
+    if type(value) is not str and isinstance(value, os.PathLike | numbers.Number):
         value = str(value)
     if isinstance(value, str):
         if "\0" in value:
@@ -69,7 +69,7 @@ def _param_name(name: str) -> str:
 
 
 def _param_value(value: Any) -> Any:
-    if value is None or isinstance(value, bool):
+    if value is None or type(value) in (bool, int):
         return value
     if isinstance(value, numbers.Integral):
         return int(value)

@@ -46,7 +46,7 @@ class Sandbox(Section):
 
     @property
     def requested(self) -> bool:
-        return self != Sandbox()
+        return any(value is not None for value in vars(self).values())
 
 
 _AS_TIGHT: dict[str, Callable[[Any, Any], bool]] = {

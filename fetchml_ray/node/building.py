@@ -12,7 +12,7 @@ from fetchml_ray.model.errors import FetchError
 from fetchml_ray.model.files import read_range, remove_tree, size_of
 from fetchml_ray.model.text import last_lines, redact
 from fetchml_ray.model.units import KB, MB
-from fetchml_ray.node.folders import WorkFolder
+from fetchml_ray.node.workfolder import WorkFolder
 
 _PRIVATE = ("RAY_", "FETCH_ML_", "VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "PYTHONHOME")
 _UNATTENDED = {"GIT_TERMINAL_PROMPT": "0", "NO_COLOR": "1", "UV_NO_WRAP": "1"}

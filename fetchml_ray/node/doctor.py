@@ -11,8 +11,8 @@ from fetchml_ray.model.home import Home
 from fetchml_ray.model.settings import Settings, load_settings
 from fetchml_ray.model.units import counted, format_size
 from fetchml_ray.node.facts import Engine, Facts
-from fetchml_ray.node.folders import WorkFolder
 from fetchml_ray.node.probe import probe
+from fetchml_ray.node.workfolder import WorkFolder
 
 _INSTALL = (
     "install podman, runc, slirp4netns and uidmap, give your user a range in /etc/subuid and "

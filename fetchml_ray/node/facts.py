@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from fetchml_ray.node.folders import WorkFolder
+from fetchml_ray.node.workfolder import WorkFolder
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,10 @@ from fetchml_ray.model.files import token_in
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.settings import Hardware, hardware_overrides
 from fetchml_ray.node.facts import Facts, Python
-from fetchml_ray.node.folders import WorkFolder, claim_work_folder
 from fetchml_ray.node.gpus.detect import find_gpus
 from fetchml_ray.node.runtimes.engines import check_docker, check_podman
 from fetchml_ray.node.runtimes.hostroot import host_files
+from fetchml_ray.node.workfolder import WorkFolder, claim_work_folder
 
 _UNLIMITED = 2**20
 

@@ -107,7 +107,8 @@ class Storm:
     def run(self, jobs, kinds, seconds):
         self.submit(jobs, seconds)
         for number, kind in enumerate(kinds):
-            until(lambda left=jobs * (1 - number / len(kinds)): self.open_jobs() <= left + 4, 600)
+            left = jobs * (1 - number / len(kinds)) + 4
+            until(lambda left=left: self.open_jobs() <= left, 600)
             while True:
                 if self.open_jobs() < 4:
                     self.submit(4, seconds)

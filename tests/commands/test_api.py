@@ -79,6 +79,19 @@ def test_a_repeated_submit_makes_one_job(lab):
     assert first == second == lab.client.jobs(limit=1)[0]
 
 
+def test_jobs_submitted_together_keep_their_order_and_their_own_values(lab):
+    specs = [
+        lab.spec([word, "{n}"], params={"n": n})
+        for word, n in (("echo", 1), ("echo", "x"), ("printf", 3), ("echo", 4))
+    ]
+    assert [lab.succeeded(job).logs() for job in lab.client.submit_many(specs)] == [
+        "1\n",
+        "x\n",
+        "3",
+        "4\n",
+    ]
+
+
 def test_a_submission_is_taken_whole_or_not_at_all(lab):
     before = lab.client.jobs(limit=1)
     with pytest.raises(Refused):

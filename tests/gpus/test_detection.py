@@ -10,7 +10,6 @@ from fetchml_ray import JobSpec, Refused
 from fetchml_ray.model.settings import Hardware, load_settings
 from fetchml_ray.model.units import GB, MB
 from fetchml_ray.node.facts import Gpu
-from fetchml_ray.node.folders import WorkFolder
 from fetchml_ray.node.gpus import amd, apple, detect
 from fetchml_ray.node.gpus.handover import container_devices
 from fetchml_ray.node.probe import probe
@@ -18,6 +17,7 @@ from fetchml_ray.node.runtimes.order import Order
 from fetchml_ray.node.runtimes.plan import choose_runtime, plan_launch
 from fetchml_ray.node.stage import stage_attempt
 from fetchml_ray.node.supervision import Supervision
+from fetchml_ray.node.workfolder import WorkFolder
 from tests import needs
 from tests.lab import write
 

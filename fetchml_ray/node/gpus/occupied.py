@@ -6,8 +6,8 @@ import psutil
 
 from fetchml_ray.model.units import GB
 from fetchml_ray.node.facts import Gpu
-from fetchml_ray.node.folders import WorkFolder
 from fetchml_ray.node.gpus import nvidia
+from fetchml_ray.node.workfolder import WorkFolder
 
 
 def occupied_cards(work: WorkFolder, gpus: Sequence[Gpu]) -> frozenset[int]:

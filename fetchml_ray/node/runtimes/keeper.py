@@ -69,7 +69,9 @@ class Keeper:
             self._step()
         finished_at = time.time()
         if self.launch.remove:
-            remove_container(self.launch.remove, self._client_runs)
+            # A client that ended well has removed its container itself.
+            if not self.client or self.client.returncode != 0:
+                remove_container(self.launch.remove, self._client_runs)
         else:
             from fetchml_ray.node.runtimes.processes import end_all
 
