@@ -1,6 +1,5 @@
 """A dry run: the plan that a job would get, made by the code that makes real ones."""
 
-from dataclasses import asdict
 from typing import Any
 
 from fetchml_ray.control.admission import beyond_cluster
@@ -45,5 +44,5 @@ def preview(record: Record, nodes: list[tuple[Node, Facts]], settings: Settings)
         "environment": manifest.environment.model_dump(include={"kind", "file"}),
         "node": node.name,
         "gpus": slot.gpus / WHOLE,
-        "launch": asdict(launch),
+        "launch": launch._asdict(),
     }

@@ -203,7 +203,7 @@ class Sweeping:
                 return f"{some} failed. Trial 1, job {first[0].id}: {first[0].message}"
         elif metric and not any(metric in names for names in reporting):
             seen = ", ".join(sorted({name for names in reporting for name in names})[:10]) or "none"
-            return f"{some} never reported {metric!r} (metrics seen: {seen}); check that name and metrics.patterns"
+            return f"{some} never reported {metric!r} (seen: {seen}); check that name and metrics.patterns"
         return None
 
     def _conclude(self, id: str, live: _Live) -> None:

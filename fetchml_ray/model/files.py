@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -53,6 +52,8 @@ def locked(path: Path) -> Iterator[int]:
 
 def remove_tree(path: Path) -> None:
     """Removes a folder, even where a job has taken away its own permission to."""
+    import shutil  # It brings three compression libraries, and no keeper needs it.
+
     shutil.rmtree(path, ignore_errors=True)
     if not path.exists():
         return

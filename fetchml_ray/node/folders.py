@@ -1,14 +1,13 @@
 """Where things lie in an attempt's folder. Every keeper imports this, so it imports little."""
 
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 WORKSPACE = "scratch/code"
 """Inside a job's folder. Its parent is the scratch space that scripts reach as `..`."""
 
 
-@dataclass(frozen=True)
-class AttemptFolder:
+class AttemptFolder(NamedTuple):
     path: Path
 
     @property

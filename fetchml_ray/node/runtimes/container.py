@@ -1,7 +1,5 @@
 """The command that runs a job in the sandbox, in podman's words. docker.py understands them too."""
 
-from dataclasses import replace
-
 from fetchml_ray.node.facts import Engine, Facts
 from fetchml_ray.node.gpus.handover import container_devices
 from fetchml_ray.node.runtimes.identity import identity
@@ -46,7 +44,7 @@ def contain(launch: Launch, order: Order, facts: Facts, engine: Engine, view: Vi
         *init[1:],
         *launch.command,
     ]
-    return replace(launch, argv=argv, init=init, remove=remove_command(engine, name))
+    return launch._replace(argv=argv, init=init, remove=remove_command(engine, name))
 
 
 def remove_command(engine: Engine, name: str) -> list[str]:

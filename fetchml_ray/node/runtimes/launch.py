@@ -1,13 +1,12 @@
-"""A launch and its outcome, as plain data."""
+"""A launch and its outcome, as plain data. Importing dataclasses would slow every keeper's start."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
 
 from fetchml_ray.model.states import Reason
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     runtime: str
     command: list[str]
     """The job's own arguments."""
@@ -32,7 +31,7 @@ class Launch:
     cores: int | None = None
     """No cgroup caps the CPUs, so the job is pinned to this many."""
     gpu_memory: int | None = None
-    gpu_uuids: list[str] = field(default_factory=list)
+    gpu_uuids: list[str] = []
     in_cgroup: bool = False
     """The job has a memory cgroup of its own."""
     stall_timeout: float | None = None
@@ -41,15 +40,14 @@ class Launch:
     serve_on: str | None = None
 
     def encode(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(self._asdict())
 
     @classmethod
     def decode(cls, text: str | bytes) -> "Launch":
         return cls(**json.loads(text))
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     reason: Reason | None
     """None for success."""
     exit_code: int | None = None
@@ -58,7 +56,7 @@ class Outcome:
     log_problem: str | None = None
 
     def encode(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(self._asdict())
 
     @classmethod
     def decode(cls, text: str | bytes) -> "Outcome":

@@ -1,7 +1,6 @@
 """From an order and a node's facts to a launch. Nothing here touches the machine."""
 
 import math
-from dataclasses import replace
 
 from fetchml_ray.model.spec import JobSpec
 from fetchml_ray.node.facts import Facts
@@ -92,6 +91,6 @@ def plan_launch(order: Order, facts: Facts) -> Launch:
         return contain(launch, order, facts, engine, view)
     init = [facts.python.executable, "-I", "-m", f"{__package__}.process", str(folder.control)]
     argv = [*init, launch.workdir, *launch.command]
-    return replace(
-        launch, argv=argv, init=init, variables={**launch.variables, MARK: launch.folder}
+    return launch._replace(
+        argv=argv, init=init, variables={**launch.variables, MARK: launch.folder}
     )
