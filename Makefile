@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench chaos
+.PHONY: demo test lint bench chaos docs
 
 demo: .venv/ready
 	rm -rf demo-output
@@ -16,6 +16,9 @@ bench: .venv/ready
 
 chaos: .venv/ready
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+docs: .venv/ready
+	$(BIN)/python docs/generate.py
 
 lint: .venv/ready
 	$(BIN)/ruff check .

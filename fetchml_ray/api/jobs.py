@@ -49,6 +49,7 @@ async def plan(request: web.Request) -> web.Response:
     submission, driver = await body(request, Submission), request.app[DRIVER]
     context, nodes = driver.context, driver.crew.nodes
     records = await admission.admit(context, nodes, submission)
+    admission.forget_uploads(context, submission)
     known = [
         (node, nodes.members[name].facts) for name, node in context.scheduler.books.nodes.items()
     ]

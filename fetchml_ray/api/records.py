@@ -50,6 +50,7 @@ async def build(request: web.Request) -> web.StreamResponse:
         await send(error=str(error))
     finally:
         building.cancel()
+        admission.forget_uploads(driver.context, submission)
     return response
 
 

@@ -255,8 +255,9 @@ class Provisioner:
 
         async def make(shop: Workshop) -> str:
             lock = await member.call(resolve, shop, facts, member.content, tree_id, wanted, base)
-            digest = await asyncio.to_thread(context.content.add, lock.encode())
-            context.ledger.set_note(note, {"lock": digest, "at": time.time()})
+            async with context.admitting.together():
+                digest = await asyncio.to_thread(context.content.add, lock.encode())
+                context.ledger.set_note(note, {"lock": digest, "at": time.time()})
             return digest
 
         return await self._build("resolving its packages", note, make)

@@ -72,7 +72,7 @@ def _problem(model: type[BaseModel], detail: ErrorDetails) -> tuple[KeyPath, str
 
 def _advice(section: type[BaseModel], key: str) -> str:
     for name, field in section.model_fields.items():
-        inner = _section_in(field.annotation)
+        inner = section_in(field.annotation)
         if inner and key in inner.model_fields:
             return f"it belongs under {name!r}"
     return nearest(key, (name for name, field in section.model_fields.items() if field.description))
@@ -81,11 +81,11 @@ def _advice(section: type[BaseModel], key: str) -> str:
 def _section_at(model: type[BaseModel], path: KeyPath) -> type[BaseModel]:
     for part in path:
         if field := model.model_fields.get(str(part)):
-            model = _section_in(field.annotation) or model
+            model = section_in(field.annotation) or model
     return model
 
 
-def _section_in(annotation: Any) -> type[BaseModel] | None:
+def section_in(annotation: Any) -> type[BaseModel] | None:
     if not get_origin(annotation) and isinstance(annotation, type):
         return annotation if issubclass(annotation, BaseModel) else None
-    return next(filter(None, map(_section_in, get_args(annotation))), None)
+    return next(filter(None, map(section_in, get_args(annotation))), None)

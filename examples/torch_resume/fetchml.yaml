@@ -1,0 +1,8 @@
+name: spirals
+command: python train.py --epochs {epochs} --lr {lr} --out {results_dir}
+params: {epochs: 60, lr: 3e-3}
+resources: {cpus: 2, memory: 4GB}
+preemptible: true
+resume: {if_exists: checkpoint.pt, args: [--resume, "{checkpoint}"]}
+metrics:
+  patterns: {accuracy: 'epoch (?P<step>\d+) .*accuracy: (\S+)'}
