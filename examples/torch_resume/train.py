@@ -68,7 +68,6 @@ def main() -> None:
         accuracy = (model(test_points).argmax(1) == test_labels).float().mean()
         print(f"epoch {epoch}  loss: {loss.item():.4f}  accuracy: {accuracy:.4f}")
         if asked_to_stop.is_set():
-            # Exiting with 0 would say that training is complete.
             sys.exit(128 + signal.SIGTERM)
 
 

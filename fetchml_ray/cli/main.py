@@ -1,5 +1,6 @@
 """The `fetchml` command. Commands import what is heavy only when they run."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -40,6 +41,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = sys.argv[1:]
     at = arguments.index("--") if "--" in arguments else len(arguments)
     # `run` passes on the job's exit code, so its own refusals need one that jobs seldom use.

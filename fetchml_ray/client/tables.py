@@ -73,7 +73,7 @@ def sweep_table(sweep: dict[str, Any], most: int | None = None) -> Table:
         else [t["message"] for t in trials if t["state"] == "queued"]
     )
     notes = [*filter(None, [sweep["message"], *stuck[:1]]), *sweep["notices"]]
-    notes += [f"{len(trials) - len(rows)} more trials are not shown"] * (len(trials) > len(rows))
+    notes += [f"showing {len(rows)} of {len(trials)} trials"] * (len(trials) > len(rows))
     header = ["trial", "id", "state", "time", *options["space"], *metrics]
     return Table(
         heading, header, rows, sweep["ended"], sweep["total"], sweep["state"] != "running", notes
@@ -91,7 +91,8 @@ def as_text(table: Table) -> str:
 def as_html(table: Table) -> str:
     def row(tag: str, values: list[Any]) -> str:
         styles = (
-            f"text-align:left;color:{_COLOURS.get(str(value), 'inherit')}" for value in values
+            f"text-align:left;padding:2px 8px;color:{_COLOURS.get(str(value), 'inherit')}"
+            for value in values
         )
         return (
             "<tr>"

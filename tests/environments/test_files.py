@@ -77,8 +77,7 @@ def test_another_version_of_python(lab):
         ),
         None,
     )
-    if not version:
-        pytest.skip("NOT TESTED: this needs a second version of Python")
+    needs.need(version, "a second version of Python")
     assert (
         lab.run(["python", "-V"], environment={"python": version})
         .logs()
