@@ -3,27 +3,23 @@
 import json
 import os
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from fetchml_ray import __version__
+from fetchml_ray.cli.status import show_status
 from fetchml_ray.cli.terminal import (
-    Json,
     driver,
     progress,
     say,
-    show,
     show_fields,
-    show_json,
-    show_table,
 )
 from fetchml_ray.client.connection import Connection
 from fetchml_ray.client.launcher import launch
 from fetchml_ray.model.errors import Refused, Unreachable
 from fetchml_ray.model.files import write_whole
 from fetchml_ray.model.home import Home
-from fetchml_ray.model.units import counted, format_size
+from fetchml_ray.model.units import counted
 
 app = typer.Typer()
 
@@ -59,7 +55,7 @@ def up(
         say(f"this machine has joined {join}; `fetchml down` takes it out")
         return
     found = connection.get("status")
-    _show_status(found, connection)
+    show_status(found, connection)
     if listen:
         say(
             f"on another machine, copy ~/.ray/auth_token and run: fetchml up --join {found['ray_address']}"
@@ -138,87 +134,6 @@ def login(
     home.create()
     write_whole(home.login, json.dumps({"address": address, "token": token.strip()}), 0o600)
     say(f"logged in to {address}, which has {counted(len(found['nodes']), 'node')}")
-
-
-@app.command()
-def status(as_json: Json = False) -> None:
-    """Show the driver, queues, nodes and GPUs. Exits 1 if no driver runs."""
-    connection = driver()
-    if not connection.remote and not connection.is_up():
-        if as_json:
-            unknown = dict.fromkeys(("ray_address", "dashboard_url", "driver_pid"))
-            show_json({"running": False, "version": __version__, **unknown})
-        say(f"no driver is running for {connection.home.path}; start one with `fetchml up`")
-        raise typer.Exit(1)
-    found = connection.get("status")
-    if as_json:
-        show_json({**found, "address": _address(connection)})
-    else:
-        _show_status(found, connection)
-
-
-def _address(connection: Connection) -> str | None:
-    endpoint = connection.home.endpoint()
-    return connection.remote[0] if connection.remote else endpoint.address if endpoint else None
-
-
-def _show_status(found: dict[str, Any], connection: Connection) -> None:
-    stale = (
-        ""
-        if found["version"] == __version__
-        else f" (this command is {__version__}: `fetchml restart`)"
-    )
-    show_fields(
-        [
-            (
-                "driver",
-                f"{_address(connection)}, pid {found['driver_pid']}, version {found['version']}{stale}",
-            ),
-            ("home", found["home"]),
-            ("ray", found["ray_address"]),
-            ("dashboard", found["dashboard_url"]),
-            (
-                "jobs",
-                ", ".join(f"{count} {state}" for state, count in found["jobs"].items() if count)
-                or "none",
-            ),
-            *(("problem", problem) for problem in found["problems"]),
-        ]
-    )
-    show()
-    keys = ("priority", "running", "max_running", "gpus", "max_gpus", "waiting")
-    queues = [(q["name"] + "*" * q["default"], *(q[key] for key in keys)) for q in found["queues"]]
-    show_table(("QUEUE", *(key.upper().replace("_", " ") for key in keys)), queues)
-    show()
-    show_table(
-        ("NODE", "JOBS", "FREE CPUS", "FREE MEMORY", "RUNTIME", "GPUS"),
-        map(_node_row, found["nodes"]),
-    )
-    if cards := [_gpu_row(node, gpu) for node in found["nodes"] for gpu in node["gpus"]]:
-        show()
-        show_table(("NODE", "GPU", "MODEL", "MEMORY", "FREE"), cards)
-
-
-def _node_row(node: dict[str, Any]) -> tuple[object, ...]:
-    return (
-        node["name"] + " (drained)" * node["drained"],
-        node["running"],
-        f"{node['cpus_free']:g} of {node['cpus']:g}",
-        f"{format_size(node['memory_free'])} of {format_size(node['memory'])}",
-        f"podman {node['podman']}" if node["podman"] else "process",
-        f"{len(node['gpus'])}: {node['gpus_found_by']}",
-    )
-
-
-def _gpu_row(node: dict[str, Any], gpu: dict[str, Any]) -> tuple[object, ...]:
-    free = "none: used outside fetchml" if gpu["occupied"] else gpu["free"]
-    return (
-        node["name"],
-        gpu["index"],
-        gpu["model"],
-        gpu["memory"] and format_size(gpu["memory"]),
-        free,
-    )
 
 
 @app.command()

@@ -1,8 +1,6 @@
 """Commands that look at jobs."""
 
-import shlex
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -15,18 +13,17 @@ from fetchml_ray.cli.terminal import (
     driver,
     progress,
     say,
-    show_fields,
     show_json,
     show_table,
 )
 from fetchml_ray.client.connection import Connection
-from fetchml_ray.client.following import job_path, sweep_path
+from fetchml_ray.client.following import job_path
 from fetchml_ray.client.listing import each_job, list_jobs
 from fetchml_ray.model import wording
 from fetchml_ray.model.errors import NotFound
 from fetchml_ray.model.outputs import Output
 from fetchml_ray.model.states import is_sweep
-from fetchml_ray.model.units import MB, counted, format_duration, format_size
+from fetchml_ray.model.units import MB, counted, format_size
 
 app = typer.Typer()
 _SHOWN = 50
@@ -85,109 +82,6 @@ def _list_sweeps(found: list[wording.Data], as_json: bool) -> None:
         for each in found
     ]
     show_table(("ID", "NAME", "STATE", "USER", "TRIALS", "AGE", "DETAIL"), rows)
-
-
-@app.command()
-def show(
-    id: Id,
-    as_json: Json = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="A sweep's trials as CSV.")] = False,
-) -> None:
-    """Show a job's manifest, or a sweep's ranked trials."""
-    connection = driver()
-    if is_sweep(id) or as_csv:
-        _show_sweep(connection.get(sweep_path(id)), as_json, as_csv)
-        return
-    job = connection.get(job_path(id))
-    if as_json:
-        show_json(job)
-    else:
-        show_fields([*_fields(job), *_links(job, connection.get("status")["dashboard_url"])])
-
-
-def _show_sweep(sweep: wording.Data, as_json: bool, as_csv: bool) -> None:
-    from fetchml_ray.client import tables
-
-    if as_json:
-        show_json(sweep)
-    elif as_csv:
-        sys.stdout.write(tables.as_csv(tables.sweep_table(sweep)))
-    else:
-        table = tables.sweep_table(sweep, _SHOWN)
-        say(table.heading)
-        show_table([*map(str.upper, table.header[:4]), *table.header[4:]], table.rows)
-        for note in (*table.notes, *filter(None, [sweep["tracking"].get("mlflow", {}).get("url")])):
-            say(note)
-
-
-def _fields(job: wording.Data) -> Iterator[tuple[str, object]]:
-    yield from ((key, job[key]) for key in ("id", "name"))
-    yield "state", job["state"] + (f" ({job['reason']})" if job["reason"] else "")
-    yield from ((key.replace("_", " "), job[key]) for key in ("message", "exit_code", "user"))
-    yield "queue", job["queue"] + (f", priority {job['priority']}" if job["priority"] else "")
-    yield "command", shlex.join(job["command"])
-    yield "params", wording.pairs(job["params"])
-    yield "metrics", wording.pairs(job["metrics"])
-    yield "resources", wording.resources(job["resources"])
-    yield "peak use", wording.usage(job["usage"])
-    yield "runtime", job["runtime"]
-    if image := job["image"]:
-        yield "image", f"{image['reference']} {image['digest'] or ''}"
-    code = job["code"]
-    yield "code", f"{code['tree'][:12]}, {counted(code['files'], 'file')} from {code['source']}"
-    if git := code["git"]:
-        yield "git", f"{git['commit'][:12]}{', with changes' * git['dirty']} {git['remote'] or ''}"
-    if data := job["snapshot"]:
-        origin = data["source"] or (data["job"] and f"job {data['job']}") or "an earlier snapshot"
-        size = f"{counted(data['files'], 'file')}, {format_size(data['bytes'])}"
-        yield (
-            "snapshot",
-            f"{data['id'][:12]}, {size}, from {origin}" if data["id"] else f"from {origin}",
-        )
-    yield from (
-        ("mount", f"{each['source']} at {each['at']}") for each in job["spec"].get("mounts", ())
-    )
-    yield "environment", wording.environment(job["environment"])
-    yield "sweep", job["sweep"] and f"{job['sweep']}, trial {job['trial']}"
-    yield "rerun of", job["rerun_of"]
-    yield from (
-        (key, wording.clock(job[f"{key}_at"])) for key in ("submitted", "started", "finished")
-    )
-    for attempt in job["attempts"]:
-        gpus = "".join(
-            f", {g['share']:g} of GPU {g['index']} ({g['model']})" for g in attempt["gpus"]
-        )
-        took = wording.since(attempt["started_at"], attempt["finished_at"])
-        ended = f": {attempt['message']}" if attempt["message"] else ""
-        yield f"attempt {attempt['number']}", f"{took} on {attempt['node']}{gpus}{ended}"
-    yield (
-        "phases",
-        ", ".join(
-            f"{name} {format_duration(took)}" for name, took in (job["phases"] or {}).items()
-        ),
-    )
-    if kept := job["results"]:
-        yield "kept", f"{counted(kept['files'], 'file')}, {format_size(kept['bytes'])}"
-        for kind in ("partial", "skipped"):
-            yield kind, "\n".join(f"{path}: {why}" for path, why in kept[kind].items())
-    yield "run folder", job["run_dir"]
-    yield from (("note", notice) for notice in job["notices"])
-
-
-def _links(job: wording.Data, dashboard: str | None) -> Iterator[tuple[str, object]]:
-    if dashboard and job["attempts"] and job["attempts"][-1]["actor_id"]:
-        yield "actor", f"{dashboard}/#/actors/{job['attempts'][-1]['actor_id']}"
-    for name, entry in job["tracking"].items():
-        place = (
-            f"fetchml tensorboard {job['id']}"
-            if name == "tensorboard"
-            else entry.get("url") or entry.get("dir")
-        )
-        pending = "it is still to be closed" if entry.get("teardown") == "pending" else None
-        yield (
-            name,
-            "\n".join(filter(None, (place or entry.get("run_id"), pending, entry.get("problem")))),
-        )
 
 
 @app.command()

@@ -8,7 +8,17 @@ from typing import Annotated
 import typer
 
 from fetchml_ray import __version__
-from fetchml_ray.cli import cluster, inspecting, jupyter, records, running, sweeping, watching
+from fetchml_ray.cli import (
+    cluster,
+    inspecting,
+    jupyter,
+    records,
+    running,
+    showing,
+    status,
+    sweeping,
+    watching,
+)
 from fetchml_ray.cli.terminal import say
 from fetchml_ray.model.errors import FetchError
 
@@ -20,7 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for module in (running, sweeping, inspecting, records, watching, cluster):
+for module in (running, sweeping, inspecting, showing, records, watching, status, cluster):
     app.add_typer(module.app)
 app.add_typer(jupyter.app, name="jupyter")
 

@@ -47,7 +47,6 @@ class Embedded:
     options: Options
     host: ProcessId
     address: str
-    dashboard_port: int
     temp: str
 
     @property
@@ -119,9 +118,7 @@ def start(home: Home, options: Options) -> Embedded:
             stderr=errors,
             start_new_session=True,
         )
-    node = Embedded(
-        options, ProcessId.of(host.pid), options.join or f"{ip}:{port}", dashboard, temp
-    )
+    node = Embedded(options, ProcessId.of(host.pid), options.join or f"{ip}:{port}", temp)
     write_whole(home.ray_node, json.dumps(asdict(node)))
     if not (host.stdout and host.stdout.readline()):
         host.wait()

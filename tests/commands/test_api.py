@@ -2,7 +2,10 @@
 
 import json
 import re
+from contextlib import closing
+from http.client import HTTPConnection
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import httpx
 import pytest
@@ -72,6 +75,17 @@ def test_a_malformed_request_is_refused(http, body):
     answer = http.post("/v1/jobs", content=body)
     assert answer.status_code == 400
     assert answer.json()["error"]
+
+
+def test_requests_and_uploads_past_their_limits_are_refused_unread(lab):
+    address, sent = urlsplit(lab.home.endpoint().address), {}
+    headers = {"Authorization": f"Bearer {lab.home.token}", "Content-Length": str(2**50)}
+    for path, start in (("/v1/jobs", b"{"), ("/v1/content", f"{'0' * 64} {10**15 - 1}\n".encode())):
+        with closing(HTTPConnection(address.hostname, address.port, timeout=60)) as connection:
+            connection.request("POST", path, start, headers)
+            sent[path] = json.loads(connection.getresponse().read())["error"]
+    assert "over 32 MB" in sent["/v1/jobs"]
+    assert "min_free_disk" in sent["/v1/content"]
 
 
 def test_a_repeated_submit_makes_one_job(lab):

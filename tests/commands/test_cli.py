@@ -88,6 +88,25 @@ def test_bad_input_is_named_and_queues_nothing(lab, arguments, words):
     assert lab.client.jobs(limit=1) == before
 
 
+@pytest.mark.parametrize(
+    ("name", "words"), [("fetchml.yaml", "limit of 256 KB"), ("weights.bin", "limit of 500 MB")]
+)
+def test_a_huge_file_is_refused_under_a_memory_cap(lab, tmp_path, name, words):
+    with (tmp_path / name).open("wb") as sparse:
+        sparse.truncate(2**36)
+    capped = [
+        "-c",
+        'ulimit -d 300000; exec "$@"',
+        "sh",
+        lab.program,
+        "submit",
+        tmp_path,
+        "--",
+        "true",
+    ]
+    assert words in lab.cli(*capped, program="sh", code=2).stderr
+
+
 def test_a_dry_run_prints_the_plan_and_starts_nothing(tmp_path, podman):
     lab = Lab(tmp_path)
     plan = json.loads(
