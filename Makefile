@@ -9,9 +9,11 @@ demo: .venv/ready
 	  'trap "$(BIN)/fetchml down --force" EXIT; $(BIN)/fetchml run examples/digits && $(BIN)/fetchml ls'
 
 test: .venv/ready
+	$(BIN)/python -m compileall -q fetchml_ray
 	$(BIN)/pytest $(ARGS)
 
 bench: .venv/ready
+	$(BIN)/python -m compileall -q fetchml_ray
 	$(BIN)/python -m benchmarks $(ARGS)
 
 chaos: .venv/ready

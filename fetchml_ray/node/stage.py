@@ -14,7 +14,7 @@ from fetchml_ray.node.environments.projects import add_projects
 from fetchml_ray.node.facts import Facts
 from fetchml_ray.node.runtimes.identity import identity
 from fetchml_ray.node.runtimes.order import Order
-from fetchml_ray.node.runtimes.view import attachments, downloads_of, view_of
+from fetchml_ray.node.runtimes.view import attachments, borrowed, downloads_of, view_of
 from fetchml_ray.node.scan import scan_folder
 
 Piece = tuple[str, int, bytes, bool]
@@ -60,6 +60,12 @@ def stage_attempt(order: Order, facts: Facts, store: BlobStore, tree: str | None
         add_projects(CacheEntry(Path(order.supplies.projects)), folder, view.workspace)
     for source, at, _ in attachments(order):
         _make_way(folder.workspace, at, Path(source), view.in_container)
+    # Folders that a rootless engine makes for its mounts belong to an id that we cannot clean up after.
+    for path in map(Path, borrowed(order, facts) if view.in_container else ()):
+        if path.is_relative_to(view.tmp):
+            (folder.tmp / path.parent.relative_to(view.tmp)).mkdir(parents=True, exist_ok=True)
+        else:
+            (facts.work.host_root / path.parent.relative_to("/")).mkdir(parents=True, exist_ok=True)
     for name in ("lifeline", "status", "log"):
         os.mkfifo(folder.control / name)
     for name in ("init.sh", "forward.py"):

@@ -111,6 +111,11 @@ def test_rootless_memory_limit_and_ownership(rootless, container):
     assert pwd.getpwuid(owner).pw_name == rootless.variables["USER"]
 
 
+def test_rootless_doctor_cleans_up_after_itself(rootless):
+    assert "rootless, ran a job in the default sandbox" in rootless.cli("doctor").stdout
+    assert not list(rootless.home.path.glob("doctor-*"))
+
+
 def test_a_rootless_job_dies_with_its_supervisor(rootless, podman):
     rootless.configure(max_losses=1)
     job = rootless.hold(**podman)

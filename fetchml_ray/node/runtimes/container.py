@@ -5,7 +5,7 @@ from fetchml_ray.node.gpus.handover import container_devices
 from fetchml_ray.node.runtimes.identity import identity
 from fetchml_ray.node.runtimes.launch import Launch
 from fetchml_ray.node.runtimes.order import Order
-from fetchml_ray.node.runtimes.view import View, attachments, downloads_of
+from fetchml_ray.node.runtimes.view import View, attachments, borrowed, downloads_of
 
 LABEL = "io.fetchml.node"
 CONTROL = "/fetchml/control"
@@ -113,11 +113,4 @@ def _mounts(order: Order, facts: Facts, inside: View) -> list[tuple[str, str, st
         (source, f"{inside.workspace}/{at}", "rw" if writable else "ro")
         for source, at, writable in attachments(order)
     ]
-    # An environment keeps its path, which is written into its scripts.
-    borrowed = [supplies.environment] if supplies.environment else []
-    if not spec.image:
-        borrowed += [
-            *facts.host_files,
-            *(supplies.interpreter if borrowed else facts.python.folders),
-        ]
-    return mounts + [(path, path, "ro") for path in borrowed]
+    return mounts + [(path, path, "ro") for path in borrowed(order, facts)]

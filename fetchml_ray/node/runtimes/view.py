@@ -83,6 +83,15 @@ def attachments(order: Order) -> list[tuple[str, str, bool]]:
     return found
 
 
+def borrowed(order: Order, facts: Facts) -> list[str]:
+    """What a container sees of the node, under the same path. An environment's is in its scripts."""
+    supplies = order.supplies
+    paths = [supplies.environment] if supplies.environment else []
+    if not order.spec.image:
+        paths += [*facts.host_files, *(supplies.interpreter if paths else facts.python.folders)]
+    return paths
+
+
 def _placeholders(order: Order, view: View) -> dict[str, str]:
     return {
         **order.spec.param_text(),
