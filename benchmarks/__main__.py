@@ -5,7 +5,16 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-NAMES = ("jobs", "footprint", "environments", "trials", "early_stopping", "long_queue", "packing")
+NAMES = (
+    "jobs",
+    "accepting",
+    "footprint",
+    "environments",
+    "trials",
+    "early_stopping",
+    "long_queue",
+    "packing",
+)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NAMES))

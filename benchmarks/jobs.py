@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Iterator
 from itertools import pairwise
 
-from benchmarks.measuring import Figure, medians, new_lab, ratio, seconds
+from benchmarks.measuring import Figure, medians, new_lab, ratio
 from benchmarks.peers import RayJobs, bare_podman
 from tests.lab import BIN, Lab
 
@@ -72,23 +72,3 @@ def measure() -> Iterator[Figure]:
             lambda: lab.cli("job", "list", program=BIN / "ray", variables=dashboard),
         )
         yield ratio("`fetchml ls` over `ray job list`", ours, theirs, at_most=0.3)
-
-        ids: list[str] = []
-        theirs = seconds(lambda: ids.extend(peer.submit(bare) for _ in range(20)))
-        peer.wait(*ids)
-        lab.cli("drain")
-        specs = [lab.spec(["echo", "{n}"], params={"n": n}) for n in range(10_000)]
-        (ours,) = medians(3, lambda: lab.client.submit_many(specs))
-        yield ratio(
-            "accepting jobs, rate over Ray Jobs'",
-            10_000 / ours,
-            20 / theirs,
-            "jobs/s",
-            at_least=100,
-        )
-        named = [spec.model_copy(update={"name": f"job{n}"}) for n, spec in enumerate(specs)]
-        ours = seconds(lambda: lab.client.submit_many(named))
-        yield ratio(
-            "the same if they differ in more than parameters", 10_000 / ours, 20 / theirs, "jobs/s"
-        )
-        lab.cli("down", "--force")

@@ -22,13 +22,16 @@ from fetchml_ray.model.units import MB
 from fetchml_ray.node.gpus.detect import find_gpus
 
 LOOPBACK = "127.0.0.1"
-_OBJECT_STORE = 256 * MB
+_OBJECT_STORE = 96 * MB
+"""Transfers go through it a few megabytes at a time, and in turn touch every page of it."""
 _TUNING = {
     "RAY_worker_niceness": "0",
     "RAY_worker_oom_score_adjustment": "0",
     # The monitor does not charge a job to its supervisor, so it would kill the wrong processes.
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Otherwise each thread that has handled a chunk of a transfer keeps a heap of that size.
+    "MALLOC_ARENA_MAX": "2",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }

@@ -8,7 +8,7 @@ from fetchml_ray.control.context import Context
 from fetchml_ray.control.disk import check_room
 from fetchml_ray.control.drafting import Drafter, variant_of
 from fetchml_ray.control.nodes import Nodes
-from fetchml_ray.control.tickets import shape_of, submitted
+from fetchml_ray.control.tickets import like, shape_of, submitted
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.spec import JUPYTER_TOKEN
@@ -41,10 +41,13 @@ async def submit(
                 for entry, records in zip(submission.entries, groups, strict=True):
                     secrets = {name: submission.secrets[name] for name in entry.spec.all_secrets}
                     secrets |= {JUPYTER_TOKEN: os.urandom(24).hex()} if entry.spec.jupyter else {}
+                    first = None
                     for record in records:
                         if secrets:
                             context.secrets.put(record.manifest.id, secrets)
-                        events.append(submitted(context.ledger, context.ledger.add(record), record))
+                        arrival = context.ledger.add(record)
+                        first = first or submitted(context.ledger, arrival, record)
+                        events.append(like(first, record.manifest.id, arrival))
                 context.ledger.add_submission(submission.key, ids)
                 along(ids)
         except Exception:

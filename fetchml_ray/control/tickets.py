@@ -60,6 +60,13 @@ def submitted(ledger: Ledger, arrival: int, record: Record) -> Submitted:
     return Submitted(job, next(failed, None))
 
 
+def like(first: Submitted, id: str, arrival: int) -> Submitted:
+    """For a new job that differs from that one only in its parameters."""
+    job = first.job
+    own = Job(id, arrival, job.shape, job.preemptible, job.retries, after=job.after)
+    return Submitted(own, first.failed_dependency)
+
+
 def policy_of(given: settings.Settings, drained: list[str], all_drained: bool) -> Policy:
     return Policy(
         queues={
