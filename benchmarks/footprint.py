@@ -10,7 +10,7 @@ import psutil
 from benchmarks.measuring import Figure, growth, medians, new_lab, ratio
 from benchmarks.peers import bare_podman
 from fetchml_ray.model.units import MB
-from tests.lab import Lab, processes_of
+from tests.lab import Lab, command_of, processes_of
 
 FLOOD = "yes 'epoch 1  loss: 0.123456  accuracy: 0.987654' | head -c 1G"
 
@@ -46,7 +46,7 @@ def measure() -> Iterator[Figure]:
             lab.hold(FLOOD, runtime="podman"),
         )
         supervisor = psutil.Process(job.manifest().attempts[0].supervisor_pid)
-        (keeper,) = [p for p in processes_of(job.id) if "runtimes.keeper" in " ".join(p.cmdline())]
+        (keeper,) = [p for p in processes_of(job.id) if "runtimes.keeper" in command_of(p)]
         busy = percent_of_core(supervisor)
         yield Figure("% of a core for a supervisor, sampling usage included", busy, at_most=2)
         sizes = [process.memory_full_info().pss / MB for process in (supervisor, keeper)]

@@ -66,6 +66,13 @@ def is_alive(process):
     return False
 
 
+def command_of(process):
+    """Empty once it has gone."""
+    with suppress(psutil.Error):
+        return " ".join([process.name(), *process.cmdline()])
+    return ""
+
+
 def containers_of(job_id):
     with suppress(FileNotFoundError):
         listed = subprocess.check_output(
@@ -183,7 +190,7 @@ class Lab:
         psutil.Process(job.manifest().attempts[-1].supervisor_pid).kill()
 
     def kill_keeper(self, job):
-        keepers = [p for p in processes_of(job.id) if "runtimes.keeper" in " ".join(p.cmdline())]
+        keepers = [p for p in processes_of(job.id) if "runtimes.keeper" in command_of(p)]
         keepers[0].kill()
 
     def kill_driver(self):
@@ -203,7 +210,7 @@ class Lab:
     def kill_ray(self):
         """As a power cut would: the raylet dies without a word, and its node with it."""
         processes = self.ray_processes()
-        (raylet,) = [p for p in processes if p.name() == "raylet"]
+        (raylet,) = [p for p in processes if command_of(p).startswith("raylet ")]
         host = raylet.parent()
         raylet.kill()
         until(lambda: not is_alive(host))

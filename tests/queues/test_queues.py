@@ -2,7 +2,7 @@
 
 import json
 
-from tests.lab import GATE, until, write
+from tests.lab import GATE, command_of, until, write
 
 
 def test_settings_reload_and_a_bad_edit_changes_nothing(lab):
@@ -90,10 +90,7 @@ def test_a_thousand_jobs_wait_as_rows_and_not_as_actors(lab):
     )
     most = 0
     while not jobs[11].state.final:
-        most = max(
-            most,
-            sum(p.name().startswith("ray::Superv") for p in lab.ray_processes() if p.is_running()),
-        )
+        most = max(most, sum(command_of(p).startswith("ray::Superv") for p in lab.ray_processes()))
     actors = json.loads(lab.ray("list", "actors", "--format=json", "--filter=state!=DEAD").stdout)
     assert 1 <= most <= 4
     assert len(actors) <= 5
