@@ -13,6 +13,7 @@ from fetchml_ray.api.requests import DRIVER, MAX_REQUEST
 from fetchml_ray.control.context import log
 from fetchml_ray.control.driver import Driver
 from fetchml_ray.model.errors import FetchError, NotFound, Refused, Unreachable
+from fetchml_ray.model.ports import listen_again
 
 _TOKEN = web.AppKey("token", bytes)
 
@@ -28,14 +29,13 @@ def make_app(driver: Driver) -> web.Application:
 async def serve(driver: Driver, host: str) -> tuple[web.AppRunner, int]:
     """Keeps the port from one driver to the next, so that a stored login goes on working."""
     context = driver.context
-    try:
-        listener = socket.create_server(
-            (host, context.settings.port or context.ledger.note("port") or 0)
-        )
-    except OSError as error:
-        if context.settings.port:
-            raise Refused(f"cannot listen on {host}:{context.settings.port}: {error}") from None
-        listener = socket.create_server((host, 0))
+    if fixed := context.settings.port:
+        try:
+            listener = socket.create_server((host, fixed))
+        except OSError as error:
+            raise Refused(f"cannot listen on {host}:{fixed}: {error}") from None
+    else:
+        listener = listen_again(host, context.ledger.note("port"))
     port: int = listener.getsockname()[1]
     with suppress(sqlite3.Error):
         context.ledger.set_note("port", port)

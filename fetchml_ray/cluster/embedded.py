@@ -16,6 +16,7 @@ from fetchml_ray.cluster.loopback import network_variables, private_home, token_
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.files import write_whole
 from fetchml_ray.model.home import Home, ProcessId
+from fetchml_ray.model.ports import listen_again
 from fetchml_ray.model.settings import hardware_overrides, load_settings
 from fetchml_ray.model.text import last_lines
 from fetchml_ray.model.units import MB
@@ -174,10 +175,7 @@ def _ports(home: Home, ip: str) -> list[int]:
     ports = []
     with ExitStack() as held:
         for wanted in json.loads(file.read_bytes()) if file.exists() else [0] * 5:
-            try:
-                listener = socket.create_server((ip, wanted))
-            except OSError:
-                listener = socket.create_server((ip, 0))
+            listener = listen_again(ip, wanted)
             ports.append(held.enter_context(listener).getsockname()[1])
     write_whole(file, json.dumps(ports))
     return ports

@@ -25,7 +25,8 @@ def preview(record: Record, nodes: list[tuple[Node, Facts]], settings: Settings)
         raise Refused(problem)
     node, facts = next((node, facts) for node, facts in nodes if node.could_run(demand))
     slot = node.slots(demand, node.empty, heed_occupied=False)[0]
-    spec, engine = manifest.job_spec(), facts.engine(choose_runtime(manifest.job_spec(), facts)[0])
+    spec = manifest.job_spec()
+    engine = facts.engine(choose_runtime(spec, facts)[0])
     later = str(facts.work.caches / _LATER)
     supplies = Supplies(
         image=spec.image,

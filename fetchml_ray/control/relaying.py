@@ -2,13 +2,13 @@
 
 import asyncio
 import hmac
-import socket
 from functools import partial
 
 from aiohttp import web
 
 from fetchml_ray.control.context import Context
 from fetchml_ray.control.trackers import Trackers
+from fetchml_ray.model.ports import listen_again
 from fetchml_ray.node.runtimes.order import Relay
 from fetchml_ray.tracking.relay import Caller, make_relay
 
@@ -32,10 +32,7 @@ class Relaying:
             if not self._address:
                 ledger, machines = self._context.ledger, await self._context.cluster.machines()
                 host = next(machine.address for machine in machines if machine.is_head)
-                try:
-                    listener = socket.create_server((host, ledger.note("relay port") or 0))
-                except OSError:
-                    listener = socket.create_server((host, 0))
+                listener = listen_again(host, ledger.note("relay port"))
                 ledger.set_note("relay port", listener.getsockname()[1])
                 runner = web.AppRunner(make_relay(self._identify), access_log=None)
                 await runner.setup()

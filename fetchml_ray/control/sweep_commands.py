@@ -62,6 +62,8 @@ async def start(driver: Driver, submission: Submission) -> str:
 
 def _unused(store: BlobStore, tree: str, spec: JobSpec) -> list[str]:
     assert spec.sweep
+    if spec.function:
+        return []  # It is called with every parameter.
     own = "\n".join([*spec.argv(), *spec.env.values()])
     names = [
         name
@@ -69,7 +71,7 @@ def _unused(store: BlobStore, tree: str, spec: JobSpec) -> list[str]:
         if f"{{{name}}}" not in own and param_variable(name) not in own
     ]
     budget = _MAX_SEARCHED
-    for path, item in read_tree(store, tree).files() if names and not spec.function else ():
+    for path, item in read_tree(store, tree).files() if names else ():
         if item.size <= min(budget, 4 * MB):
             budget, text = budget - item.size, store.read(item.content)
             names = [
@@ -80,7 +82,6 @@ def _unused(store: BlobStore, tree: str, spec: JobSpec) -> list[str]:
     return [
         f"{name} is swept and used nowhere; put {{{name}}} in the command, or read {param_variable(name)}"
         for name in names
-        if not spec.function
     ]
 
 

@@ -1,7 +1,6 @@
 """Opening and closing a job's tracker runs. A tracker that is down or slow holds nothing up for long."""
 
 import asyncio
-import copy
 import time
 from contextlib import suppress
 from weakref import WeakValueDictionary
@@ -93,7 +92,7 @@ class Trackers:
             job, secrets = final.model_copy(deep=True), context.secrets.get(final.id)
             if not context.ledger.state(job.id):
                 return job
-            job.tracking = copy.deepcopy(context.ledger.get(job.id).manifest.tracking)
+            job.tracking = context.ledger.get(job.id).manifest.tracking
             metrics = await asyncio.to_thread(MetricLog, context.run_folder(job.id))
             for name, entry in job.tracking.items():
                 if entry.get("teardown") == DONE:

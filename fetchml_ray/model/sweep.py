@@ -121,7 +121,7 @@ class SweepSpec(Section):
         ge=0,
         description="Stops if this many first trials all fail or lack the metric. 0 never does.",
     )
-    reuse_supervisors: bool = Field(False, description="Saves a second for each very short trial.")
+    reuse_supervisors: bool = Field(False, description="Saves starting an actor for each trial.")
     key: fields.Label | None = Field(
         None, description="Starting it again with this key reattaches."
     )

@@ -79,13 +79,12 @@ class Supervision:
         assert keeper.stdout
         folder, reports = AttemptFolder(Path(launch.folder)), keeper.stdout.fileno()
         keeper.wait()
-        said = os.read(reports, MB)
-        watchdog = Watchdog(launch, cores) if said else None
-        while watchdog and not select.select([reports], [], [], watchdog.interval)[0]:
+        watchdog = Watchdog(launch, cores)
+        while not select.select([reports], [], [], watchdog.interval)[0]:
             if complaint := watchdog.check():
                 self.stop(*complaint, now=complaint[0] is Reason.OUT_OF_MEMORY)
         with keeper.stdout:
-            report = (said + keeper.stdout.read()).partition(b"\n")[2]
+            report = keeper.stdout.read()
         self._close_lifeline()
         outcome = Outcome.decode(report) if report.endswith(b"\n") else confirm_gone(folder)
         crash = last_lines(read_range(folder.path / "keeper.log", 0, MB), 1)

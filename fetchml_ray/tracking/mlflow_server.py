@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -12,6 +11,7 @@ import aiohttp
 
 from fetchml_ray.model.files import read_range, size_of, token_in, write_whole
 from fetchml_ray.model.home import Home
+from fetchml_ray.model.ports import listen_again
 from fetchml_ray.model.text import last_lines
 from fetchml_ray.model.units import KB
 from fetchml_ray.node.runtimes.processes import MARK, end_all, signal_all
@@ -74,11 +74,7 @@ class SharedServer:
 
     def _launch(self, log: Path) -> None:
         """It keeps its port if it can, so that the links in old manifests go on working."""
-        try:
-            probe = socket.create_server(("127.0.0.1", int(read_range(self._port_file, 0, 9) or 0)))
-        except OSError:
-            probe = socket.create_server(("127.0.0.1", 0))
-        with probe:
+        with listen_again("127.0.0.1", int(read_range(self._port_file, 0, 9) or 0)) as probe:
             write_whole(self._port_file, port := str(probe.getsockname()[1]))
         command = [
             sys.executable,

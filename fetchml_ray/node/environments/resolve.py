@@ -131,7 +131,8 @@ class _Resolver:
         versions = [line.partition(" --hash")[0] for line in pins if re.match(r"[\w.-]+==", line)]
         (self.here / "fetchml-locked.txt").write_text("\n".join(versions))
         added = self.compiled(python, "--constraint=fetchml-locked.txt")
-        return pins + [line for line in added if _name(line) not in set(map(_name, pins))]
+        locked = set(map(_name, pins))
+        return pins + [line for line in added if _name(line) not in locked]
 
     def _flags(self) -> list[str]:
         extras = self.wanted.wanted.extras if self.wanted.kind == "pyproject" else []

@@ -2,7 +2,7 @@
 
 It leaves Ray's process group, so that it outlives its supervisor just long enough to clean up.
 Its standard input is the lifeline: first the secrets, then requests to stop, and at its end the
-job is killed. Its standard output carries its pid and, when nothing is left, the outcome.
+job is killed. Its standard output carries the outcome, once nothing is left.
 """
 
 import fcntl
@@ -201,8 +201,6 @@ def main(folder: AttemptFolder) -> None:
         os._exit(0)
     _shed_inheritance()
     adopt_orphans()
-    with suppress(OSError):
-        os.write(sys.stdout.fileno(), f"{os.getpid()}\n".encode())
     outcome = Keeper(folder, Launch.decode(folder.launch.read_bytes())).run().encode()
     # The disk may be full, or the supervisor gone: either copy is enough.
     with suppress(OSError):
