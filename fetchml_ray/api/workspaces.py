@@ -39,7 +39,7 @@ async def listing(request: web.Request) -> web.Response:
 @routes.post("/v1/workspaces")
 async def start(request: web.Request) -> web.Response:
     asked, driver = await body(request, _Start), request.app[DRIVER]
-    if len(asked.submission.entries) != 1:
+    if len(asked.submission.entries) != 1 or len(asked.submission.each_job()) != 1:
         raise Refused("a workspace starts with exactly one job")
     return web.json_response(
         await workspaces.start(driver.context, driver.crew, asked.name, asked.submission)

@@ -1,5 +1,6 @@
 """Commands that queue and stop jobs."""
 
+import os
 import signal
 import sys
 import threading
@@ -24,6 +25,7 @@ from fetchml_ray.client.connection import Connection, user_name
 from fetchml_ray.client.following import Output, follow, job_path, sweep_path
 from fetchml_ray.model import wording
 from fetchml_ray.model.errors import FetchError, Refused
+from fetchml_ray.model.secrets import secrets_of
 from fetchml_ray.model.states import Reason, State, is_sweep
 
 if TYPE_CHECKING:
@@ -50,10 +52,8 @@ def connected() -> "Client":
 def _prepared(
     target: str, overrides: dict[str, Any], dry_run: bool, as_json: bool
 ) -> tuple["Client", dict[str, Any]]:
-    from fetchml_ray.client.outbox import secrets_of
-
     spec = load_spec(target, overrides)
-    secrets_of(spec.all_secrets)
+    secrets_of(spec.all_secrets, os.environ)  # Before a cluster is started for it.
     if dry_run:
         from fetchml_ray.cli.planning import show_plan
 

@@ -12,9 +12,10 @@ from fetchml_ray.content.capture import Capture, capture
 from fetchml_ray.content.pack import pack
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.home import Home
+from fetchml_ray.model.secrets import secrets_of
 from fetchml_ray.model.settings import hardware_overrides
 from fetchml_ray.model.spec import JobSpec
-from fetchml_ray.model.submission import MAX_JOBS_PER_SUBMISSION
+from fetchml_ray.model.submission import MAX_JOBS_PER_SUBMISSION, VARIANT_KEYS
 from fetchml_ray.model.units import format_size
 
 Progress = Callable[[str], None]
@@ -27,8 +28,9 @@ class Outbox:
         self._code: dict[tuple[str | None, tuple[Path, ...]], tuple[Capture, dict[str, Any]]] = {}
         self._data: dict[Path, str] = {}
         self._entries: list[dict[str, Any]] = []
-        self._count = 0
-        self._last: dict[str, Any] = {}
+        self._jobs: list[tuple[int, dict[str, Any]]] = []
+        self._shared: dict[str, tuple[int, dict[str, Any]]] = {}
+        """By all of a spec but a variant's keys, an entry's position and its values for those."""
         self._secrets: dict[str, str] = {}
 
     def add(self, spec: JobSpec, added: dict[str, bytes] | None = None, **stored: Any) -> None:
@@ -37,30 +39,41 @@ class Outbox:
             raise Refused(
                 f"expected a JobSpec, got {spec!r:.80}; make one with JobSpec.load(folder)"
             )
-        if self._count >= MAX_JOBS_PER_SUBMISSION:
+        if len(self._jobs) >= MAX_JOBS_PER_SUBMISSION:
             raise Refused(f"one submission takes at most {MAX_JOBS_PER_SUBMISSION} jobs; split it")
-        self._count += 1
+        at, own = len(self._entries), spec.model_dump(include=VARIANT_KEYS)
+        first = own
+        if not (added or stored):
+            at, first = self._shared.setdefault(
+                spec.model_dump_json(exclude=VARIANT_KEYS), (at, own)
+            )
+        if first is own:
+            self._entries.append(self._entry(spec, added, stored))
+            self._jobs.append((at, {}))
+        else:
+            changed = {key: value for key, value in own.items() if value != first[key]}
+            # To Python 1, 1.0 and True are equal, and to a script they are not.
+            self._jobs.append((at, {**changed, "params": own["params"]}))
+
+    def _entry(
+        self, spec: JobSpec, added: dict[str, bytes] | None, stored: dict[str, Any]
+    ) -> dict[str, Any]:
         entry = {"spec": spec.model_dump(exclude_defaults=True), **stored}
-        apart_from_values = {**entry["spec"], "params": list(spec.params), "spelling": None}
-        if apart_from_values == self._last and not (added or stored):
-            variant = {"params": spec.params, "spelling": spec.spelling}
-            self._entries[-1].setdefault("variants", []).append(variant)
-            return
-        self._last = apart_from_values
-        self._secrets |= secrets_of(spec.all_secrets)
+        self._secrets |= secrets_of(spec.all_secrets, os.environ)
         data = [] if "snapshot" in stored else self._snapshot(spec, entry)
         if "tree" not in stored:
             code, facts = self._project(spec.code, tuple(data))
             code = code.plus(added) if added else code
             self._captures[code.tree.id], entry["spec"]["code"] = code, facts["folder"]
             entry |= {"tree": code.tree.id, "notices": code.notices, "git": facts["git"]}
-        self._entries.append(entry)
+        return entry
 
     def submission(self, key: str | None = None) -> dict[str, Any]:
         return {
             "key": key or os.urandom(16).hex(),
             "user": user_name(),
             "entries": self._entries,
+            "jobs": self._jobs,
             "secrets": self._secrets,
             "gpu_slots_per_gpu": hardware_overrides().get("gpu_slots_per_gpu"),
         }
@@ -127,12 +140,3 @@ class Outbox:
             self._data[place],
         )
         return [place]
-
-
-def secrets_of(names: Iterable[str]) -> dict[str, str]:
-    try:
-        return {name: os.environ[name] for name in names}
-    except KeyError as error:
-        raise Refused(
-            f"the secret {error.args[0]} has no value; set that variable and submit again"
-        ) from None

@@ -1,5 +1,6 @@
 """A handle on one sweep. The sweep lives in the driver, and goes on without this."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,9 +11,9 @@ from fetchml_ray.client.connection import Connection, user_name
 from fetchml_ray.client.display import in_notebook, show_live
 from fetchml_ray.client.following import sweep_path
 from fetchml_ray.client.job import Job, as_completed
-from fetchml_ray.client.outbox import secrets_of
 from fetchml_ray.client.tables import Table, as_html, as_text, sweep_table
 from fetchml_ray.model.errors import Refused, missing_extra
+from fetchml_ray.model.secrets import secrets_of
 from fetchml_ray.model.states import State
 
 _SHOWN = 15
@@ -111,13 +112,14 @@ class Sweep:
         self._connection.post(
             f"{sweep_path(self.id)}/reopen",
             trials=found["total"] + trials,
-            secrets=secrets_of(found["secrets"]),
+            secrets=secrets_of(found["secrets"], os.environ),
         )
 
     def rerun_failed(self) -> None:
         """Runs its failed and cancelled trials again, and goes on if it had stopped."""
         self._connection.post(
-            f"{sweep_path(self.id)}/reopen", secrets=secrets_of(self.status()["secrets"])
+            f"{sweep_path(self.id)}/reopen",
+            secrets=secrets_of(self.status()["secrets"], os.environ),
         )
 
     def to_pandas(self) -> Any:

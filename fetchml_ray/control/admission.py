@@ -2,21 +2,25 @@
 
 import asyncio
 import os
+from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 
 from fetchml_ray.control.context import Context
 from fetchml_ray.control.disk import check_room
-from fetchml_ray.control.drafting import Drafter, variant_of
+from fetchml_ray.control.drafting import Drafter
+from fetchml_ray.control.feasibility import check_feasible
 from fetchml_ray.control.nodes import Nodes
 from fetchml_ray.control.tickets import like, shape_of, submitted
+from fetchml_ray.control.variants import variant_fields
+from fetchml_ray.model.contradictions import checked
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.model.secrets import secrets_of
 from fetchml_ray.model.spec import JUPYTER_TOKEN
-from fetchml_ray.model.submission import Entry, Submission
-from fetchml_ray.node.facts import Facts
-from fetchml_ray.scheduling.capacity import Demand, Node
-from fetchml_ray.scheduling.explain import beyond_limits, beyond_nodes
-from fetchml_ray.store.record import Record
+from fetchml_ray.model.submission import MAX_STORED_PER_SUBMISSION, Entry, Submission
+from fetchml_ray.model.units import format_size
+from fetchml_ray.store.record import Record, Row
 
 
 async def submit(
@@ -30,24 +34,17 @@ async def submit(
         return ids
     check_room(context.home, context.settings)
     async with context.admitting.together():
-        firsts = await admit(context, nodes, submission)
-        groups = await asyncio.to_thread(_with_variants, context, submission, firsts)
+        records = await admit(context, nodes, submission)
+        jobs = await asyncio.to_thread(_rows, context, submission, records)
         # The same request may have arrived a second time meanwhile.
         if (ids := context.ledger.submission(submission.key)) is not None:
             return ids
-        ids = [record.manifest.id for records in groups for record in records]
+        ids = [row.id for _, row in jobs]
         try:
             with context.deciding() as events:
-                for entry, records in zip(submission.entries, groups, strict=True):
-                    secrets = {name: submission.secrets[name] for name in entry.spec.all_secrets}
-                    secrets |= {JUPYTER_TOKEN: os.urandom(24).hex()} if entry.spec.jupyter else {}
-                    first = None
-                    for record in records:
-                        if secrets:
-                            context.secrets.put(record.manifest.id, secrets)
-                        arrival = context.ledger.add(record)
-                        first = first or submitted(context.ledger, arrival, record)
-                        events.append(like(first, record.manifest.id, arrival))
+                _store_secrets(context, submission, jobs)
+                tickets = [submitted(context.ledger, 0, record) for record in records]
+                events += [like(tickets[at], row.id, context.ledger.add(row)) for at, row in jobs]
                 context.ledger.add_submission(submission.key, ids)
                 along(ids)
         except Exception:
@@ -58,14 +55,38 @@ async def submit(
     return ids
 
 
-def _with_variants(
-    context: Context, submission: Submission, firsts: list[Record]
-) -> list[list[Record]]:
-    runs = context.home.runs
-    return [
-        [first, *(variant_of(first, entry.spec, runs, vars(variant)) for variant in entry.variants)]
-        for entry, first in zip(submission.entries, firsts, strict=True)
-    ]
+def _rows(context: Context, submission: Submission, records: list[Record]) -> list[tuple[int, Row]]:
+    """Each job in order, with the position of its entry."""
+    runs, rows, size = context.home.runs, [], 0
+    maker = cache(lambda at: records[at].row_maker())
+    unused = dict(enumerate(records))
+    for at, keys in submission.each_job():
+        if not keys and at in unused:
+            row = unused.pop(at).row()
+        else:
+            spec = checked(submission.entries[at].spec.model_copy(update=keys))
+            row = maker(at)(variant_fields(runs, records[at], spec))
+        if (size := size + len(row.record)) > MAX_STORED_PER_SUBMISSION:
+            raise Refused(
+                f"the jobs' records are over {format_size(MAX_STORED_PER_SUBMISSION)} together; "
+                "submit them in parts"
+            )
+        rows.append((at, row))
+    return rows
+
+
+def _store_secrets(context: Context, submission: Submission, jobs: list[tuple[int, Row]]) -> None:
+    names = [tuple(entry.spec.all_secrets) for entry in submission.entries]
+    alike: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
+    for at, row in jobs:
+        if submission.entries[at].spec.jupyter:
+            token = {JUPYTER_TOKEN: os.urandom(24).hex()}
+            context.secrets.put(row.id, secrets_of(names[at], submission.secrets) | token)
+        else:
+            alike[names[at]].append(row.id)
+    for wanted, (first, *others) in alike.items():
+        context.secrets.put(first, secrets_of(wanted, submission.secrets))
+        context.secrets.share(first, others)
 
 
 def forget_uploads(context: Context, submission: Submission) -> None:
@@ -77,14 +98,7 @@ def forget_uploads(context: Context, submission: Submission) -> None:
 async def admit(context: Context, nodes: Nodes, submission: Submission) -> list[Record]:
     drafter = Drafter(context.content, context.home.runs, context.settings, submission)
     records = await asyncio.to_thread(drafter.draft_all)
-    shapes = set(map(shape_of, records))
-    for shape in shapes:
-        if problem := beyond_limits(context.scheduler.books, shape):
-            raise Refused(problem)
-    if nodes.want(feature for shape in shapes for feature in shape.demand.features):
-        await nodes.check_paths()
-    for demand in {shape.demand for shape in shapes}:
-        await _check_possible(context, nodes, demand)
+    await check_feasible(context, nodes, set(map(shape_of, records)))
     for entry, record in zip(submission.entries, records, strict=True):
         manifest, after = record.manifest, entry.spec.after
         if (snapshot := manifest.snapshot) and snapshot.job and not snapshot.id:
@@ -95,45 +109,6 @@ async def admit(context: Context, nodes: Nodes, submission: Submission) -> list[
         if entry.rerun_of:
             _inherit(manifest, context.ledger.get(entry.rerun_of).manifest, entry)
     return records
-
-
-async def _check_possible(context: Context, nodes: Nodes, demand: Demand) -> None:
-    def problem() -> str | None:
-        known = context.scheduler.books.nodes.values()
-        return beyond_cluster([(node, nodes.members[node.name].facts) for node in known], demand)
-
-    if not problem():
-        return
-    autoscale = context.settings.autoscale
-    if autoscale or (autoscale is None and await context.cluster.can_grow()):
-        return
-    await nodes.settle()
-    if text := problem():
-        raise Refused(text)
-
-
-def beyond_cluster(nodes: list[tuple[Node, Facts]], demand: Demand) -> str | None:
-    if offering := [node for node, _ in nodes if demand.features <= node.features]:
-        return beyond_nodes(offering, demand)
-    lacking = [(facts, min(demand.features - node.features)) for node, facts in nodes]
-    causes = "; ".join(
-        f"on {facts.name} {_cause(facts, feature)}" for facts, feature in lacking[:3]
-    )
-    if lacking[0][1].startswith("mount:"):
-        return f"no node has all that the job mounts: {causes}"
-    return f"the job needs a container, and {causes}. `fetchml doctor` says more."
-
-
-def _cause(facts: Facts, feature: str) -> str | None:
-    causes = {
-        "docker": facts.docker_problem,
-        "docker-uid": "docker can run a job as another user only if the node runs as root",
-        "container-gpu": "an Apple GPU cannot enter a container",
-        "image-gpu": "an image needs a CDI spec to get an NVIDIA GPU, and there is none",
-    }
-    if feature.startswith("mount:"):
-        return f"{feature.removeprefix('mount:')} is missing, leads outside mount_roots, or overlaps the home"
-    return causes.get(feature, facts.podman_problem)
 
 
 def _inherit(new: Manifest, old: Manifest, entry: Entry) -> None:

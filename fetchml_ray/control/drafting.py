@@ -1,13 +1,11 @@
 """From what was submitted to the records that would be stored, or to a refusal."""
 
-import os
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from fetchml_ray.content.blobs import BlobStore
 from fetchml_ray.content.tree import Tree, read_tree
-from fetchml_ray.model.command import fill
+from fetchml_ray.control.variants import own_fields
 from fetchml_ray.model.errors import Refused, missing_extra
 from fetchml_ray.model.manifest import (
     Code,
@@ -16,13 +14,13 @@ from fetchml_ray.model.manifest import (
     ImageRecord,
     Manifest,
     SnapshotRecord,
-    now,
 )
+from fetchml_ray.model.resources import Resources
 from fetchml_ray.model.sandbox import above_floor
+from fetchml_ray.model.secrets import secrets_of
 from fetchml_ray.model.settings import Settings
-from fetchml_ray.model.spec import JobSpec, Resources
+from fetchml_ray.model.spec import JobSpec
 from fetchml_ray.model.submission import Entry, Submission
-from fetchml_ray.model.text import printable
 from fetchml_ray.model.units import format_size
 from fetchml_ray.node.environments.declare import declare
 from fetchml_ray.node.runtimes.plan import required_features
@@ -45,9 +43,8 @@ class Drafter:
         spec, tree = self._within_floor(entry.spec), self._tree(entry.tree, "max_code_size")
         self._check(spec, tree)
         manifest = Manifest(
-            **_own_fields(self._runs, spec),
+            **own_fields(self._runs, spec),
             spec=spec.model_dump(exclude_defaults=True, exclude={"sweep"}),
-            name=spec.name or printable(Path(spec.code or "").name)[:200] or "job",
             user=self._submission.user,
             queue=self._settings.queue_named(spec.queue),
             priority=spec.priority,
@@ -87,10 +84,7 @@ class Drafter:
                 and not (path in tree.items and tree.items[path].is_file)
             ):
                 raise Refused(f"{key}: there is no file {path!r} in the captured code")
-        if missing := [name for name in spec.all_secrets if name not in self._submission.secrets]:
-            raise Refused(
-                f"the secret {missing[0]} has no value; set that variable and submit again"
-            )
+        secrets_of(spec.all_secrets, self._submission.secrets)
         if spec.tracking.wandb and not find_spec("wandb"):
             raise missing_extra("wandb on the head", "wandb")
         roots = self._settings.mount_roots
@@ -156,33 +150,3 @@ class Drafter:
             gpu_memory=asked.gpu_memory,
             gpu_type=asked.gpu_type,
         )
-
-
-def variant_of(
-    record: Record, spec: JobSpec, runs: Path, values: dict[str, Any], **fields: Any
-) -> Record:
-    """A new job like the record's, whose spec this is, with other `params` and `spelling`."""
-    own = {
-        **_own_fields(runs, spec.model_copy(update=values)),
-        "spec": record.manifest.spec | values,
-    }
-    return Record(
-        manifest=record.manifest.model_copy(update=own | fields), features=record.features
-    )
-
-
-def _own_fields(runs: Path, spec: JobSpec) -> dict[str, Any]:
-    """The parts of a new manifest that no two jobs share, not even trials of one sweep."""
-    id, texts = os.urandom(6).hex(), spec.param_text()
-    run = f"{runs}/{id}"
-    return {
-        "id": id,
-        "command": spec.argv()
-        if spec.shell
-        else [fill(argument, texts) for argument in spec.argv()],
-        "params": spec.params,
-        "submitted_at": now(),
-        "run_dir": run,
-        "results_dir": f"{run}/results",
-        "workspace_dir": f"{run}/workspace",
-    }

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fetchml_ray.control.admission import beyond_cluster
+from fetchml_ray.control.feasibility import beyond_cluster
 from fetchml_ray.control.launching import launch_for, order_for
 from fetchml_ray.control.tickets import shape_of
 from fetchml_ray.model.errors import Refused

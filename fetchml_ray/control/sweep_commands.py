@@ -12,6 +12,7 @@ from fetchml_ray.control.driver import Driver
 from fetchml_ray.control.views import live_manifest
 from fetchml_ray.model.command import param_variable
 from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.secrets import secrets_of
 from fetchml_ray.model.spec import JobSpec
 from fetchml_ray.model.states import SWEEP_PREFIX, Reason, State
 from fetchml_ray.model.submission import Submission
@@ -40,9 +41,7 @@ async def start(driver: Driver, submission: Submission) -> str:
             own.id, own.state = SWEEP_PREFIX + own.id[1:], State.RUNNING
             own.notices += await asyncio.to_thread(_unused, context.content, entry.tree, entry.spec)
             if not ledger.sweeps.with_key(key):
-                context.secrets.put(
-                    own.id, {name: submission.secrets[name] for name in entry.spec.all_secrets}
-                )
+                context.secrets.put(own.id, secrets_of(entry.spec.all_secrets, submission.secrets))
                 with context.deciding():
                     ledger.sweeps.add(SweepRecord(template=template, options=spec.settled()), key)
                 driver.crew.sweeping.attend(own.id)
@@ -115,11 +114,7 @@ def reopen(driver: Driver, id: str, trials: int | None, secrets: dict[str, str])
                 raise Refused(f"a sweep has at most {MAX_TRIALS} trials; start another")
             if (most := sweep.spec().total) < trials:
                 raise Refused(f"the grid of sweep {id} has only {most} points")
-        if missing := set(own.job_spec().all_secrets) - secrets.keys():
-            raise Refused(
-                f"the secret {missing.pop()} has no value; set that variable and try again"
-            )
-        context.secrets.put(id, secrets)
+        context.secrets.put(id, secrets_of(own.job_spec().all_secrets, secrets))
         own.state, own.message, own.finished_at, sweep.halt = State.RUNNING, None, None, None
     driver.crew.sweeping.attend(id)
 

@@ -2,14 +2,13 @@
 
 import asyncio
 from dataclasses import dataclass, field
-from typing import Any
 
 from fetchml_ray.control import commands
 from fetchml_ray.control.context import Context
-from fetchml_ray.control.drafting import variant_of
 from fetchml_ray.control.observing import Observation, Observer
 from fetchml_ray.control.tickets import shape_of, submitted
 from fetchml_ray.control.trackers import Trackers
+from fetchml_ray.control.variants import variant_fields
 from fetchml_ray.model.manifest import Manifest, now
 from fetchml_ray.model.states import Reason, State
 from fetchml_ray.model.sweep import SweepSpec
@@ -152,9 +151,9 @@ class Sweeping:
             if sweep.halt:
                 return
             records = [self._trial(sweep, spec, number, chosen[number]) for number in numbers]
-            events += [
-                submitted(context.ledger, context.ledger.add(record), record) for record in records
-            ]
+            context.secrets.share(id, [record.manifest.id for record in records])
+            for record in records:
+                events.append(submitted(context.ledger, context.ledger.add(record.row()), record))
             sweep.created = max(sweep.created, *numbers)
             sweep.again = [number for number in sweep.again if number not in chosen]
         for number, record in zip(numbers, records, strict=True):
@@ -167,19 +166,14 @@ class Sweeping:
             "params": job.params | params,
             "spelling": job.spelling | spelling_of(spec, params),
         }
-        fresh: dict[str, Any] = {"state": State.QUEUED, "tracking": {}, "notices": []}
-        record = variant_of(
-            sweep.template,
-            job,
-            context.home.runs,
-            values,
-            sweep=sweep.manifest.id,
-            trial=number,
-            **fresh,
+        fields = variant_fields(context.home.runs, sweep.template, job.model_copy(update=values))
+        fields |= {"state": State.QUEUED, "tracking": {}, "notices": []}
+        fields |= {"sweep": sweep.manifest.id, "trial": number}
+        return Record(
+            manifest=sweep.manifest.model_copy(update=fields),
+            features=sweep.template.features,
+            reuse=spec.reuse_supervisors,
         )
-        record.reuse = spec.reuse_supervisors
-        context.secrets.put(record.manifest.id, context.secrets.get(sweep.manifest.id))
-        return record
 
     def _hopeless(self, live: _Live) -> str | None:
         metric, count = live.spec.metric, min(live.spec.give_up_after, live.spec.trials or 0)

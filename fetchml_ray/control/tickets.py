@@ -61,7 +61,7 @@ def submitted(ledger: Ledger, arrival: int, record: Record) -> Submitted:
 
 
 def like(first: Submitted, id: str, arrival: int) -> Submitted:
-    """For a new job that differs from that one only in its parameters."""
+    """For a new job that was made from the same record as that one."""
     job = first.job
     own = Job(id, arrival, job.shape, job.preemptible, job.retries, after=job.after)
     return Submitted(own, first.failed_dependency)

@@ -5,6 +5,7 @@ import math
 import re
 import shlex
 from collections.abc import Mapping
+from functools import lru_cache
 
 Scalar = bool | int | float | str | None
 
@@ -45,5 +46,6 @@ def read_scalar(text: str) -> Scalar:
     return int(text) if text.lstrip("+-").isdigit() else float(text)
 
 
+@lru_cache(maxsize=1024)
 def param_variable(name: str) -> str:
     return "FETCH_ML_PARAM_" + re.sub(r"[^A-Z0-9]", "_", name.upper())

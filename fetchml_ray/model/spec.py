@@ -2,24 +2,21 @@
 
 import os
 import posixpath
-from itertools import permutations
 from typing import Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from fetchml_ray.model import fields
-from fetchml_ray.model.command import param_variable, read_scalar
+from fetchml_ray.model.command import read_scalar
+from fetchml_ray.model.contradictions import checked
 from fetchml_ray.model.data import Mount, Snapshot
-from fetchml_ray.model.errors import Invalid
-from fetchml_ray.model.jobfile import WAYS_TO_RUN, load_job_file, overridden
+from fetchml_ray.model.jobfile import load_job_file, overridden
+from fetchml_ray.model.resources import Resources
 from fetchml_ray.model.sandbox import Sandbox
-from fetchml_ray.model.strict import Document, Duration, Section, Size
+from fetchml_ray.model.strict import Document, Duration, Section
 from fetchml_ray.model.sweep import SweepSpec
 from fetchml_ray.model.tracking import Metrics, Tracking
-from fetchml_ray.model.units import KB, MB, format_size
 
-MAX_SPEC_BYTES = 512 * KB
-MIN_MEMORY = 32 * MB
 _YEAR = 366 * 86400
 
 CALL_FOLDER = ".fetchml"
@@ -49,53 +46,6 @@ class Environment(Section):
     secrets: fields.Variables = Field(
         [], description="Variables for the build alone, written as `${NAME}` in a URL."
     )
-
-
-class Resources(Section):
-    cpus: float | None = Field(
-        None,
-        ge=0.01,
-        le=100_000,
-        description="CPUs to reserve and cap at. Left out, one is reserved and nothing is capped.",
-    )
-    memory: Size | None = Field(None, description="Memory to reserve and cap at, like `8GB`.")
-    gpus: float = Field(0, ge=0, le=1000, description="Whole GPUs, or a fraction of one.")
-    gpu_slots: int | None = Field(
-        None, ge=1, le=100_000, description="GPUs counted in slots; see `gpu_slots_per_gpu`."
-    )
-    gpu_memory: Size | None = Field(
-        None, ge=MB, description="A share of one GPU by its memory. Using more stops the job."
-    )
-    gpu_type: fields.Label | None = Field(
-        None, description="A vendor or a word of the model's name, like `nvidia` or `A100`."
-    )
-
-    @property
-    def any_gpu(self) -> bool:
-        return bool(self.gpus or self.gpu_slots or self.gpu_memory)
-
-    @field_validator("memory")
-    @classmethod
-    def _enough_to_start(cls, memory: int | None) -> int | None:
-        if memory is not None and memory < MIN_MEMORY:
-            raise ValueError(f"a job needs at least {format_size(MIN_MEMORY)} to start")
-        return memory
-
-    @field_validator("gpus")
-    @classmethod
-    def _whole_or_fraction(cls, gpus: float) -> float:
-        if (gpus > 1 and gpus % 1) or 0 < gpus < 0.001:
-            raise ValueError(f"ask for whole GPUs or for 0.001 to 1 of one, not {gpus:g}")
-        return gpus
-
-    @model_validator(mode="after")
-    def _one_way_to_ask(self) -> "Resources":
-        ways = sum(map(bool, (self.gpus, self.gpu_slots, self.gpu_memory)))
-        if ways > 1:
-            raise ValueError("give only one of gpus, gpu_slots and gpu_memory")
-        if self.gpu_type and not ways:
-            raise ValueError("gpu_type needs gpus, gpu_slots or gpu_memory beside it")
-        return self
 
 
 class Resume(Section):
@@ -252,41 +202,4 @@ class JobSpec(Document):
 
     @model_validator(mode="after")
     def _consistent(self) -> "JobSpec":
-        if problem := self._contradiction():
-            key, text = problem
-            raise Invalid([((key,), text)])
-        return self
-
-    def _contradiction(self) -> tuple[str, str] | None:
-        given = [key for key in WAYS_TO_RUN if getattr(self, key)]
-        if len(given) > 1:
-            return given[1], f"give `{given[0]}` or `{given[1]}`, not both"
-        if not given or (self.command and not self.command[0]):
-            return "command", "nothing to run; put a command after `--`, or in fetchml.yaml"
-        if self.shell and self.resume:
-            return "resume", "it adds arguments, so it needs `command` in place of `shell`"
-        if self.runtime == "process" and (self.image or self.sandbox.requested):
-            return "runtime", "`process` has no image and no sandbox; drop one or the other"
-        if self.runtime == "docker" and self.sandbox.user_namespace:
-            return "sandbox", "docker sets user namespaces for its whole daemon; use podman"
-        if not self.snapshot and any(
-            "{snapshot_dir}" in t for t in (*(self.command or ()), *self.env.values())
-        ):
-            return "snapshot", "{snapshot_dir} is used, and the job has no snapshot"
-        places = [f"{each.at}/" for each in (self.snapshot, *self.mounts) if each and each.at]
-        if any(a.startswith(b) for a, b in permutations(places, 2)):
-            return "mounts", "two places under `at` are the same, or one lies inside another"
-        if both := sorted(set(self.env) & set(self.secrets)):
-            return "secrets", f"{both[0]} is under `env` too; keep one"
-        variables: dict[str, str] = {}
-        for name in self.params:
-            variable = param_variable(name)
-            if (other := variables.setdefault(variable, name)) != name:
-                return "params", f"{other!r} and {name!r} would both set {variable}; rename one"
-        texts = [*(self.command or ()), *self.env.values(), *map(str, self.params.values())]
-        if sum(len(text) + 16 for text in texts) > MAX_SPEC_BYTES:
-            return (
-                "command",
-                f"with env and params, over the limit of {format_size(MAX_SPEC_BYTES)}",
-            )
-        return None
+        return checked(self)

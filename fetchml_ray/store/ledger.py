@@ -12,7 +12,7 @@ from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.states import State, is_sweep
 from fetchml_ray.model.units import MB
 from fetchml_ray.store.migrations import migrate
-from fetchml_ray.store.record import Record
+from fetchml_ray.store.record import Record, Row
 from fetchml_ray.store.sweeps import SweepRecord, SweepTable, unknown
 
 WORKSPACES = "workspaces"
@@ -47,14 +47,10 @@ class Ledger:
     def _commit(self) -> None:
         self._db.commit()
 
-    def add(self, record: Record) -> int:
+    def add(self, row: Row) -> int:
         """Returns the job's number in order of arrival."""
-        job = record.manifest
-        cursor = self._db.execute(
-            "INSERT INTO jobs (id, state, queue, user, sweep, record) VALUES (?, ?, ?, ?, ?, ?)",
-            (job.id, job.state.value, job.queue, job.user, job.sweep, record.model_dump_json()),
-        )
-        return cursor.lastrowid or 0
+        query = "INSERT INTO jobs (id, state, queue, user, sweep, record) VALUES (?, ?, ?, ?, ?, ?)"
+        return self._db.execute(query, row).lastrowid or 0
 
     def get(self, id: str) -> Record:
         row = self._db.execute("SELECT record FROM jobs WHERE id = ?", (id,)).fetchone()

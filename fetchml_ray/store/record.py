@@ -1,5 +1,10 @@
 """A job's row in the ledger: its manifest, and what the driver must remember to carry on."""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pydantic_core import to_json
+
 from fetchml_ray.model.manifest import Attempt, Manifest, Stored
 from fetchml_ray.model.states import Reason, State
 
@@ -10,6 +15,17 @@ class Verdict(Stored):
     state: State
     reason: Reason | None = None
     message: str | None = None
+
+
+class Row(NamedTuple):
+    """A new job's columns."""
+
+    id: str
+    state: str
+    queue: str
+    user: str
+    sweep: str | None
+    record: str
 
 
 class Record(Stored):
@@ -32,6 +48,21 @@ class Record(Stored):
     """The job is final, and a step of its finalization is still to be done again."""
     recollect: bool = False
     """That step is collection, so the node keeps its copy."""
+
+    def row(self) -> Row:
+        job = self.manifest
+        return Row(job.id, job.state.value, job.queue, job.user, job.sweep, self.model_dump_json())
+
+    def row_maker(self) -> Callable[[dict[str, Any]], Row]:
+        """Makes the rows of jobs with some other fields in their manifests, without making models."""
+        data, job = self.model_dump(mode="json"), self.manifest
+        columns = job.state.value, job.queue, job.user, job.sweep
+
+        def row(fields: dict[str, Any]) -> Row:
+            text = to_json({**data, "manifest": data["manifest"] | fields}).decode()
+            return Row(fields["id"], *columns, text)
+
+        return row
 
     @property
     def uncollected_attempt(self) -> Attempt | None:

@@ -1,7 +1,8 @@
 """Secret values, each job's in an owner-only file that is removed once the job is final."""
 
 import json
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,12 @@ class Secrets:
     def put(self, job: str, values: dict[str, str]) -> None:
         if values:
             write_whole(self.folder / job, json.dumps(values), 0o600)
+
+    def share(self, owner: str, jobs: Iterable[str]) -> None:
+        """Gives the jobs the owner's values. A link needs no write to disk of its own."""
+        if (source := self.folder / owner).exists():
+            for job in jobs:
+                os.link(source, self.folder / job)
 
     def get(self, job: str) -> dict[str, str]:
         path = self.folder / job

@@ -1,6 +1,7 @@
 """The HTTP server's guards."""
 
 import json
+import random
 import re
 from contextlib import closing
 from http.client import HTTPConnection
@@ -14,6 +15,7 @@ from fetchml_ray import NotFound, Refused
 from fetchml_ray.api.server import make_app
 from fetchml_ray.content.blobs import digest_of
 from fetchml_ray.content.pack import pack
+from fetchml_ray.store.secrets import Secrets
 
 
 @pytest.fixture
@@ -104,6 +106,54 @@ def test_jobs_submitted_together_keep_their_order_and_their_own_values(lab):
         "3",
         "4\n",
     ]
+
+
+def test_a_job_submitted_with_others_has_the_record_that_it_would_have_alone(lab, monkeypatch):
+    monkeypatch.setenv("KEY", "value")
+    lab.configure(max_running=0)
+    chance, before = random.Random(0), lab.submit("true")
+    choices = {
+        "name": [None, "a", "b"],
+        "params": [{}, {"n": 1}, {"n": True}, {"n": 1.0}, {"m": "x"}],
+        "spelling": [{}, {"n": "1e0"}],
+        "env": [{}, {"A": "{n}"}],
+        "priority": [0, 0, 1],
+        "secrets": [[], ["KEY"]],
+        "after": [[], [before.id[:8]]],
+    }
+    specs = [
+        lab.spec(
+            chance.choice([["echo", "{n}"], ["true"], "echo {n}"]),
+            **{key: chance.choice(values) for key, values in choices.items()},
+        )
+        for _ in range(40)
+    ]
+
+    def record(job):
+        own = {"id", "submitted_at", "message", "run_dir", "results_dir", "workspace_dir"}
+        stored = job.manifest().model_dump(mode="json", exclude=own)
+        return json.dumps(stored, sort_keys=True), Secrets(lab.home.secrets).get(job.id)
+
+    together = list(map(record, lab.client.submit_many(specs)))
+    assert together == [record(lab.client.submit(spec)) for spec in specs]
+    assert {len(secrets) for _, secrets in together} == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("jobs", "words"),
+    [
+        ([(0, {"shell": "true"})], "not both"),
+        ([(0, {"env": {"no name": ""}})], "not a variable's name"),
+        ([(0, {"image": "other"})], "unknown key"),
+        ([(1, {})], "position of an entry"),
+        ([(0, {})] * 20_000, "over 128 MB"),
+    ],
+)
+def test_jobs_that_share_an_entry_are_checked_too(lab, jobs, words):
+    submission = lab.client.prepare([lab.spec(["echo", "x" * 100_000])])
+    with pytest.raises(Refused, match=words):
+        lab.client.send({**submission, "jobs": jobs})
+    assert not lab.client.jobs("queued")
 
 
 def test_a_submission_is_taken_whole_or_not_at_all(lab):

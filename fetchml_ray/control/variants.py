@@ -1,0 +1,49 @@
+"""Making many jobs from one checked record: those of a large submission, and a sweep's trials."""
+
+import os
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from fetchml_ray.model.command import fill
+from fetchml_ray.model.manifest import now
+from fetchml_ray.model.spec import JobSpec
+from fetchml_ray.model.submission import VARIANT_KEYS
+from fetchml_ray.model.text import printable
+from fetchml_ray.store.record import Record
+
+
+def own_fields(runs: Path, spec: JobSpec) -> dict[str, Any]:
+    """The parts of a new manifest that the jobs made from one record do not share."""
+    id, command = os.urandom(6).hex(), spec.argv()
+    if spec.params and not spec.shell:
+        texts = spec.param_text()
+        command = [fill(argument, texts) for argument in command]
+    run = f"{runs}/{id}"
+    return {
+        "id": id,
+        "name": spec.name or _folder_name(spec.code),
+        "command": command,
+        "params": spec.params,
+        "submitted_at": now(),
+        "run_dir": run,
+        "results_dir": f"{run}/results",
+        "workspace_dir": f"{run}/workspace",
+    }
+
+
+def variant_fields(runs: Path, record: Record, spec: JobSpec) -> dict[str, Any]:
+    """What to change in the record's manifest, for a spec that is its own but for a variant's keys."""
+    stored, keys = dict(record.manifest.spec), vars(spec)
+    for key in VARIANT_KEYS:
+        # A stored spec leaves defaults out, and each of these keys is empty by default.
+        if keys[key]:
+            stored[key] = keys[key]
+        else:
+            stored.pop(key, None)
+    return {**own_fields(runs, spec), "spec": stored}
+
+
+@lru_cache(maxsize=64)
+def _folder_name(code: str | None) -> str:
+    return printable(Path(code or "").name)[:200] or "job"
