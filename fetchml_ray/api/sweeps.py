@@ -4,7 +4,7 @@ from aiohttp import web
 from pydantic import Field
 
 from fetchml_ray.api.requests import DRIVER, body, context_of
-from fetchml_ray.control import sweep_commands
+from fetchml_ray.control import sweep_commands, sweep_views
 from fetchml_ray.model.fields import Text, Variable
 from fetchml_ray.model.strict import Document
 from fetchml_ray.model.submission import Submission
@@ -32,12 +32,12 @@ async def start(request: web.Request) -> web.Response:
 @routes.get("/v1/sweeps")
 async def listing(request: web.Request) -> web.Response:
     sweeps = context_of(request).ledger.sweeps
-    return web.json_response([sweep_commands.summary(sweeps.get(id)) for id in sweeps.ids()])
+    return web.json_response([sweep_views.summary(sweeps.get(id)) for id in sweeps.ids()])
 
 
 @routes.get("/v1/sweeps/{id}")
 async def view(request: web.Request) -> web.Response:
-    return web.json_response(sweep_commands.view(request.app[DRIVER], _id(request)))
+    return web.json_response(sweep_views.view(request.app[DRIVER], _id(request)))
 
 
 @routes.post("/v1/sweeps/{id}/reopen")

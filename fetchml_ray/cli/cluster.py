@@ -7,13 +7,9 @@ from typing import Annotated
 
 import typer
 
+from fetchml_ray.cli.connecting import driver
 from fetchml_ray.cli.status import show_status
-from fetchml_ray.cli.terminal import (
-    driver,
-    progress,
-    say,
-    show_fields,
-)
+from fetchml_ray.cli.terminal import progress, say, show_fields
 from fetchml_ray.client.connection import Connection
 from fetchml_ray.client.launcher import launch
 from fetchml_ray.model.errors import Refused, Unreachable

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fetchml_ray.cli.connecting import connected, driver
 from fetchml_ray.cli.options import load_spec, with_job_options
-from fetchml_ray.cli.running import connected
-from fetchml_ray.cli.terminal import Json, driver, progress, say, show, show_json, show_table
+from fetchml_ray.cli.terminal import Json, progress, say, show, show_json, show_table
 from fetchml_ray.client.connection import Connection, user_name
 from fetchml_ray.model.errors import Refused
 

@@ -10,8 +10,11 @@ import typer
 from fetchml_ray import __version__
 from fetchml_ray.cli import (
     cluster,
-    inspecting,
+    ending,
+    getting,
     jupyter,
+    listing,
+    logs,
     records,
     running,
     showing,
@@ -30,7 +33,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for module in (running, sweeping, inspecting, showing, records, watching, status, cluster):
+_JOBS = (running, ending, sweeping, listing, logs, getting, showing, records, watching)
+for module in (*_JOBS, status, cluster):
     app.add_typer(module.app)
 app.add_typer(jupyter.app, name="jupyter")
 

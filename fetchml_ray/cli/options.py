@@ -19,6 +19,7 @@ Target = Annotated[
         metavar="[DIR|FILE]", help="A project folder, a job file, a script or a notebook."
     ),
 ]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan, and queue nothing.")]
 
 _ONE = {
     "name": ("name", "TEXT", "The job's name."),

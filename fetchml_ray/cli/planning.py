@@ -6,7 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from fetchml_ray.cli.terminal import driver, progress, show_fields, show_json
+from fetchml_ray.cli.connecting import driver
+from fetchml_ray.cli.terminal import progress, show_fields, show_json
 from fetchml_ray.client.client import Client
 from fetchml_ray.client.outbox import Outbox
 from fetchml_ray.content.blobs import BlobStore, chunks_of
@@ -19,8 +20,8 @@ from fetchml_ray.model.settings import load_settings
 from fetchml_ray.model.spec import JobSpec
 from fetchml_ray.model.submission import Submission
 from fetchml_ray.model.units import counted, format_size
+from fetchml_ray.node.mounts import offered_paths
 from fetchml_ray.node.probe import probe
-from fetchml_ray.node.snapshots import offered_paths
 from fetchml_ray.node.workfolder import WorkFolder
 
 

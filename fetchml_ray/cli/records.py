@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
+from fetchml_ray.cli.connecting import connected, driver
 from fetchml_ray.cli.options import Target, load_spec, with_job_options
-from fetchml_ray.cli.running import connected
-from fetchml_ray.cli.terminal import Id, Ids, Json, driver, say, show, show_json, show_table
+from fetchml_ray.cli.terminal import Id, Ids, Json, say, show, show_json, show_table
 from fetchml_ray.client.connection import user_name
 from fetchml_ray.client.following import job_path
 from fetchml_ray.client.listing import each_job

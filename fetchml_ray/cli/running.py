@@ -1,28 +1,18 @@
-"""Commands that queue and stop jobs."""
+"""Commands that queue a job."""
 
 import os
 import signal
 import sys
 import threading
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any, TextIO
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fetchml_ray.cli.options import Target, load_spec, with_job_options
-from fetchml_ray.cli.terminal import (
-    Id,
-    Ids,
-    Json,
-    driver,
-    end_progress,
-    progress,
-    say,
-    show,
-    show_json,
-)
-from fetchml_ray.client.connection import Connection, user_name
-from fetchml_ray.client.following import Output, follow, job_path, sweep_path
+from fetchml_ray.cli.connecting import connected
+from fetchml_ray.cli.options import DryRun, Target, load_spec, with_job_options
+from fetchml_ray.cli.streaming import stream
+from fetchml_ray.cli.terminal import Id, Json, say, show, show_json
 from fetchml_ray.model import wording
 from fetchml_ray.model.errors import FetchError, Refused
 from fetchml_ray.model.secrets import secrets_of
@@ -33,20 +23,11 @@ if TYPE_CHECKING:
     from fetchml_ray.client.job import Job
 
 app = typer.Typer()
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan, and queue nothing.")]
 
 
 class JobEnded(Exception):
     def __init__(self, code: int) -> None:
         self.code = code
-
-
-def connected() -> "Client":
-    from fetchml_ray.client.client import connect
-
-    client = connect(progress=progress)
-    client.connection.on_outage = say
-    return client
 
 
 def _prepared(
@@ -121,33 +102,6 @@ def run(
     raise JobEnded(0 if manifest.state is State.SUCCEEDED else manifest.exit_code or 125)
 
 
-def stream(
-    connection: Connection,
-    id: str,
-    told: list[str],
-    log_bytes: int = 0,
-    log_to: TextIO | None = None,
-) -> None:
-    """The job's output goes to standard output, and all else to standard error."""
-    attempts = None
-    for news in follow(connection, id, log_bytes):
-        if isinstance(news, Output):
-            end_progress()
-            target = (log_to or sys.stdout) if news.stream == "job" else sys.stderr
-            target.buffer.write(news.data)
-            target.buffer.flush()
-            continue
-        for notice in news.notices[len(told) :]:
-            say(f"note: {notice}")
-        if attempts and len(news.attempts) > attempts:
-            say(f"attempt {len(news.attempts)} starts; last time {news.attempts[-2]}")
-        told, attempts = news.notices, len(news.attempts)
-        if news.state is State.QUEUED and news.message:
-            progress(news.message)
-        else:
-            end_progress()
-
-
 @app.command()
 @with_job_options
 def submit(
@@ -196,40 +150,3 @@ def _queue(client: "Client", submission: dict[str, Any], as_json: bool = False) 
         show(job.id)
     with suppress(FetchError):
         _announce(job)
-
-
-@app.command()
-def wait(
-    ids: Ids,
-    timeout: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Give up after this long.")
-    ] = None,
-) -> None:
-    """Wait for jobs. Exits 0 if all succeeded, else 1."""
-    from fetchml_ray.client.job import Job, as_completed
-    from fetchml_ray.model.units import parse_duration
-
-    connection, succeeded = driver(), True
-    try:
-        seconds = None if timeout is None else parse_duration(timeout)
-    except ValueError as error:
-        raise FetchError(f"--timeout: {error}") from None
-    try:
-        for each in as_completed([Job(connection, id) for id in ids], seconds):
-            found = connection.get((sweep_path if is_sweep(each.id) else job_path)(each.id))
-            say(wording.ending(found))
-            succeeded &= found["state"] == State.SUCCEEDED
-    except TimeoutError as error:
-        say(str(error))
-        succeeded = False
-    raise typer.Exit(0 if succeeded else 1)
-
-
-@app.command()
-def cancel(
-    ids: Ids,
-    force: Annotated[bool, typer.Option("--force", help="Also another user's job.")] = False,
-) -> None:
-    """Cancel jobs. Returns once the request is stored."""
-    asked = driver().post("cancel", ids=ids, user=user_name(), force=force)
-    say(f"cancelling {wording.some(asked)}" if asked else "nothing to cancel: it has already ended")

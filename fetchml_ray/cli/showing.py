@@ -7,15 +7,8 @@ from typing import Annotated
 
 import typer
 
-from fetchml_ray.cli.terminal import (
-    Id,
-    Json,
-    driver,
-    say,
-    show_fields,
-    show_json,
-    show_table,
-)
+from fetchml_ray.cli.connecting import driver
+from fetchml_ray.cli.terminal import Id, Json, say, show_fields, show_json, show_table
 from fetchml_ray.client.following import job_path, sweep_path
 from fetchml_ray.model import wording
 from fetchml_ray.model.states import is_sweep

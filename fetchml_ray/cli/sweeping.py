@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from fetchml_ray.cli.options import Target, load_spec, pairs, with_job_options
-from fetchml_ray.cli.running import DryRun, connected
+from fetchml_ray.cli.connecting import connected
+from fetchml_ray.cli.options import DryRun, Target, load_spec, pairs, with_job_options
 from fetchml_ray.cli.terminal import Id, Json, say, show, show_json, show_table
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.units import counted

@@ -9,8 +9,6 @@ from typing import Annotated, Any
 
 import typer
 
-from fetchml_ray.client.connection import Connection, remote_login
-from fetchml_ray.model.home import Home
 from fetchml_ray.model.text import printable, text_table
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -20,14 +18,6 @@ Ids = Annotated[list[str], typer.Argument(help="Ids, or unique prefixes.", show_
 _CLEAR = "\r\x1b[K"
 _COLOURS = {"running": "cyan", "succeeded": "green", "failed": "red", "cancelled": "yellow"}
 _last_progress = ("", 0.0)
-
-
-def driver() -> Connection:
-    """The driver that is running. Only commands that queue jobs start one."""
-    home = Home.current()
-    connection = Connection(home, remote_login(home))
-    connection.on_outage = say
-    return connection
 
 
 def say(text: str) -> None:

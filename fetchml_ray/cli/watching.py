@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from fetchml_ray.cli.terminal import Ids, Json, driver, progress, say, show, show_json, show_table
+from fetchml_ray.cli.connecting import driver
+from fetchml_ray.cli.terminal import Ids, Json, progress, say, show, show_json, show_table
 from fetchml_ray.model import wording
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.units import format_size

@@ -38,7 +38,7 @@ class Connection:
     def __init__(self, home: Home, remote: tuple[str, str] | None) -> None:
         self.home, self.remote = home, remote
         self.on_outage: Callable[[str], None] = lambda _: None
-        self._answered = False
+        self._answered, self._cause = False, ""
         # Loading certificates takes longer than a request, and plain HTTP needs none.
         secure = bool(remote and remote[0].startswith("https://"))
         timeout = httpx.Timeout(600, connect=10)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from fetchml_ray.client.connection import Connection
-from fetchml_ray.model.errors import NotFound, Unreachable
+from fetchml_ray.model.errors import Unreachable, unknown
 from fetchml_ray.model.states import State, is_sweep
 
 
@@ -25,13 +25,13 @@ class Update(NamedTuple):
 
 def job_path(id: str) -> str:
     if not id.isalnum():
-        raise NotFound(f"there is no job {id!r:.80}; `fetchml ls` lists them")
+        raise unknown(id)
     return f"jobs/{quote(id)}"
 
 
 def sweep_path(id: str) -> str:
     if not id.isalnum() or not is_sweep(id):
-        raise NotFound(f"there is no sweep {id!r:.80}; `fetchml ls --sweeps` lists them")
+        raise unknown(id, sweep=True)
     return f"sweeps/{quote(id)}"
 
 

@@ -8,10 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
-from fetchml_ray.control.cluster import NodeLost
+from fetchml_ray.control.cluster import NODE_FAULTS
 from fetchml_ray.control.context import Context
 from fetchml_ray.control.nodes import Member
-from fetchml_ray.model.errors import FetchError
 from fetchml_ray.node.building import BuildKilled, Workshop
 
 _TRIES = 3
@@ -96,7 +95,7 @@ class Builds:
 
     async def _close(self, build: _Build) -> None:
         assert build.task
-        with suppress(NodeLost, FetchError, OSError):
+        with suppress(*NODE_FAULTS):
             if not build.begun:
                 build.task.cancel()
                 return

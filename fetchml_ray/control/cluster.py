@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from fetchml_ray.control.meters import Values
+from fetchml_ray.model.errors import FetchError
 from fetchml_ray.model.states import Reason
 from fetchml_ray.node.runtimes.launch import Launch, Outcome
 from fetchml_ray.scheduling.capacity import Demand, Slot
@@ -14,6 +15,10 @@ T = TypeVar("T")
 
 class NodeLost(Exception):
     """The cluster has given the node up."""
+
+
+NODE_FAULTS = (NodeLost, FetchError, OSError)
+"""All that a call to a node may raise through no fault of ours."""
 
 
 class SupervisorLost(Exception):

@@ -1,11 +1,13 @@
 """Settings that reload while the driver runs, and which nodes are drained."""
 
 from fetchml_ray.control.context import Context, log
-from fetchml_ray.control.tickets import policy_of
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.home import Home
+from fetchml_ray.model.settings import Limit as LimitSetting
 from fetchml_ray.model.settings import Settings, load_settings
+from fetchml_ray.model.units import to_units
 from fetchml_ray.scheduling.events import Configured
+from fetchml_ray.scheduling.policy import Limit, Policy, QueuePolicy
 from fetchml_ray.store.ledger import Ledger
 
 EVERY_NODE = "*"
@@ -35,7 +37,7 @@ class Configuration:
 
     def apply(self) -> None:
         drained = self.drained
-        policy = policy_of(self._context.settings, drained, self.closing or EVERY_NODE in drained)
+        policy = _policy(self._context.settings, drained, self.closing or EVERY_NODE in drained)
         self._context.feed(Configured(policy))
 
     def reload(self) -> None:
@@ -67,3 +69,23 @@ class Configuration:
             drained = drained - {node} if node else set()
         self._context.ledger.set_note("drained", sorted(drained))
         self.apply()
+
+
+def _policy(given: Settings, drained: list[str], all_drained: bool) -> Policy:
+    return Policy(
+        queues={
+            name: QueuePolicy(queue.priority, _limit(queue), _limit(queue.per_user))
+            for name, queue in given.queues.items()
+        },
+        users={name: _limit(limit) for name, limit in given.users.items()},
+        per_user=_limit(given.per_user),
+        overall=Limit(given.max_running),
+        max_losses=given.max_losses,
+        prewarm=given.prewarm,
+        drained=frozenset(drained),
+        all_drained=all_drained,
+    )
+
+
+def _limit(limit: LimitSetting) -> Limit:
+    return Limit(limit.max_running, None if limit.max_gpus is None else to_units(limit.max_gpus))

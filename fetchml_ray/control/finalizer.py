@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
-from fetchml_ray.control.cluster import NodeLost
+from fetchml_ray.control.cluster import NODE_FAULTS, NodeLost
 from fetchml_ray.control.collection import Collected, pull_log, pull_outputs
 from fetchml_ray.control.conclusion import Ending, summed_up
 from fetchml_ray.control.context import Context, log
@@ -154,7 +154,7 @@ class Finalizer:
     async def _observe(self, manifest: Manifest, attempt: Attempt, ending: Ending) -> None:
         seen = self._observer.of(manifest)
         if member := await self._nodes.reach(attempt):
-            with suppress(NodeLost, FetchError, OSError):
+            with suppress(*NODE_FAULTS):
                 await self._observer.look(seen, member, search=True, ended=True)
         ending.metrics, ending.peaks = seen.metrics.state.latest, seen.usage.get("peak", {})
         ending.notices = seen.notices(final=True)
@@ -205,5 +205,5 @@ class Finalizer:
 
     async def _discard(self, job: str, attempt: Attempt) -> None:
         if member := self._nodes.members.get(attempt.node):
-            with suppress(NodeLost, FetchError, OSError):
+            with suppress(*NODE_FAULTS):
                 await member.call(discard, member.facts.work.attempt(job, attempt.number))

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from weakref import WeakValueDictionary
 
-from fetchml_ray.control.cluster import NodeLost
+from fetchml_ray.control.cluster import NODE_FAULTS
 from fetchml_ray.control.collection import pull_log, pull_outputs
 from fetchml_ray.control.context import Context, set_within
 from fetchml_ray.control.nodes import Member
 from fetchml_ray.control.observing import Observer
-from fetchml_ray.model.errors import FetchError
 from fetchml_ray.model.manifest import Manifest
 
 _LOG_INTERVAL = 0.5
@@ -52,7 +51,7 @@ class Mirrors:
             if job in self._running:
                 number, member = self._running[job]
                 folder = member.facts.work.attempt(job, number)
-                with suppress(NodeLost, FetchError, OSError):
+                with suppress(*NODE_FAULTS):
                     await pull_outputs(member, folder, self._context.run_folder(job), ended=False)
 
     async def _follow_outputs(self, job: str, ended: asyncio.Event) -> None:
@@ -65,7 +64,7 @@ class Mirrors:
         folder = member.facts.work.attempt(job, number)
         log = self._context.run_folder(job).attempt_log(number)
         while True:
-            with suppress(NodeLost, FetchError, OSError):
+            with suppress(*NODE_FAULTS):
                 if await pull_log(member, folder, log):
                     return
             if await set_within(ended, _LOG_INTERVAL):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from fetchml_ray.content.blobs import BlobStore
-from fetchml_ray.control.cluster import Cluster, Machine, NodeLost
+from fetchml_ray.control.cluster import NODE_FAULTS, Cluster, Machine, NodeLost
 from fetchml_ray.control.context import Context, log
 from fetchml_ray.control.meters import Meters
 from fetchml_ray.model.errors import FetchError, NotFound
@@ -19,8 +19,8 @@ from fetchml_ray.model.units import to_units
 from fetchml_ray.node.facts import Facts
 from fetchml_ray.node.gpus.occupied import occupied_cards
 from fetchml_ray.node.leftovers import clear_leftovers
+from fetchml_ray.node.mounts import offered_paths
 from fetchml_ray.node.probe import probe_for_home
-from fetchml_ray.node.snapshots import offered_paths
 from fetchml_ray.scheduling.capacity import Card, Node
 from fetchml_ray.scheduling.events import CardsOccupied, FeaturesChanged, NodeDown, NodeUp
 
@@ -121,7 +121,7 @@ class Nodes:
 
     async def check_paths(self) -> None:
         for member in list(self.members.values()):
-            with suppress(NodeLost, FetchError):
+            with suppress(*NODE_FAULTS):
                 self._context.feed(FeaturesChanged(member.name, await self._features(member)))
 
     async def check_awaited_paths(self) -> None:
@@ -192,7 +192,7 @@ class Nodes:
     async def check_gpus_of(self, member: Member) -> None:
         try:
             occupied = await _occupied(member)
-        except (NodeLost, FetchError):
+        except NODE_FAULTS:
             return
         node = self._context.scheduler.books.nodes.get(member.name)
         if node and node.occupied != occupied:

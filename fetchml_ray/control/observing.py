@@ -7,11 +7,10 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from fetchml_ray.control.cluster import NodeLost
+from fetchml_ray.control.cluster import NODE_FAULTS
 from fetchml_ray.control.context import Context, set_within
 from fetchml_ray.control.nodes import Member
 from fetchml_ray.control.trackers import Trackers
-from fetchml_ray.model.errors import FetchError
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.units import counted
 from fetchml_ray.node.metrics.harvest import Cursor, harvest
@@ -79,7 +78,7 @@ class Observer:
                 ended, _EAGER_INTERVAL if self.is_eager(manifest.id) else _INTERVAL
             ):
                 began = time.monotonic()
-                with suppress(NodeLost, FetchError, OSError):
+                with suppress(*NODE_FAULTS):
                     await self.look(seen, member, search=began >= search_at, ended=False)
                 if began >= search_at:
                     search_at = began + max(_SEARCH_EVERY, 50 * (time.monotonic() - began))
@@ -111,7 +110,7 @@ class Observer:
             before = seen.metrics.state.size
             await self._trackers.exchange(seen.job, manifest.tracking, seen.metrics)
             if seen.metrics.state.size != before:
-                with suppress(NodeLost, FetchError, OSError):
+                with suppress(*NODE_FAULTS):
                     await member.call(
                         member.facts.work.attempt(seen.job, seen.number).sign_of_life.touch
                     )

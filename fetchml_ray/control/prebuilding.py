@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from fetchml_ray.control.builds import Builds, Waiter
-from fetchml_ray.control.cluster import NodeLost
+from fetchml_ray.control.cluster import NODE_FAULTS, NodeLost
 from fetchml_ray.control.context import Context
 from fetchml_ray.control.nodes import Member, Nodes
-from fetchml_ray.control.provisioning import Provisioner
+from fetchml_ray.control.provisioning.errand import Errand
+from fetchml_ray.control.provisioning.supplies import provide
 from fetchml_ray.control.tickets import shape_of
-from fetchml_ray.model.errors import FetchError, Refused
+from fetchml_ray.model.errors import Refused
 from fetchml_ray.node.building import Workshop
 from fetchml_ray.node.facts import Engine
 from fetchml_ray.node.images import find_image, pull_image
@@ -43,9 +44,7 @@ class Prebuilder:
         self.active.add(manifest.id)
         try:
             for member in [self._nodes.members[name] for name in names]:
-                await Provisioner(
-                    context, self._builds, member, manifest, spec, waiter, lambda _: None
-                ).supplies()
+                await provide(Errand(context, self._builds, member, manifest, spec, waiter))
                 built.append(
                     {"node": member.name, **manifest.model_dump(include={"environment", "image"})}
                 )
@@ -76,7 +75,7 @@ class Prebuilder:
                 await self._builds.share(
                     (member.name, engine.name, image), member, pull, Waiter("ahead")
                 )
-        except (NodeLost, FetchError, OSError) as error:
+        except NODE_FAULTS as error:
             self.problems[key] = f"on {member.name} {error}"
             await asyncio.sleep(_RETRY_PULL)
             self._pulled.discard(key)

@@ -8,22 +8,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from pathspec import GitIgnoreSpec
-
 from fetchml_ray.control.builds import Builds, Waiter
-from fetchml_ray.control.cluster import NodeLost
+from fetchml_ray.control.checkpoints import newest_checkpoint
+from fetchml_ray.control.cluster import NODE_FAULTS, NodeLost
 from fetchml_ray.control.context import Context, log
 from fetchml_ray.control.launching import order_for
 from fetchml_ray.control.nodes import Member, Nodes
 from fetchml_ray.control.pins import pin
-from fetchml_ray.control.provisioning import LARGE, Provisioner
+from fetchml_ray.control.provisioning.errand import Errand
+from fetchml_ray.control.provisioning.supplies import provide
+from fetchml_ray.control.provisioning.trees import LARGE
 from fetchml_ray.control.relaying import Relaying
 from fetchml_ray.control.trackers import Trackers, trackers_of
 from fetchml_ray.control.transfer import restore_outputs
-from fetchml_ray.model.errors import FetchError, Refused, Unreachable
+from fetchml_ray.model.errors import Refused, Unreachable
 from fetchml_ray.model.manifest import EnvironmentRecord, Results, SnapshotRecord
-from fetchml_ray.model.outputs import FILE, Outputs
-from fetchml_ray.model.spec import JobSpec
 from fetchml_ray.model.states import Reason
 from fetchml_ray.node.building import BuildFailed
 from fetchml_ray.node.folders import AttemptFolder
@@ -94,7 +93,7 @@ class Preparations:
         if not work.staging:
             work.task.cancel()
         await asyncio.wait([work.task])
-        with suppress(NodeLost, FetchError, OSError):
+        with suppress(*NODE_FAULTS):
             await work.member.call(discard, work.folder)
 
     async def _run(self, order: Prepare, work: _Work) -> None:
@@ -136,9 +135,9 @@ class Preparations:
             asked.job, run.log_build, {name: secrets[name] for name in spec.environment.secrets}
         )
         keep = partial(pin, context.ledger)
-        supplies = await Provisioner(
-            context, self.builds, member, manifest, spec, waiter, report, keep
-        ).supplies()
+        supplies = await provide(
+            Errand(context, self.builds, member, manifest, spec, waiter, report, keep)
+        )
 
         supplies.address = member.machine.address
         if opening and not (await asyncio.wait([opening], timeout=_TRACKER_PATIENCE))[0]:
@@ -174,22 +173,3 @@ class Preparations:
             snapshot.id, snapshot.files, snapshot.bytes = tree.id, tree.file_count, tree.size
             with context.ledger.edit(job) as record:
                 record.manifest.snapshot = snapshot
-
-
-def newest_checkpoint(spec: JobSpec, outputs: Outputs) -> str | None:
-    """Only what an attempt made counts, and never a file that came with the code."""
-    if not spec.resume:
-        return None
-    pattern = spec.resume.if_exists
-    workdir = "workspace" if spec.workdir == "." else f"workspace/{spec.workdir}"
-    in_results = pattern.removeprefix("{results_dir}/")
-    places = [f"/results/{in_results}"] + [f"/{workdir}/{pattern}"] * (in_results == pattern)
-    matcher = GitIgnoreSpec.from_lines(places)
-    # The pattern may name a folder of files, and then the folder is the checkpoint.
-    matches: dict[str, int] = {}
-    for path, output in outputs.items():
-        if output.kind == FILE and matcher.match_file(path):
-            while matcher.match_file(parent := path.rpartition("/")[0]) and parent.count("/"):
-                path = parent
-            matches[path] = max(matches.get(path, 0), output.modified_ns)
-    return max(matches, key=lambda path: (matches[path], path), default=None)

@@ -1,29 +1,20 @@
-"""Starting a sweep, changing one, and showing it."""
+"""Starting a sweep, and changing one."""
 
 import asyncio
 import json
-from typing import Any
 
-from fetchml_ray.content.blobs import BlobStore
-from fetchml_ray.content.tree import read_tree
 from fetchml_ray.control import admission
 from fetchml_ray.control.disk import check_room
 from fetchml_ray.control.driver import Driver
-from fetchml_ray.control.views import live_manifest
-from fetchml_ray.model.command import param_variable
+from fetchml_ray.control.unused_params import unused_params
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.secrets import secrets_of
-from fetchml_ray.model.spec import JobSpec
 from fetchml_ray.model.states import SWEEP_PREFIX, Reason, State
 from fetchml_ray.model.submission import Submission
 from fetchml_ray.model.sweep import MAX_TRIALS
-from fetchml_ray.model.units import MB
 from fetchml_ray.store.record import Verdict
-from fetchml_ray.store.sweeps import SweepRecord, Trial, ranked
+from fetchml_ray.store.sweeps import SweepRecord
 from fetchml_ray.sweeps.samplers import propose
-
-_MAX_SEARCHED = 64 * MB
-_MAX_EXPLAINED = 20
 
 
 async def start(driver: Driver, submission: Submission) -> str:
@@ -39,7 +30,9 @@ async def start(driver: Driver, submission: Submission) -> str:
             (template,) = await admission.admit(context, driver.crew.nodes, submission)
             own = template.manifest
             own.id, own.state = SWEEP_PREFIX + own.id[1:], State.RUNNING
-            own.notices += await asyncio.to_thread(_unused, context.content, entry.tree, entry.spec)
+            own.notices += await asyncio.to_thread(
+                unused_params, context.content, entry.tree, entry.spec
+            )
             if not ledger.sweeps.with_key(key):
                 context.secrets.put(own.id, secrets_of(entry.spec.all_secrets, submission.secrets))
                 with context.deciding():
@@ -57,31 +50,6 @@ async def start(driver: Driver, submission: Submission) -> str:
             f"the key {spec.key!r} belongs to sweep {id}, which has another {changed[0]}; choose a new key"
         )
     return id
-
-
-def _unused(store: BlobStore, tree: str, spec: JobSpec) -> list[str]:
-    assert spec.sweep
-    if spec.function:
-        return []  # It is called with every parameter.
-    own = "\n".join([*spec.argv(), *spec.env.values()])
-    names = [
-        name
-        for name in spec.sweep.space
-        if f"{{{name}}}" not in own and param_variable(name) not in own
-    ]
-    budget = _MAX_SEARCHED
-    for path, item in read_tree(store, tree).files() if names else ():
-        if item.size <= min(budget, 4 * MB):
-            budget, text = budget - item.size, store.read(item.content)
-            names = [
-                n
-                for n in names
-                if (n if path == spec.notebook else param_variable(n)).encode() not in text
-            ]
-    return [
-        f"{name} is swept and used nowhere; put {{{name}}} in the command, or read {param_variable(name)}"
-        for name in names
-    ]
 
 
 def cancel(driver: Driver, id: str, user: str, force: bool) -> bool:
@@ -117,33 +85,3 @@ def reopen(driver: Driver, id: str, trials: int | None, secrets: dict[str, str])
         context.secrets.put(id, secrets_of(own.job_spec().all_secrets, secrets))
         own.state, own.message, own.finished_at, sweep.halt = State.RUNNING, None, None, None
     driver.crew.sweeping.attend(id)
-
-
-def view(driver: Driver, id: str) -> dict[str, Any]:
-    ledger, books = driver.context.ledger, driver.context.scheduler.books
-    sweep, trials = ledger.sweeps.get(id), ledger.sweeps.trials(id)
-    spec, waiting = (
-        sweep.spec(),
-        [t for t in trials.values() if t.state is State.QUEUED][:_MAX_EXPLAINED],
-    )
-    for trial in [*waiting, *(t for t in trials.values() if t.id in books.holders)]:
-        trials[trial.trial] = Trial.of(live_manifest(driver, ledger.get(trial.id)))
-    order = ranked(spec, list(trials.values()))
-    return {
-        **summary(sweep),
-        **sweep.manifest.model_dump(mode="json", include={"notices", "tracking", "code"}),
-        "format_version": 1,
-        "options": sweep.options,
-        "secrets": sweep.manifest.job_spec().all_secrets,
-        "ended": sum(trial.state.final for trial in order),
-        "best": order[0].id if order and order[0].value(spec) is not None else None,
-        "trials": [trial._asdict() for trial in order],
-    }
-
-
-def summary(sweep: SweepRecord) -> dict[str, Any]:
-    keys = {"id", "name", "user", "state", "message", "submitted_at", "finished_at"}
-    return {
-        **sweep.manifest.model_dump(mode="json", include=keys),
-        "total": sweep.options["trials"],
-    }

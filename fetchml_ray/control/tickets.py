@@ -1,14 +1,12 @@
-"""Stored records and settings, in the scheduler's terms."""
+"""Stored records, in the scheduler's terms."""
 
 from fetchml_ray.control.nodes import name_words
-from fetchml_ray.model import settings
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.states import LOSSES, OWN_FAILURES, State
 from fetchml_ray.model.units import to_units
 from fetchml_ray.scheduling.capacity import Demand
 from fetchml_ray.scheduling.events import Submitted
 from fetchml_ray.scheduling.jobs import Job, Shape
-from fetchml_ray.scheduling.policy import Limit, Policy, QueuePolicy
 from fetchml_ray.store.ledger import Ledger
 from fetchml_ray.store.record import Record
 
@@ -65,23 +63,3 @@ def like(first: Submitted, id: str, arrival: int) -> Submitted:
     job = first.job
     own = Job(id, arrival, job.shape, job.preemptible, job.retries, after=job.after)
     return Submitted(own, first.failed_dependency)
-
-
-def policy_of(given: settings.Settings, drained: list[str], all_drained: bool) -> Policy:
-    return Policy(
-        queues={
-            name: QueuePolicy(queue.priority, _limit(queue), _limit(queue.per_user))
-            for name, queue in given.queues.items()
-        },
-        users={name: _limit(limit) for name, limit in given.users.items()},
-        per_user=_limit(given.per_user),
-        overall=Limit(given.max_running),
-        max_losses=given.max_losses,
-        prewarm=given.prewarm,
-        drained=frozenset(drained),
-        all_drained=all_drained,
-    )
-
-
-def _limit(limit: settings.Limit) -> Limit:
-    return Limit(limit.max_running, None if limit.max_gpus is None else to_units(limit.max_gpus))

@@ -14,7 +14,7 @@ from fetchml_ray.node.building import Workshop
 from fetchml_ray.node.cache import CacheEntry
 from fetchml_ray.node.folders import AttemptFolder
 from fetchml_ray.node.outputs import Span, restore_bytes, restore_layout
-from fetchml_ray.node.stage import Piece, receive_pieces
+from fetchml_ray.node.receiving import Piece, receive_pieces
 from fetchml_ray.store.runs import RunFolder
 
 _MAX_PER_BATCH = 500

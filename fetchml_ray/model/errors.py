@@ -1,5 +1,7 @@
 """Errors that a user is meant to read. Each message names the cause and, where known, the fix."""
 
+from fetchml_ray.model.states import is_sweep
+
 KeyPath = tuple[str | int, ...]
 
 
@@ -40,3 +42,9 @@ def describe(path: KeyPath, problem: str) -> str:
 
 def missing_extra(package: str, extra: str) -> Refused:
     return Refused(f"this needs {package}; install it with: pip install 'fetchml-ray[{extra}]'")
+
+
+def unknown(id: str, sweep: bool = False) -> NotFound:
+    if sweep or is_sweep(id):
+        return NotFound(f"there is no sweep {id!r:.80}; `fetchml ls --sweeps` lists them")
+    return NotFound(f"there is no job {id!r:.80}; `fetchml ls` lists them")

@@ -9,10 +9,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 
+def draft_beside(path: Path) -> Path:
+    return path.with_name(f".{os.urandom(8).hex()}.part")
+
+
 @contextmanager
 def replacing(path: Path, mode: int = 0o644, durable: bool = True) -> Iterator[BinaryIO]:
     """A file that appears under `path` whole, or not at all."""
-    draft = path.with_name(f".{os.urandom(8).hex()}.part")
+    draft = draft_beside(path)
     try:
         with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as stream:
             yield stream
@@ -33,7 +37,7 @@ def write_whole(path: Path, data: str | bytes, mode: int = 0o644, durable: bool 
 def token_in(path: Path, size: int = 32) -> str:
     """The random text in an owner-only file. Of two first callers, both get the same."""
     if not path.exists():
-        draft = path.with_name(f".{os.urandom(8).hex()}.part")
+        draft = draft_beside(path)
         write_whole(draft, os.urandom(size).hex(), 0o600)
         with suppress(FileExistsError):
             os.link(draft, path)
@@ -82,6 +86,10 @@ def read_range(path: Path, offset: int, size: int) -> bytes:
             return stream.read(size)
     except FileNotFoundError:
         return b""
+
+
+def read_end(path: Path, size: int) -> bytes:
+    return read_range(path, max(0, size_of(path) - size), size)
 
 
 def size_of(path: Path) -> int:

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterable, Sequence
 
-_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+COLOURS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+"""And the other sequences that steer a terminal."""
+_ESCAPES = re.compile(COLOURS.pattern + r"|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:

@@ -85,7 +85,6 @@ class Facts:
             "docker": self.docker,
             # Only root can take back the files of a docker container's other user.
             "docker-uid": self.docker and self.uid == 0,
-            "podman-uid": self.podman,
             "container-gpu": enters,
             "image-gpu": enters and (engine.nvidia_cdi or not needs_cdi),
         }

@@ -5,7 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
-from fetchml_ray.model.files import remove_tree
+from fetchml_ray.model.files import draft_beside, remove_tree
 from fetchml_ray.model.outputs import DELETED, FILE, FOLDER, LINK, Output, Outputs
 from fetchml_ray.model.units import MB
 from fetchml_ray.node.folders import WORKSPACE, AttemptFolder
@@ -67,7 +67,7 @@ def read_outputs(folder: AttemptFolder, spans: list[Span]) -> list[bytes | str]:
 def link_output(folder: AttemptFolder, path: str, target: Path) -> None:
     """On the head a file gets a second name in the run folder, and no byte is copied."""
     parent, _, name = in_job(path).rpartition("/")
-    draft = target.with_name(f".{os.urandom(8).hex()}.part")
+    draft = draft_beside(target)
     with folder_beneath(folder.job, parent) as at:
         os.link(name, draft, src_dir_fd=at, follow_symlinks=False)
     try:

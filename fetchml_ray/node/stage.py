@@ -1,14 +1,13 @@
-"""Putting a job's code on a node, and making an attempt's folder from it."""
+"""Making an attempt's folder from the job's code."""
 
 import json
 import os
 from importlib.resources import files
 from pathlib import Path
 
-from fetchml_ray.content.blobs import BlobStore, chunks_of
+from fetchml_ray.content.blobs import BlobStore
 from fetchml_ray.content.tree import Tree, read_tree, write_tree
 from fetchml_ray.model.files import remove_path, remove_tree
-from fetchml_ray.node.building import BuildFailed, Workshop
 from fetchml_ray.node.cache import CacheEntry
 from fetchml_ray.node.environments.projects import add_projects
 from fetchml_ray.node.facts import Facts
@@ -16,26 +15,6 @@ from fetchml_ray.node.runtimes.identity import identity
 from fetchml_ray.node.runtimes.order import Order
 from fetchml_ray.node.runtimes.view import attachments, borrowed, downloads_of, view_of
 from fetchml_ray.node.scan import scan_folder
-
-Piece = tuple[str, int, bytes, bool]
-"""A blob's hash, an offset, the bytes there, and whether they are its last."""
-
-
-def receive_pieces(store: BlobStore, shop: Workshop, pieces: list[Piece]) -> None:
-    """A blob enters the store only when it is whole and has the right hash."""
-    if shop.dropped.exists():
-        raise BuildFailed("no job needs this any more")
-    for digest, offset, data, last in pieces:
-        if last and not offset:
-            store.receive(digest, [data])
-            continue
-        draft = shop.folder / digest
-        with draft.open("r+b" if offset else "wb") as stream:
-            stream.seek(offset)
-            stream.write(data)
-        if last:
-            store.receive(digest, chunks_of(draft))
-            draft.unlink()
 
 
 def stage_attempt(order: Order, facts: Facts, store: BlobStore, tree: str | None) -> None:

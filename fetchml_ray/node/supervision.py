@@ -14,11 +14,12 @@ from fetchml_ray.model.files import locked, read_range, write_whole
 from fetchml_ray.model.states import Reason
 from fetchml_ray.model.text import last_lines
 from fetchml_ray.model.units import MB
+from fetchml_ray.node.cores import choose_cores
 from fetchml_ray.node.folders import AttemptFolder
 from fetchml_ray.node.reaper import confirm_gone
 from fetchml_ray.node.runtimes.launch import Launch, Outcome
 from fetchml_ray.node.tunnels import open_tunnels
-from fetchml_ray.node.watchdog import Watchdog, choose_cores
+from fetchml_ray.node.watchdog import Watchdog
 
 
 class Supervision:

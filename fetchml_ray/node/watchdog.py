@@ -1,15 +1,11 @@
 """Looking at a running job: sampling its use, and enforcing the limits that no cgroup does."""
 
-import json
-import os
 import time
-from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from fetchml_ray.model.files import locked, write_whole
 from fetchml_ray.model.states import Reason
 from fetchml_ray.model.units import format_size
 from fetchml_ray.node.folders import AttemptFolder
@@ -19,23 +15,6 @@ from fetchml_ray.node.stalling import StallWatch
 from fetchml_ray.node.usage import Sampler, gpu_use, resident
 
 _SAMPLE_EVERY = 2
-
-
-def choose_cores(folder: AttemptFolder, count: int | None) -> list[int] | None:
-    """The cores to which the fewest of this node's other jobs are pinned."""
-    if not count or not hasattr(os, "sched_getaffinity"):
-        return None
-    attempts = folder.path.parent
-    with locked(attempts.with_suffix(".lock")):
-        pinned: Counter[int] = Counter()
-        for other in map(AttemptFolder, attempts.iterdir()):
-            with suppress(FileNotFoundError):
-                pinned.update(
-                    [] if other.outcome.exists() else json.loads(other.cores.read_bytes())
-                )
-        cores = sorted(os.sched_getaffinity(0), key=lambda core: (pinned[core], core))[:count]
-        write_whole(folder.cores, json.dumps(cores), durable=False)
-    return cores
 
 
 class Watchdog:

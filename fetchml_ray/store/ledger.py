@@ -8,12 +8,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.errors import Refused, unknown
 from fetchml_ray.model.states import State, is_sweep
 from fetchml_ray.model.units import MB
 from fetchml_ray.store.migrations import migrate
 from fetchml_ray.store.record import Record, Row
-from fetchml_ray.store.sweeps import SweepRecord, SweepTable, unknown
+from fetchml_ray.store.sweeps import SweepRecord, SweepTable
 
 WORKSPACES = "workspaces"
 _JOURNAL_ROOM = 16 * MB

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from fetchml_ray.model.files import read_range, size_of, write_whole
+from fetchml_ray.model.files import read_end, read_range, size_of, write_whole
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.outputs import AREAS, Output, Outputs
 from fetchml_ray.model.text import last_lines
@@ -78,4 +78,4 @@ class RunFolder:
 
 
 def tail_of(log: Path) -> str:
-    return last_lines(read_range(log, max(0, size_of(log) - 64 * KB), 64 * KB))
+    return last_lines(read_end(log, 64 * KB))

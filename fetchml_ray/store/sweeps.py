@@ -5,9 +5,9 @@ import sqlite3
 from typing import Any, NamedTuple
 
 from fetchml_ray.model.command import Scalar
-from fetchml_ray.model.errors import NotFound, Refused
+from fetchml_ray.model.errors import Refused, unknown
 from fetchml_ray.model.manifest import Manifest, Stored
-from fetchml_ray.model.states import Reason, State, is_sweep
+from fetchml_ray.model.states import Reason, State
 from fetchml_ray.model.sweep import SweepSpec
 from fetchml_ray.store.record import Record, Verdict
 
@@ -113,9 +113,3 @@ class SweepTable:
             if first.value(spec) is not None:
                 return first.id
         raise Refused(f"no trial of sweep {id} has a value to rank it by; name one of its trials")
-
-
-def unknown(id: str) -> NotFound:
-    if is_sweep(id):
-        return NotFound(f"there is no sweep {id!r:.80}; `fetchml ls --sweeps` lists them")
-    return NotFound(f"there is no job {id!r:.80}; `fetchml ls` lists them")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import aiohttp
 
-from fetchml_ray.model.files import read_range, size_of, token_in, write_whole
+from fetchml_ray.model.files import read_end, read_range, token_in, write_whole
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.ports import listen_again
 from fetchml_ray.model.text import last_lines
@@ -65,7 +65,7 @@ class SharedServer:
                 launched = True
             await asyncio.sleep(0.5)
         await asyncio.to_thread(stop_server, self._home)
-        said = last_lines(read_range(log, max(0, size_of(log) - 8 * KB), 8 * KB), 2)
+        said = last_lines(read_end(log, 8 * KB), 2)
         raise TrackerDown(f"the MLflow server did not start; {log} ends with: {said}")
 
     @property

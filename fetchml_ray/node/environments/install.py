@@ -1,8 +1,6 @@
 """From a lock to a cached environment or a warm image."""
 
 import json
-import subprocess
-import threading
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -11,20 +9,18 @@ from uv import find_uv_bin
 
 from fetchml_ray.content.blobs import BlobStore, digest_of
 from fetchml_ray.content.tree import read_tree, write_tree
-from fetchml_ray.model.files import write_whole
 from fetchml_ray.node.building import Workshop
 from fetchml_ray.node.cache import CacheEntry
 from fetchml_ray.node.environments import conda
+from fetchml_ray.node.environments.bytecode import compile_later
 from fetchml_ray.node.environments.installer import InImage, Installer
 from fetchml_ray.node.environments.lock import Lock
 from fetchml_ray.node.facts import Facts, Python
 from fetchml_ray.node.images import find_image, find_own_image, just_made, own_tag
 
 _FAILURE = "the packages could not be installed"
-_COMPILED = "fetchml-compiled"
 _FIRST_JOBS_START = 5
 """Seconds that compiling leaves the cores to the jobs that waited for the environment."""
-_compiling: set[Path] = set()
 
 
 def environment_entry(facts: Facts, lock: Lock, base: Python | InImage) -> CacheEntry:
@@ -35,8 +31,8 @@ def environment_entry(facts: Facts, lock: Lock, base: Python | InImage) -> Cache
 
 def find_environment(facts: Facts, entry: CacheEntry, job: str) -> Any:
     found = find_own_image(facts, entry, job)
-    if found and not found.get("image") and not (entry.path / _COMPILED).exists():
-        _compile_later(entry.path)
+    if found and not found.get("image"):
+        compile_later(entry.path)
     return found
 
 
@@ -74,7 +70,7 @@ def install(
             "packages": packages | _listed(installer, code),
         }
         entry.publish(made)
-    _compile_later(entry.path, after=_FIRST_JOBS_START)
+    compile_later(entry.path, after=_FIRST_JOBS_START)
     return made
 
 
@@ -96,31 +92,3 @@ def _listed(installer: Installer, cwd: Path) -> dict[str, str]:
     aside = replace(installer, shop=replace(installer.shop, log_name="packages.log"))
     said = aside.pip(["list", "--quiet", "--format=json"], _FAILURE, cwd)
     return {each["name"]: each["version"] for each in json.loads(said.splitlines()[-1])}
-
-
-def _compile_later(folder: Path, after: float = 0) -> None:
-    """A job cannot write bytecode into its read-only environment, and imports are slow without.
-
-    Compiling takes several times as long as installing, so the first job does not wait for it.
-    """
-
-    def compile_all() -> None:
-        command = [
-            "nice",
-            "-n19",
-            f"{folder}/bin/python",
-            "-I",
-            "-m",
-            "compileall",
-            "-qq",
-            f"{folder}/lib",
-        ]
-        if subprocess.run(command, capture_output=True).returncode >= 0 and folder.exists():
-            write_whole(folder / _COMPILED, "", durable=False)
-        _compiling.discard(folder)
-
-    if folder not in _compiling:
-        _compiling.add(folder)
-        timer = threading.Timer(after, compile_all)
-        timer.daemon = True
-        timer.start()

@@ -11,6 +11,7 @@ import regex
 
 from fetchml_ray.model.files import read_range
 from fetchml_ray.model.outputs import FILE
+from fetchml_ray.model.text import COLOURS
 from fetchml_ray.model.units import MB
 from fetchml_ray.node.folders import AttemptFolder
 from fetchml_ray.node.metrics.events import scalars
@@ -23,7 +24,6 @@ _FILE_PIECE = MB // 8
 _MAX_MATCHES = 5000
 """Of one pattern in one piece. Past that the log is a flood, and its last values stand for it."""
 _PATIENCE = 2
-_COLOURS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?\b(nan|inf)\b", re.IGNORECASE)
 
 Point = tuple[str, float, int | None]
@@ -56,7 +56,7 @@ def harvest(
     if patterns:
         text, used = _whole_lines(found, read_range(folder.log, cursor.log, _PIECE), _PIECE, ended)
         found.cursor = replace(found.cursor, log=cursor.log + used)
-        _match(found, _COLOURS.sub("", text), patterns)
+        _match(found, COLOURS.sub("", text), patterns)
     with suppress(OSError):
         text, used = _whole_lines(
             found,

@@ -24,7 +24,7 @@ def required_features(spec: JobSpec) -> list[str]:
     else:
         return features
     if box.uid is not None or box.gid is not None:
-        features.append("podman-uid" if spec.runtime != "docker" else "docker-uid")
+        features.append("docker-uid" if spec.runtime == "docker" else "podman")
     if spec.resources.any_gpu:
         features.append("image-gpu" if spec.image else "container-gpu")
     return features

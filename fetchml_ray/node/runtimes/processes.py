@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
@@ -16,21 +17,20 @@ def _alive(process: psutil.Process) -> bool:
     return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
 
 
-def _members(mark: str, descendants: bool) -> list[psutil.Process]:
-    own = set(psutil.Process().children(recursive=True)) if descendants else set()
+def _those(test: Callable[[psutil.Process], bool]) -> list[psutil.Process]:
     found = []
-    for process in map(_process, psutil.pids()):
+    for pid in psutil.pids():
         with suppress(psutil.Error):
-            if process and (process in own or process.environ().get(MARK) == mark):
-                found += [process] if process.pid != os.getpid() and _alive(process) else []
+            if test(process := psutil.Process(pid)):
+                found.append(process)
     return found
 
 
-def _process(pid: int) -> psutil.Process | None:
-    try:
-        return psutil.Process(pid)
-    except psutil.Error:
-        return None
+def _members(mark: str, descendants: bool) -> list[psutil.Process]:
+    own = set(psutil.Process().children(recursive=True)) if descendants else set()
+    return _those(
+        lambda p: (p in own or p.environ().get(MARK) == mark) and p.pid != os.getpid() and _alive(p)
+    )
 
 
 def signal_all(mark: str, number: int, descendants: bool = True) -> int:
@@ -50,19 +50,12 @@ def end_all(mark: str, descendants: bool = True) -> None:
 
 def is_running(argv: list[str]) -> bool:
     """Whether some process has these arguments. The program may have run itself anew."""
-    for process in map(_process, psutil.pids()):
-        with suppress(psutil.Error):
-            if process and process.cmdline()[1:] == argv[1:]:
-                return True
-    return False
+    return bool(_those(lambda process: process.cmdline()[1:] == argv[1:]))
 
 
 def find_init(init: list[str]) -> psutil.Process | None:
     """The job's processes are those under it, which leaves out the engine's own."""
-    found = []
-    for process in map(_process, psutil.pids()):
-        with suppress(psutil.Error):
-            found += [process] if process and process.cmdline()[: len(init)] == init else []
+    found = _those(lambda process: process.cmdline()[: len(init)] == init)
     # Its subshells have the same command line.
     with suppress(psutil.Error):
         return next((p for p in found if p.ppid() not in {other.pid for other in found}), None)

@@ -1,0 +1,54 @@
+"""`fetchml logs`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from fetchml_ray.cli.connecting import driver
+from fetchml_ray.cli.streaming import stream
+from fetchml_ray.cli.terminal import Id, say
+from fetchml_ray.client.connection import Connection
+from fetchml_ray.client.following import job_path
+from fetchml_ray.client.listing import each_job
+from fetchml_ray.model.states import is_sweep
+from fetchml_ray.model.units import MB
+
+app = typer.Typer()
+
+
+@app.command()
+def logs(
+    id: Id,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on until the job ends.")
+    ] = False,
+    tail: Annotated[
+        int | None, typer.Option(min=1, help="Only the last lines, from the last 1 MB.")
+    ] = None,
+    build: Annotated[
+        bool, typer.Option("--build", help="The output of building its environment.")
+    ] = False,
+) -> None:
+    """Print a job's output, or that of each trial of a sweep."""
+    connection = driver()
+    for job in each_job(connection, id, follow):
+        if is_sweep(id):
+            say(f"job {job}:")
+        _print_log(connection, job, follow, tail, build)
+
+
+def _print_log(
+    connection: Connection, id: str, follow: bool, tail: int | None, build: bool
+) -> None:
+    path, name = job_path(id), "build" if build else "job"
+    end = connection.get(f"{path}/watch")["build_bytes" if build else "log_bytes"]
+    chunks = connection.download(
+        f"{path}/log", stream=name, offset=max(0, end - MB) if tail else 0, end=end
+    )
+    sys.stdout.buffer.writelines(
+        b"".join(chunks).splitlines(keepends=True)[-tail:] if tail else chunks
+    )
+    sys.stdout.buffer.flush()
+    if follow and not build:
+        stream(connection, id, [], end)

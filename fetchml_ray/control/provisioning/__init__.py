@@ -1,0 +1,1 @@
+"""Getting onto a node what jobs share: code, data, images and environments."""

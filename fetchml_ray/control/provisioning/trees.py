@@ -1,0 +1,43 @@
+"""Getting a job's code and snapshot onto a node."""
+
+import asyncio
+from functools import partial
+from typing import Any
+
+from fetchml_ray.control.context import cached_tree
+from fetchml_ray.control.provisioning.errand import Errand
+from fetchml_ray.control.transfer import send_tree
+from fetchml_ray.model.units import MB
+from fetchml_ray.node.building import Workshop
+from fetchml_ray.node.snapshots import find_snapshot, lay_out_snapshot
+
+LARGE = 32 * MB
+"""Moving less than this is over so soon that the job keeps its place in line meanwhile."""
+
+
+async def provide_tree(errand: Errand, id: str, what: str) -> None:
+    if not errand.member.machine.is_head:
+        tree = await asyncio.to_thread(cached_tree, errand.context.content, id)
+        entry = errand.member.facts.work.cached(f"tree-{id}")
+        send = partial(send_tree, errand.context, errand.member, tree, entry)
+        await errand.cached(
+            "transfer",
+            f"copying {what}" if tree.size > LARGE else None,
+            entry,
+            entry.find,
+            send,
+        )
+
+
+async def provide_snapshot(errand: Errand, id: str, linked: bool) -> str:
+    member = errand.member
+    await provide_tree(errand, id, "its snapshot")
+    entry = member.facts.work.cached(f"snapshot-{id}{'' if linked else '-copy'}")
+
+    async def make(_: Workshop) -> Any:
+        return await member.call(lay_out_snapshot, entry, member.content, id, linked)
+
+    await errand.cached(
+        "snapshot", "checking its snapshot", entry, partial(find_snapshot, entry), make
+    )
+    return str(entry.path)

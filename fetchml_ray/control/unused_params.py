@@ -1,0 +1,34 @@
+"""Warning of swept parameters that no trial could be reading."""
+
+from fetchml_ray.content.blobs import BlobStore
+from fetchml_ray.content.tree import read_tree
+from fetchml_ray.model.command import param_variable
+from fetchml_ray.model.spec import JobSpec
+from fetchml_ray.model.units import MB
+
+_MAX_SEARCHED = 64 * MB
+
+
+def unused_params(store: BlobStore, tree: str, spec: JobSpec) -> list[str]:
+    assert spec.sweep
+    if spec.function:
+        return []  # It is called with every parameter.
+    own = "\n".join([*spec.argv(), *spec.env.values()])
+    names = [
+        name
+        for name in spec.sweep.space
+        if f"{{{name}}}" not in own and param_variable(name) not in own
+    ]
+    budget = _MAX_SEARCHED
+    for path, item in read_tree(store, tree).files() if names else ():
+        if item.size <= min(budget, 4 * MB):
+            budget, text = budget - item.size, store.read(item.content)
+            names = [
+                n
+                for n in names
+                if (n if path == spec.notebook else param_variable(n)).encode() not in text
+            ]
+    return [
+        f"{name} is swept and used nowhere; put {{{name}}} in the command, or read {param_variable(name)}"
+        for name in names
+    ]

@@ -1,0 +1,15 @@
+"""Which of the paths that jobs ask to mount a node can offer."""
+
+import os
+from pathlib import Path
+
+
+def offered_paths(paths: list[str], roots: list[str], private: list[Path]) -> list[str]:
+    """The paths that exist here and, with links followed, lie within the roots."""
+
+    def offered(path: Path) -> bool:
+        within = any(path.is_relative_to(os.path.realpath(root)) for root in roots)
+        ours = any(path.is_relative_to(own) or own.is_relative_to(path) for own in private)
+        return within and not ours and os.access(path, os.F_OK)
+
+    return [path for path in paths if offered(Path(os.path.realpath(path)))]
