@@ -56,10 +56,8 @@ async def build(request: web.Request) -> web.StreamResponse:
 
 @routes.get("/v1/jobs/{id}/diff")
 async def diff(request: web.Request) -> web.Response:
-    context, ids = (
-        context_of(request),
-        (job_of(request), job_of(request, query(request, _Other).other)),
-    )
+    context = context_of(request)
+    ids = (job_of(request), job_of(request, query(request, _Other).other))
     a, b = (context.ledger.get(id).manifest for id in ids)
     return web.json_response(await asyncio.to_thread(compare, context.content, a, b))
 

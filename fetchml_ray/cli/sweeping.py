@@ -93,13 +93,17 @@ def sweep(
         first = propose(
             spec.sweep, range(1, min(count, 1 if spec.sweep.sampler == "tpe" else _PREVIEW) + 1), []
         )
-        show_json(first) if as_json else show_table(
-            list(spec.sweep.space), [list(each.values()) for each in first]
-        )
+        if as_json:
+            show_json(first)
+        else:
+            show_table(list(spec.sweep.space), [list(each.values()) for each in first])
         say(f"these are the first of {counted(count, 'trial')}; nothing was queued")
         return
     found = connected().sweep(spec, warn=False).status()
-    show_json(found) if as_json else show(found["id"])
+    if as_json:
+        show_json(found)
+    else:
+        show(found["id"])
     say(
         f"sweep {found['id']} has {counted(found['total'], 'trial')}; `fetchml show {found['id']}` ranks them"
     )

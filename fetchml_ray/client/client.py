@@ -56,10 +56,8 @@ class Client:
         """Starts a sweep of a spec or a function. It takes the keys of the `sweep` section, and a job's."""
         section = {name: keys.pop(name) for name in SweepSpec.model_fields if name in keys}
         if isinstance(what, JobSpec) and what.sweep:
-            section, what = (
-                what.sweep.model_dump(exclude_defaults=True) | section,
-                what.model_copy(update={"sweep": None}),
-            )
+            section = what.sweep.model_dump(exclude_defaults=True) | section
+            what = what.model_copy(update={"sweep": None})
         section["space"] = section.get("space", {}) if space is None else space
         sweep = Sweep(
             self.connection,

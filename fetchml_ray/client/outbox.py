@@ -135,8 +135,6 @@ class Outbox:
             self._captures[found.tree.id], self._data[place] = found, found.tree.id
         inside = spec.code is not None and project in place.parents
         at = at or (str(place.relative_to(project)) if inside else None)
-        entry["spec"]["snapshot"], entry["snapshot"] = (
-            {"source": str(place), "at": at},
-            self._data[place],
-        )
+        entry["spec"]["snapshot"] = {"source": str(place), "at": at}
+        entry["snapshot"] = self._data[place]
         return [place]

@@ -77,13 +77,9 @@ def plot_sweep(sweep: Data, history: History, kind: str | None) -> Any:
 
 
 def _group(trial: Data, best: Data) -> str:
-    return (
-        "best"
-        if trial is best
-        else "stopped early"
-        if trial["reason"] == "early_stopped"
-        else "finished"
-    )
+    if trial is best:
+        return "best"
+    return "stopped early" if trial["reason"] == "early_stopped" else "finished"
 
 
 def _scatter(axes: Any, trials: list[Data], metric: str, x: Callable[[Data], Any]) -> None:

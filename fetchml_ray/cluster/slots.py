@@ -11,7 +11,7 @@ import ray
 from ray.exceptions import ActorUnavailableError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from fetchml_ray.cluster.steering import remove_stray_shims, steering
+from fetchml_ray.cluster.steering import in_ray_units, remove_stray_shims, steering
 from fetchml_ray.cluster.supervisor import Supervisor
 from fetchml_ray.control.cluster import Grant, SlotRequest, SupervisorLost
 from fetchml_ray.model.states import Reason
@@ -108,9 +108,10 @@ class Slots:
         """Idle supervisors hold what the scheduler counts as free, so those not reused must go."""
         here = [h for h in self._held.values() if h.expiry and h.request.node_id == request.node_id]
         for held in here:
-            if held.expiry and (held.request.reuse, held.request.slot) == (
-                request.reuse,
-                request.slot,
+            if (
+                held.expiry
+                and held.request.reuse == request.reuse
+                and held.request.slot == request.slot
             ):
                 held.expiry.cancel()
                 held.expiry = None
@@ -134,10 +135,7 @@ class Slots:
             max_restarts=0,
             max_concurrency=8,
             num_cpus=slot.cpus / WHOLE,
-            # Ray truncates, and 0.57 is a hair less than 0.57 as a float.
-            num_gpus=len(slot.cards)
-            if slot.share == WHOLE
-            else slot.gpus and (slot.gpus + 0.01) / WHOLE,
+            num_gpus=in_ray_units(slot.share) * len(slot.cards),
             memory=slot.memory or None,
             scheduling_strategy=NodeAffinitySchedulingStrategy(request.node_id, soft=False),
         )

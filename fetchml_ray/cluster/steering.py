@@ -19,6 +19,11 @@ from fetchml_ray.scheduling.capacity import Slot
 _PATIENCE = 2
 
 
+def in_ray_units(share: int) -> float:
+    """Of one card. Ray truncates, and 0.57 is a hair less than 0.57 as a float."""
+    return 1 if share == WHOLE else (share + 0.01) / WHOLE
+
+
 def shims_for(slot: Slot, cards: int, taken: Iterable[Slot]) -> list[tuple[int, bool]]:
     """The amounts to take in turn, and whether each is to be given back before the real request."""
     free = [WHOLE] * cards
@@ -40,7 +45,7 @@ async def steering(request: SlotRequest, taken: list[Slot], namespace: str) -> A
     try:
         for amount, give_back in shims_for(request.slot, len(request.gpu_ids), taken):
             shim = placement_group(
-                [{"GPU": 1 if amount == WHOLE else (amount + 0.01) / WHOLE}],
+                [{"GPU": in_ray_units(amount)}],
                 name=f"{namespace}-shim-{ray.ObjectRef.from_random().hex()[:12]}",
                 bundle_label_selector=[{"ray.io/node-id": request.node_id}],
             )

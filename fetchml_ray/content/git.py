@@ -83,9 +83,10 @@ def _fetch(repository: Path, url: str, ref: str) -> str:
     if re.fullmatch(r"[0-9a-f]{40}", ref) and (commit := find()):
         return commit
     wanted = ["+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*"]
-    wanted += ["+HEAD:refs/remote-head"] * (ref == "HEAD") + [f"+{ref}:{ref}"] * ref.startswith(
-        "refs/"
-    )
+    if ref == "HEAD":
+        wanted.append("+HEAD:refs/remote-head")
+    elif ref.startswith("refs/"):
+        wanted.append(f"+{ref}:{ref}")
     _git(repository, "fetch", "--quiet", "--prune", "--no-write-fetch-head", "--", url, *wanted)
     if not (commit := find()):
         raise Refused(f"{without_credentials(url)} has no branch, tag or commit {ref!r}")

@@ -31,12 +31,10 @@ class _Live:
 
 class Attempts:
     def __init__(self, context: Context, nodes: Nodes, prepared: Preparations, mirrors: Mirrors):
-        self._context, self._nodes, self._prepared, self._mirrors = (
-            context,
-            nodes,
-            prepared,
-            mirrors,
-        )
+        self._context = context
+        self._nodes = nodes
+        self._prepared = prepared
+        self._mirrors = mirrors
         self._live: dict[str, _Live] = {}
 
     def journal_start(self, start: instructions.Start) -> None:
@@ -109,11 +107,9 @@ class Attempts:
             return
         with context.deciding() as pending, context.ledger.edit(start.job) as record:
             attempt = record.manifest.attempts[-1]
-            attempt.supervisor, attempt.supervisor_pid, attempt.actor_id = (
-                grant.name,
-                grant.pid,
-                grant.actor_id,
-            )
+            attempt.supervisor = grant.name
+            attempt.supervisor_pid = grant.pid
+            attempt.actor_id = grant.actor_id
             if self._nodes.members.get(start.node) is member:
                 pending.append(events.Granted(start.job, start.attempt, grant.cards))
             else:

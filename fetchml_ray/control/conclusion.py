@@ -29,11 +29,9 @@ class Ending:
     def applied_to(self, record: Record) -> Manifest:
         manifest, verdict, attempt = record.manifest, record.verdict, record.uncollected_attempt
         assert verdict
-        manifest.state, manifest.reason, manifest.message = (
-            verdict.state,
-            verdict.reason,
-            verdict.message,
-        )
+        manifest.state = verdict.state
+        manifest.reason = verdict.reason
+        manifest.message = verdict.message
         manifest.results, manifest.metrics = self.results, self.metrics or manifest.metrics
         manifest.tracking = self.tracking or manifest.tracking
         manifest.usage |= {

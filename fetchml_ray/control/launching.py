@@ -37,10 +37,8 @@ def launch_for(manifest: Manifest, order: Order, facts: Facts, slot: Slot) -> La
     for notice in choose_runtime(order.spec, facts)[1]:
         manifest.notice(notice)
     if manifest.environment.kind == "node":
-        manifest.environment.python, manifest.environment.packages = (
-            facts.python.version,
-            facts.packages,
-        )
+        manifest.environment.python = facts.python.version
+        manifest.environment.packages = facts.packages
     return launch
 
 

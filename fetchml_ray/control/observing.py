@@ -39,19 +39,18 @@ class Observation:
     def notices(self, final: bool) -> list[str]:
         known, waited = self.metrics.state.counts, time.monotonic() - self.since > _PATTERN_PATIENCE
         silent = self.patterns.keys() - known.keys() - self.too_slow if final or waited else ()
-        return [
-            *(
-                f"the pattern for the metric {name!r} never matched a number in the log"
-                for name in sorted(silent)
-            ),
-            *(
-                f"the pattern for the metric {name!r} is too slow, and was dropped"
-                for name in sorted(self.too_slow)
-            ),
-            *[f"{counted(self.unreadable, 'line')} of the metrics file held no JSON object"]
-            * bool(self.unreadable),
-            *[f"only the first {MAX_NAMES} metrics are kept"] * (len(known) >= MAX_NAMES),
+        notices = [
+            f"the pattern for the metric {name!r} never matched a number in the log"
+            for name in sorted(silent)
         ]
+        for name in sorted(self.too_slow):
+            notices.append(f"the pattern for the metric {name!r} is too slow, and was dropped")
+        if self.unreadable:
+            lines = counted(self.unreadable, "line")
+            notices.append(f"{lines} of the metrics file held no JSON object")
+        if len(known) >= MAX_NAMES:
+            notices.append(f"only the first {MAX_NAMES} metrics are kept")
+        return notices
 
 
 class Observer:
@@ -95,10 +94,8 @@ class Observer:
                 name: text for name, text in seen.patterns.items() if name not in seen.too_slow
             }
             found = await member.call(harvest, folder, cursor, patterns, search, ended)
-            seen.usage, seen.unreadable = (
-                found.usage or seen.usage,
-                seen.unreadable + found.unreadable,
-            )
+            seen.usage = found.usage or seen.usage
+            seen.unreadable = seen.unreadable + found.unreadable
             seen.too_slow.update(found.too_slow)
             seen.metrics.add(found.points, asdict(found.cursor))
             self.on_news(seen)

@@ -13,10 +13,8 @@ _MAX_EXPLAINED = 20
 def view(driver: Driver, id: str) -> dict[str, Any]:
     ledger, books = driver.context.ledger, driver.context.scheduler.books
     sweep, trials = ledger.sweeps.get(id), ledger.sweeps.trials(id)
-    spec, waiting = (
-        sweep.spec(),
-        [t for t in trials.values() if t.state is State.QUEUED][:_MAX_EXPLAINED],
-    )
+    spec = sweep.spec()
+    waiting = [t for t in trials.values() if t.state is State.QUEUED][:_MAX_EXPLAINED]
     for trial in [*waiting, *(t for t in trials.values() if t.id in books.holders)]:
         trials[trial.trial] = Trial.of(live_manifest(driver, ledger.get(trial.id)))
     order = ranked(spec, list(trials.values()))

@@ -101,10 +101,8 @@ class Sweeping:
                 live.judge(trial.id, MetricLog(self._context.run_folder(trial.id)))
 
         assert live.spec.early_stopping
-        live.stopper, trials = (
-            Stopper(live.spec.early_stopping, live.spec.sign),
-            list(live.trials.values()),
-        )
+        live.stopper = Stopper(live.spec.early_stopping, live.spec.sign)
+        trials = list(live.trials.values())
         await asyncio.to_thread(replay)
         self._judged.update(dict.fromkeys((trial.id for trial in live.open), live))
 

@@ -74,10 +74,8 @@ class Trackers:
                     else:
                         await self._open(name, entry, manifest)
                 except (FetchError, OSError) as error:
-                    self._failed[which], entry["problem"] = (
-                        (time.monotonic(), str(error)),
-                        str(error),
-                    )
+                    self._failed[which] = (time.monotonic(), str(error))
+                    entry["problem"] = str(error)
                 self._store(job, name, entry)
 
     async def exchange(self, job: str, entries: dict[str, Entry], metrics: MetricLog) -> None:
@@ -144,10 +142,8 @@ class Trackers:
             sweep.manifest.tracking["mlflow"] = {**entry, "teardown": None}
         await self.mlflow.set_up(entry, _as_parent(sweep), secrets)
         with ledger.edit_sweep(id) as sweep:
-            sweep.manifest.tracking["mlflow"], sweep.template.owed = (
-                {**entry, "teardown": None},
-                True,
-            )
+            sweep.manifest.tracking["mlflow"] = {**entry, "teardown": None}
+            sweep.template.owed = True
         return str(entry["run_id"])
 
     def _store(self, job: str, name: str, entry: Entry) -> None:

@@ -15,19 +15,10 @@ from fetchml_ray.scheduling.explain import why_waiting
 from fetchml_ray.scheduling.policy import Scope
 from fetchml_ray.store.record import Record
 
-_SUMMARY = {
-    *("id", "name", "state", "reason", "message", "exit_code", "user", "queue", "priority"),
-    *(
-        "sweep",
-        "trial",
-        "params",
-        "metrics",
-        "resources",
-        "submitted_at",
-        "started_at",
-        "finished_at",
-    ),
-}
+_SUMMARY = """
+id name state reason message exit_code user queue priority sweep trial params metrics resources
+submitted_at started_at finished_at
+""".split()
 
 
 def live_manifest(driver: Driver, record: Record) -> Manifest:
@@ -49,7 +40,7 @@ def live_manifest(driver: Driver, record: Record) -> Manifest:
 
 
 def summary(driver: Driver, record: Record) -> dict[str, Any]:
-    return live_manifest(driver, record).model_dump(mode="json", include=_SUMMARY)
+    return live_manifest(driver, record).model_dump(mode="json", include=set(_SUMMARY))
 
 
 def usage(driver: Driver) -> list[dict[str, Any]]:

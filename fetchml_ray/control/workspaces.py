@@ -42,13 +42,8 @@ async def listing(context: Context, crew: Crew, user: str) -> list[dict[str, Any
             )
             token = context.secrets.get(job.id).get(JUPYTER_TOKEN)
             url = f"http://{address.decode()}/lab?token={token}" if address and token else None
-        state = (
-            "in the trash"
-            if workspace["trashed"]
-            else "stopped"
-            if job.state == "cancelled"
-            else job.state
-        )
+        state = "stopped" if job.state == "cancelled" else job.state
+        state = "in the trash" if workspace["trashed"] else state
         rows.append({"name": name, "state": state, "job": job.id, "url": url})
     return rows
 

@@ -77,11 +77,9 @@ class Dimension(Section):
     @property
     def size(self) -> int | None:
         """None if it cannot be listed."""
-        return (
-            self.integer[1] - self.integer[0] + 1
-            if self.integer
-            else (self.values and len(self.values)) or None
-        )
+        if self.integer:
+            return self.integer[1] - self.integer[0] + 1
+        return len(self.values) if self.values else None
 
 
 class EarlyStopping(Section):

@@ -36,10 +36,8 @@ class Finding(NamedTuple):
 def examine(home: Home) -> list[Finding]:
     home.create()
     try:
-        settings, found = (
-            load_settings(home.settings),
-            Finding(True, "settings", str(home.settings)),
-        )
+        settings = load_settings(home.settings)
+        found = Finding(True, "settings", str(home.settings))
     except Refused as error:
         settings, found = Settings(), Finding(False, "settings", str(error), "correct that line")
     with tempfile.TemporaryDirectory(prefix="doctor-", dir=home.path) as scratch:

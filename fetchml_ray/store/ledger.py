@@ -53,20 +53,25 @@ class Ledger:
         return self._db.execute(query, row).lastrowid or 0
 
     def get(self, id: str) -> Record:
+        return Record.model_validate_json(self._text(id))
+
+    def _text(self, id: str) -> str:
         row = self._db.execute("SELECT record FROM jobs WHERE id = ?", (id,)).fetchone()
         if row is None:
             raise unknown(id)
-        return Record.model_validate_json(row[0])
+        return str(row[0])
 
     @contextmanager
     def edit(self, id: str) -> Iterator[Record]:
+        """An edit that changes nothing writes nothing."""
         with self.transaction():
-            record = self.get(id)
+            record = Record.model_validate_json(before := self._text(id))
             yield record
-            self._db.execute(
-                "UPDATE jobs SET state = ?, owed = ?, record = ? WHERE id = ?",
-                (record.manifest.state.value, record.owed, record.model_dump_json(), id),
-            )
+            if (text := record.model_dump_json()) != before:
+                self._db.execute(
+                    "UPDATE jobs SET state = ?, owed = ?, record = ? WHERE id = ?",
+                    (record.manifest.state.value, record.owed, text, id),
+                )
 
     @contextmanager
     def edit_sweep(self, id: str) -> Iterator[SweepRecord]:

@@ -36,14 +36,6 @@ class RunFolder:
     path: Path
 
     @property
-    def results(self) -> Path:
-        return self.path / "results"
-
-    @property
-    def workspace(self) -> Path:
-        return self.path / "workspace"
-
-    @property
     def build_log(self) -> Path:
         return self.path / "logs" / "build.log"
 

@@ -72,12 +72,10 @@ async def _python(errand: Errand, request: str | None) -> Python:
 
 
 async def _resolve(errand: Errand, image: InImage | None) -> str:
-    context, member, facts, tree_id = (
-        errand.context,
-        errand.member,
-        errand.member.facts,
-        errand.manifest.code.tree,
-    )
+    context = errand.context
+    member = errand.member
+    facts = errand.member.facts
+    tree_id = errand.manifest.code.tree
     tree = await asyncio.to_thread(cached_tree, context.content, tree_id)
     wanted = await asyncio.to_thread(declare, context.content, tree, errand.spec)
     assert wanted

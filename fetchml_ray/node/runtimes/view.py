@@ -53,10 +53,8 @@ def view_of(order: Order, facts: Facts) -> View:
         path = None if order.spec.image and not supplies.environment else _SYSTEM_PATH
         snapshot = supplies.snapshot and "/fetchml/snapshot"
         return View("/job", "/tmp", "/fetchml/cache", supplies.environment, snapshot, path, True)
-    folder, cache = (
-        facts.work.attempt(order.job, order.attempt),
-        str(downloads_of(order, facts).path),
-    )
+    folder = facts.work.attempt(order.job, order.attempt)
+    cache = str(downloads_of(order, facts).path)
     return View(
         str(folder.job),
         str(folder.tmp),
