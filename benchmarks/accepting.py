@@ -27,7 +27,7 @@ def measure() -> Iterator[Figure]:
         ]
         apart = [lab.spec(["echo", "{n}"], params={"n": n}, timeout=n + 1) for n in range(OURS)]
         *ours, theirs = medians(
-            5,
+            3,
             *(partial(lab.client.submit_many, specs) for specs in (alike, mixed, apart)),
             lambda: [peer.submit(["true"]) for _ in range(THEIRS)],
         )

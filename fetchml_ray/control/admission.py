@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache
+from typing import Any
 
 from fetchml_ray.control.context import Context
 from fetchml_ray.control.disk import check_room
@@ -58,14 +58,17 @@ async def submit(
 def _rows(context: Context, submission: Submission, records: list[Record]) -> list[tuple[int, Row]]:
     """Each job in order, with the position of its entry."""
     runs, rows, size = context.home.runs, [], 0
-    maker = cache(lambda at: records[at].row_maker())
+    makers: dict[int, Callable[[dict[str, Any]], Row]] = {}
     unused = dict(enumerate(records))
     for at, keys in submission.each_job():
         if not keys and at in unused:
             row = unused.pop(at).row()
         else:
             spec = checked(submission.entries[at].spec.model_copy(update=keys))
-            row = maker(at)(variant_fields(runs, records[at], spec))
+            fields = variant_fields(runs, records[at], spec)
+            if at not in makers:
+                makers[at] = records[at].row_maker(set(fields))
+            row = makers[at](fields)
         if (size := size + len(row.record)) > MAX_STORED_PER_SUBMISSION:
             raise Refused(
                 f"the jobs' records are over {format_size(MAX_STORED_PER_SUBMISSION)} together; "

@@ -34,24 +34,21 @@ def _contradiction(spec: "JobSpec") -> tuple[str, str] | None:
         return "runtime", "`process` has no image and no sandbox; drop one or the other"
     if spec.runtime == "docker" and spec.sandbox.user_namespace:
         return "sandbox", "docker sets user namespaces for its whole daemon; use podman"
-    if not spec.snapshot and any(
-        "{snapshot_dir}" in t for t in (*(spec.command or ()), *spec.env.values())
-    ):
+    texts = [*(spec.command or ()), *spec.env.values()]
+    if not spec.snapshot and "{snapshot_dir}" in "\n".join(texts):
         return "snapshot", "{snapshot_dir} is used, and the job has no snapshot"
-    places = [f"{each.at}/" for each in (spec.snapshot, *spec.mounts) if each and each.at]
-    if any(a.startswith(b) for a, b in permutations(places, 2)):
-        return "mounts", "two places under `at` are the same, or one lies inside another"
-    if both := sorted(set(spec.env) & set(spec.secrets)):
-        return "secrets", f"{both[0]} is under `env` too; keep one"
+    if spec.mounts:
+        places = [f"{each.at}/" for each in (spec.snapshot, *spec.mounts) if each and each.at]
+        if any(a.startswith(b) for a, b in permutations(places, 2)):
+            return "mounts", "two places under `at` are the same, or one lies inside another"
+    if both := spec.env.keys() & spec.secrets:
+        return "secrets", f"{min(both)} is under `env` too; keep one"
     variables: dict[str, str] = {}
     for name in spec.params:
         variable = param_variable(name)
         if (other := variables.setdefault(variable, name)) != name:
             return "params", f"{other!r} and {name!r} would both set {variable}; rename one"
-    texts = [*(spec.command or ()), *spec.env.values(), *map(str, spec.params.values())]
-    if sum(len(text) + 16 for text in texts) > MAX_SPEC_BYTES:
-        return (
-            "command",
-            f"with env and params, over the limit of {format_size(MAX_SPEC_BYTES)}",
-        )
+    texts += map(str, spec.params.values())
+    if sum(map(len, texts)) + 16 * len(texts) > MAX_SPEC_BYTES:
+        return "command", f"with env and params, over the limit of {format_size(MAX_SPEC_BYTES)}"
     return None

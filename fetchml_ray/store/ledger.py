@@ -24,6 +24,8 @@ class Ledger:
         self._db = sqlite3.connect(path, isolation_level=None)
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA synchronous = FULL")
+        # The default of 2 MB would write the pages of a large submission several times over.
+        self._db.execute("PRAGMA cache_size = -16384")
         migrate(self._db)
         self.sweeps = SweepTable(self._db)
         _reserve(path.with_name(f"{path.name}-wal"))

@@ -53,14 +53,16 @@ class Record(Stored):
         job = self.manifest
         return Row(job.id, job.state.value, job.queue, job.user, job.sweep, self.model_dump_json())
 
-    def row_maker(self) -> Callable[[dict[str, Any]], Row]:
-        """Makes the rows of jobs with some other fields in their manifests, without making models."""
-        data, job = self.model_dump(mode="json"), self.manifest
+    def row_maker(self, own: set[str]) -> Callable[[dict[str, Any]], Row]:
+        """For jobs whose manifests have these fields of their own. The others are encoded once."""
+        job = self.manifest
         columns = job.state.value, job.queue, job.user, job.sweep
+        outer = self.model_dump_json(exclude={"manifest"}, exclude_none=True).removesuffix("}")
+        shared = job.model_dump_json(exclude=own, exclude_none=True).removesuffix("}")
 
         def row(fields: dict[str, Any]) -> Row:
-            text = to_json({**data, "manifest": data["manifest"] | fields}).decode()
-            return Row(fields["id"], *columns, text)
+            rest = to_json(fields).decode().removeprefix("{")
+            return Row(fields["id"], *columns, f'{outer},"manifest":{shared},{rest}}}')
 
         return row
 
