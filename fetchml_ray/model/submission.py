@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import Field, model_validator
 
+from fetchml_ray.model.errors import Invalid
 from fetchml_ray.model.fields import Argv, Label, ParamName, ParamValue, Text, Variable
 from fetchml_ray.model.manifest import GitRecord
 from fetchml_ray.model.spec import JobSpec
@@ -59,7 +60,7 @@ class Submission(Document):
     @model_validator(mode="after")
     def _entries_exist(self) -> "Submission":
         if any(not 0 <= at < len(self.entries) for at, _ in self.jobs or ()):
-            raise ValueError("jobs: each must name the position of an entry")
+            raise Invalid([(("jobs",), "each must name the position of an entry")])
         return self
 
     def each_job(self) -> list[tuple[int, dict[str, Any]]]:
