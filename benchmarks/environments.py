@@ -12,7 +12,7 @@ import psutil
 from benchmarks.measuring import Figure, growth, new_lab, ratio, seconds
 from benchmarks.peers import RayJobs
 from fetchml_ray.model.units import MB
-from tests.lab import Lab, python, until, write
+from tests.lab import Lab, python, write
 from tests.projects import wheel
 
 IMPORT = ["python", "-c", "import statsmodels.api"]
@@ -30,21 +30,23 @@ def start_delay(lab: Lab, code: Path) -> float:
     return float(lab.succeeded(job).logs()) - ended.timestamp()
 
 
-def cold_and_prewarmed(scratch: Path) -> Iterator[Figure]:
-    with new_lab(UV_CACHE_DIR=str(scratch / "uv"), PIP_NO_CACHE_DIR="1") as lab:
-        peer = RayJobs(lab)
-        theirs = seconds(
-            lambda: peer.wait(peer.submit(IMPORT, runtime_env={"pip": ["statsmodels"]}))
-        )
-        ours = seconds(lambda: lab.run(IMPORT, environment={"packages": ["statsmodels"]}))
-        yield ratio(
-            "a first job that needs statsmodels, time over Ray Jobs with pip",
-            ours,
-            theirs,
-            at_most=0.5,
-        )
+def cold() -> tuple[float, float]:
+    """Each needs a cluster and caches that have never seen the package."""
+    with (
+        tempfile.TemporaryDirectory(prefix="bench-") as cache,
+        new_lab(UV_CACHE_DIR=cache, PIP_NO_CACHE_DIR="1") as lab,
+    ):
+        peer, pip = RayJobs(lab), {"pip": ["statsmodels"]}
+        theirs = seconds(lambda: peer.wait(peer.submit(IMPORT, runtime_env=pip)))
+        return seconds(lambda: lab.run(IMPORT, environment={"packages": ["statsmodels"]})), theirs
 
-        until(lambda: any(lab.home.node.glob("*/caches/*/fetchml-compiled")), 300)
+
+def cold_and_prewarmed(scratch: Path) -> Iterator[Figure]:
+    times = map(statistics.median, zip(*(cold() for _ in range(3)), strict=True))
+    yield ratio(
+        "a first job that needs statsmodels, time over Ray Jobs with pip", *times, at_most=0.5
+    )
+    with new_lab() as lab:
         delays = []
         for number in range(5):
             name = f"new{number}-1-py3-none-any.whl"

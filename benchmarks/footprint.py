@@ -41,10 +41,8 @@ def measure() -> Iterator[Figure]:
             at_most=1.5,
         )
 
-        driver, job = (
-            psutil.Process(lab.client.status()["driver_pid"]),
-            lab.hold(FLOOD, runtime="podman"),
-        )
+        driver = psutil.Process(lab.client.status()["driver_pid"])
+        job = lab.hold(FLOOD, runtime="podman")
         supervisor = psutil.Process(job.manifest().attempts[0].supervisor_pid)
         (keeper,) = [p for p in processes_of(job.id) if "runtimes.keeper" in command_of(p)]
         busy = percent_of_core(supervisor)

@@ -34,11 +34,9 @@ def phases(lab: Lab) -> str:
 
 def measure() -> Iterator[Figure]:
     with new_lab() as lab:
-        spec, bare, peer = (
-            lab.spec(["true"], runtime="podman"),
-            bare_podman(lab, "true"),
-            RayJobs(lab),
-        )
+        spec = lab.spec(["true"], runtime="podman")
+        bare = bare_podman(lab, "true")
+        peer = RayJobs(lab)
         ours, theirs, floor = medians(
             9,
             lambda: lab.succeeded(lab.client.submit(spec)),
@@ -53,7 +51,7 @@ def measure() -> Iterator[Figure]:
         )
 
         ours, theirs = medians(
-            1,
+            3,
             lambda: list(map(lab.succeeded, lab.client.submit_many([spec] * 60))),
             lambda: peer.wait(*[peer.submit(bare) for _ in range(60)]),
         )

@@ -1,11 +1,12 @@
 """100 trivial container trials on 2 slots, against Ray Tune and xargs."""
 
+import statistics
 from collections.abc import Iterator
 
 from benchmarks.measuring import Figure, new_lab, ratio, seconds
 from benchmarks.peers import bare_podman, tune_seconds, with_xargs
 
-COUNT = 100
+COUNT, ROUNDS = 100, 3
 
 
 def measure() -> Iterator[Figure]:
@@ -13,36 +14,25 @@ def measure() -> Iterator[Figure]:
         spec, bare = lab.spec(["true", "{n}"], runtime="podman"), bare_podman(lab, "true")
 
         def sweep(reuse: bool) -> None:
-            assert (
-                lab.client.sweep(spec, {"n": range(COUNT)}, reuse_supervisors=reuse).wait()
-                == "succeeded"
-            )
+            started = lab.client.sweep(spec, {"n": range(COUNT)}, reuse_supervisors=reuse)
+            assert started.wait() == "succeeded"
 
-        reusing = COUNT / seconds(lambda: sweep(True))
-        xargs = COUNT / seconds(lambda: with_xargs(bare, COUNT))
-        yield ratio(
-            "reuse_supervisors, rate over `xargs -P2 podman run`",
-            reusing,
-            xargs,
-            "trials/s",
-            at_least=0.7,
-        )
-        tune = COUNT / tune_seconds(lab, bare, COUNT, reuse=True)
-        yield ratio(
-            "reuse_supervisors, rate over Tune with reuse_actors",
-            reusing,
-            tune,
-            "trials/s",
-            at_least=1,
-        )
-        ours, tune = (
-            COUNT / seconds(lambda: sweep(False)),
-            COUNT / tune_seconds(lab, bare, COUNT, reuse=False),
-        )
-        yield ratio(
-            "by default, rate over Tune with a new actor for each",
-            ours,
-            tune,
-            "trials/s",
-            at_least=2,
-        )
+        rounds = [
+            (
+                seconds(lambda: sweep(True)),
+                seconds(lambda: with_xargs(bare, COUNT)),
+                tune_seconds(lab, bare, COUNT, reuse=True),
+                seconds(lambda: sweep(False)),
+                tune_seconds(lab, bare, COUNT, reuse=False),
+            )
+            for _ in range(ROUNDS)
+        ]
+    reusing, xargs, tune_reusing, plain, tune = (
+        COUNT / statistics.median(column) for column in zip(*rounds, strict=True)
+    )
+    for what, ours, theirs, least in (
+        ("reuse_supervisors, rate over `xargs -P2 podman run`", reusing, xargs, 0.7),
+        ("reuse_supervisors, rate over Tune with reuse_actors", reusing, tune_reusing, 1),
+        ("by default, rate over Tune with a new actor for each", plain, tune, 2),
+    ):
+        yield ratio(what, ours, theirs, "trials/s", at_least=least)

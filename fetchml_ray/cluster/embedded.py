@@ -35,6 +35,13 @@ _TUNING = {
     "MALLOC_ARENA_MAX": "2",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    # Each worker would leave an event file, and the dashboard looks at all of them again and again.
+    "RAY_event_log_reporter_enabled": "0",
+    "RAY_maximum_gcs_destroyed_actor_cached_count": "10000",
+    "RAY_task_events_max_num_task_in_gcs": "10000",
+    # A supervisor repeats its job's log, and by default Ray keeps 3 GB of each of its streams.
+    "RAY_ROTATION_MAX_BYTES": str(32 * MB),
+    "RAY_ROTATION_BACKUP_COUNT": "1",
 }
 
 

@@ -15,6 +15,7 @@ from contextlib import suppress
 
 import psutil
 
+from fetchml_ray.cluster.tidying import keep_tidy
 from fetchml_ray.node.runtimes.subreaper import adopt_orphans
 
 _VITAL = ("raylet", "gcs_server")
@@ -62,6 +63,7 @@ def main(argv: list[str]) -> None:
             return
         vital = _vital()
         print("started", flush=True)
+        threading.Thread(target=keep_tidy, args=(argv, os.environ), daemon=True).start()
         while not told.wait(0.25) and all(process.is_running() for process in vital):
             _reap()
         # A raylet that is asked tells the head that it leaves, which spares the head a long wait.

@@ -157,10 +157,8 @@ def main():
     random.Random(asked.seed).shuffle(kinds)
     base = Path(tempfile.mkdtemp(prefix="chaos-"))
     shared = {"RAY_AUTH_TOKEN_PATH": str(base / "token"), "RAY_health_check_period_ms": "1000"}
-    head, worker = (
-        Lab(base / "head", shared, mount_roots=[str(base / "evidence")], max_losses=1000),
-        Lab(base / "worker", shared),
-    )
+    head = Lab(base / "head", shared, mount_roots=[str(base / "evidence")], max_losses=1000)
+    worker = Lab(base / "worker", shared)
     if asked.without_guard:
         head.program = worker.program = without_guard(base)
         kinds = ["supervisor"] * asked.faults

@@ -26,14 +26,10 @@ def read_evidence(folder):
     runs = defaultdict(list)
     for file in folder.iterdir():
         if lines := [line.split() for line in file.read_text().splitlines()]:
-            times, code = (
-                [float(line[1]) for line in lines],
-                next((int(w[2]) for w in lines if w[0] == "end"), None),
-            )
-            starts, gpus = (
-                sum(line[0] == "start" for line in lines),
-                list(map(int, lines[0][3].split(","))),
-            )
+            times = [float(line[1]) for line in lines]
+            code = next((int(w[2]) for w in lines if w[0] == "end"), None)
+            starts = sum(line[0] == "start" for line in lines)
+            gpus = list(map(int, lines[0][3].split(",")))
             runs[file.stem].append(
                 Run(int(file.suffix[1:]), starts, min(times), max(times), lines[0][2], gpus, code)
             )

@@ -22,10 +22,8 @@ def test_settings_reload_and_a_bad_edit_changes_nothing(lab):
 
 def test_after_waits_for_success_and_passes_on_failure(lab):
     good, bad = lab.hold(), lab.submit("false")
-    follower, doomed = (
-        lab.submit("true", after=good.id[:8]),
-        lab.submit("true", after=[good.id, bad.id]),
-    )
+    follower = lab.submit("true", after=good.id[:8])
+    doomed = lab.submit("true", after=[good.id, bad.id])
     assert doomed.wait(60).reason == "dependency_failed"
     lab.waits_for(follower, good.id)
     lab.release(good)
@@ -84,7 +82,7 @@ def test_a_large_job_starts_while_small_ones_keep_arriving(lab):
 
 
 def test_a_thousand_jobs_wait_as_rows_and_not_as_actors(lab):
-    """`make chaos` and the benchmarks run hundreds to their end. Here the first dozen do."""
+    """The benchmark `endurance` runs a thousand to their end. Here the first dozen do."""
     jobs = lab.client.submit_many(
         [lab.spec("echo ran", resources={"gpus": 1}, runtime="process")] * 1000
     )

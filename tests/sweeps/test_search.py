@@ -44,16 +44,14 @@ def test_random_trials_follow_from_the_seed_and_fill_their_ranges():
 
 
 def test_tpe_closes_in_on_a_minimum():
-    spec, past = (
-        sweep(
-            space={"x": fm.uniform(0, 10), "k": ["a", "b"]},
-            trials=50,
-            sampler="tpe",
-            metric="loss",
-            mode="min",
-        ),
-        [],
+    spec = sweep(
+        space={"x": fm.uniform(0, 10), "k": ["a", "b"]},
+        trials=50,
+        sampler="tpe",
+        metric="loss",
+        mode="min",
     )
+    past = []
     for number in range(1, 51):
         (params,) = propose(spec, [number], past)
         past.append(

@@ -100,10 +100,8 @@ def test_the_way_to_mlflow_opens_nothing_else(lab, podman, network):
 
 def test_each_ending_closes_the_run(lab):
     lab.configure(max_losses=1)
-    cancelled, lost = (
-        lab.printed(lab.submit(f"trap 'exit 0' TERM; {GATE}", **ON), "waiting"),
-        lab.hold(**ON),
-    )
+    cancelled = lab.printed(lab.submit(f"trap 'exit 0' TERM; {GATE}", **ON), "waiting")
+    lost = lab.hold(**ON)
     queued = lab.submit("true", resources={"cpus": 4}, **ON)
     until(lambda: queued.manifest().tracking.get("mlflow", {}).get("run_id"))
     queued.cancel()

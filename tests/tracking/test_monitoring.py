@@ -2,10 +2,13 @@
 
 import json
 import re
+from pathlib import Path
 
 import httpx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from fetchml_ray.cluster import embedded, tidying
 from tests.lab import ROOT, until
 
 
@@ -98,3 +101,20 @@ def test_the_supervisors_log_in_ray_is_the_jobs_at_a_limited_rate(lab):
     assert f"/#/actors/{actor}" in lab.cli("show", job.id).stdout
     assert lab.variables["RAY_AUTH_TOKEN_PATH"] in lab.cli("dashboard").stderr
     assert "visible" in lab.cli("top").stdout
+
+
+def test_what_ray_keeps_of_ended_supervisors_is_cleared(lab):
+    ended, running = lab.run("echo ended"), lab.hold()
+    pids = [job.manifest().attempts[0].supervisor_pid for job in (ended, running)]
+    temp = Path(embedded.recorded(lab.home).temp)
+
+    def have_logs():
+        return [any(temp.glob(f"session_2*/logs/**/*worker-*[-_]{pid}.*")) for pid in pids]
+
+    until(lambda: not psutil.pid_exists(pids[0]))
+    tidying.remove_worker_logs(temp, kept_for=3600)
+    assert have_logs() == [True, True]
+    # Ray moves a dead worker's files at a moment of its own.
+    until(lambda: tidying.remove_worker_logs(temp, kept_for=0) or have_logs() == [False, True])
+    port = json.loads((lab.home.path / "ray/ports.json").read_text())[3]
+    until(lambda: b"ray_actors" in tidying.scrape("127.0.0.1", port, lab.variables))
