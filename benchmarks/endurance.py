@@ -12,7 +12,6 @@ COUNT, PART = 1000, 200
 
 
 def held(lab: Lab) -> dict[str, int]:
-    """Taken while nothing runs. The caches of the first jobs are full by the first time."""
     driver = psutil.Process(lab.client.status()["driver_pid"])
     others = [process for process in lab.ray_processes() if process != driver]
     return {
