@@ -60,9 +60,10 @@ def _cgroup_memory(pid: int) -> int | None:
             line.split(":", 2)[1:] for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines()
         )
         old = "memory" in groups
-        folder = (
-            f"/sys/fs/cgroup/memory{groups['memory']}" if old else f"/sys/fs/cgroup{groups['']}"
-        )
+        # Under v1 a process that is exiting shows as in the root, which counts the whole machine.
+        if (group := groups["memory" if old else ""]) == "/":
+            return None
+        folder = f"/sys/fs/cgroup/memory{group}" if old else f"/sys/fs/cgroup{group}"
         counts = dict(map(str.split, Path(folder, "memory.stat").read_text().splitlines()))
         return sum(int(counts[name]) for name in _COUNTED[old])
     return None

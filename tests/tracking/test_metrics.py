@@ -2,8 +2,12 @@
 
 import json
 import struct
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,6 +15,7 @@ from hypothesis import strategies as st
 from fetchml_ray import Refused
 from fetchml_ray.model.units import MB
 from fetchml_ray.node.metrics.events import scalars
+from fetchml_ray.node.usage import Sampler
 from fetchml_ray.store import metrics
 from fetchml_ray.store.runs import RunFolder
 from tests.lab import GATE, python, until
@@ -122,3 +127,13 @@ def test_a_silent_job_stalls_and_one_that_writes_files_does_not(lab):
     until(lambda: writing.state == "running")
     silent = lab.submit("echo once; sleep 600", stall_timeout=4).wait(60)
     assert (silent.state, silent.reason, writing.state) == ("failed", "stalled", "running")
+
+
+def test_a_job_that_exits_while_it_is_sampled_is_not_charged_the_machines_memory(tmp_path):
+    if not Path("/sys/fs/cgroup/memory").exists():
+        pytest.skip("only cgroup v1 shows an exiting process in the root cgroup")
+    launch = SimpleNamespace(folder=tmp_path, in_cgroup=True, gpu_uuids=[])
+    with subprocess.Popen(["true"]) as init:
+        until(lambda: psutil.Process(init.pid).status() == psutil.STATUS_ZOMBIE)
+        Sampler(launch).sample(psutil.Process(init.pid), [])
+    assert json.loads((tmp_path / "usage.json").read_text())["peak"]["memory"] == 0
