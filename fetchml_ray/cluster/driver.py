@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fetchml_ray.cluster.loopback import restore_home
@@ -24,6 +25,7 @@ from fetchml_ray.model.units import MB
 _HEAD = "node:__internal_head__"
 _THREADS = 256
 _LOCK_PATIENCE = 15
+_REST = 10
 
 
 def namespace(home: Home) -> str:
@@ -63,6 +65,10 @@ class Driver:
         """Waits until the driver serves, or says why it cannot."""
         return self._problem.result()
 
+    def rest(self) -> None:
+        """Between calls, Ray wakes the main thread 100 times a second: most of an idle driver's cost."""
+        time.sleep(_REST)
+
     def _main(self) -> None:
         log = logging.getLogger("fetchml")
         try:
@@ -71,7 +77,7 @@ class Driver:
                 handler = RotatingFileHandler(self._home.path / "driver.log", "a", 8 * MB, 1)
                 handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
                 log.addHandler(handler)
-                asyncio.run(self._serve())
+                asyncio.run(_serve(self._home, self._host, self._problem))
         except Exception as error:
             log.exception("the driver stopped")
             if not self._problem.done():
@@ -83,23 +89,36 @@ class Driver:
         time.sleep(5)
         os._exit(1)
 
-    async def _serve(self) -> None:
-        from fetchml_ray.api.server import serve
-        from fetchml_ray.cluster.machines import RayCluster
-        from fetchml_ray.control.driver import Driver as Control
 
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-        # A large submit makes millions of objects, and by default each 700 set off a collection.
-        gc.freeze()
-        gc.set_threshold(200_000)
-        cluster = RayCluster(namespace(self._home))
-        driver = Control(self._home, cluster)
-        await driver.start()
-        _, port = await serve(driver, self._host)
-        processes = ProcessId.of(os.getpid()), ProcessId.of(os.getppid())
-        self._home.publish(Endpoint(f"http://{self._host}:{port}", cluster.address, *processes))
-        self._problem.set_result(None)
-        await driver.run()
+async def _serve(home: Home, host: str, problem: "Future[str | None]") -> None:
+    """As a method, it would make Ray run the actor's calls off the main thread."""
+    from fetchml_ray.api.server import serve
+    from fetchml_ray.cluster.machines import RayCluster
+    from fetchml_ray.control.driver import Driver as Control
+
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+    # A large submit makes millions of objects, and by default each 700 set off a collection.
+    gc.freeze()
+    gc.set_threshold(200_000)
+    cluster = RayCluster(namespace(home))
+    driver = Control(home, cluster)
+    await driver.start()
+    _, port = await serve(driver, host)
+    processes = ProcessId.of(os.getpid()), ProcessId.of(os.getppid())
+    home.publish(Endpoint(f"http://{host}:{port}", cluster.address, *processes))
+    problem.set_result(None)
+    await asyncio.gather(driver.run(), _keep_resting())
+
+
+async def _keep_resting() -> None:
+    """Whoever started the driver asks for `problem` first. A later call waits for one rest."""
+    await asyncio.sleep(_REST)
+    rest = ray.get_runtime_context().current_actor.rest.options(enable_task_events=False)
+    while True:
+        try:
+            await rest.remote()
+        except RayError:
+            await asyncio.sleep(_REST)
 
 
 def _take(lock: int, home: Home) -> None:

@@ -25,7 +25,8 @@ def up(home: Home, options: Options) -> None:
     if endpoint and endpoint.raylet.find() and (endpoint.driver.find() or not running):
         if options != Options() and not running:
             raise Refused("the driver is up on a Ray cluster of its own; run `fetchml down` first")
-        _start_driver(home, endpoint.ray_address, _host_of(endpoint))
+        if not endpoint.driver.find():
+            _start_driver(home, endpoint.ray_address, _host_of(endpoint))
     elif (address := os.environ.get("RAY_ADDRESS")) and not running and not options.join:
         if replace(options, listen=None) != Options():
             raise Refused(
