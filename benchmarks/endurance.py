@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import psutil
 
 from benchmarks.measuring import Figure, new_lab, ratio
-from fetchml_ray.model.units import KB
+from fetchml_ray.system.units import KB
 from tests.lab import Lab
 
 COUNT, PART = 1000, 200

@@ -11,7 +11,7 @@ import psutil
 
 from benchmarks.measuring import Figure, growth, new_lab, ratio, seconds
 from benchmarks.peers import RayJobs
-from fetchml_ray.model.units import MB
+from fetchml_ray.system.units import MB
 from tests.lab import Lab, python, write
 from tests.projects import wheel
 

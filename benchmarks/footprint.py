@@ -9,7 +9,7 @@ import psutil
 
 from benchmarks.measuring import Figure, growth, medians, new_lab, ratio
 from benchmarks.peers import bare_podman
-from fetchml_ray.model.units import MB
+from fetchml_ray.system.units import MB
 from tests.lab import Lab, command_of, processes_of
 
 FLOOD = "yes 'epoch 1  loss: 0.123456  accuracy: 0.987654' | head -c 1G"

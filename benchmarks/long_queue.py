@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import psutil
 
 from benchmarks.measuring import Figure, medians, new_lab, ratio
-from fetchml_ray.model.units import MB
+from fetchml_ray.system.units import MB
 from tests.lab import Lab
 from tests.scheduling.world import World, node
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from fetchml_ray.model.units import MB
+from fetchml_ray.system.units import MB
 from tests.lab import Lab
 
 

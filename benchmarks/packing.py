@@ -13,13 +13,13 @@ from pathlib import Path
 
 from benchmarks.measuring import Figure
 from fetchml_ray.model.states import Reason
-from fetchml_ray.model.units import MB, WHOLE
 from fetchml_ray.scheduling import events as ev
 from fetchml_ray.scheduling import instructions as do
 from fetchml_ray.scheduling.capacity import Card, Demand, Node
-from fetchml_ray.scheduling.jobs import Job, Phase, Shape, Site
-from fetchml_ray.scheduling.machine import Scheduler
+from fetchml_ray.scheduling.jobs import Job, Phase, Preparation, Shape
 from fetchml_ray.scheduling.policy import Policy
+from fetchml_ray.scheduling.scheduler import Scheduler
+from fetchml_ray.system.units import MB, WHOLE
 
 MILLI = WHOLE // 1000
 
@@ -61,7 +61,7 @@ def allocated(nodes: list[Node], tasks: list[Demand]) -> float:
         for instruction in scheduler.handle(events):
             match instruction:
                 case do.Prepare(job, attempt, node):
-                    tell(ev.Preparing(job, attempt, node, Site(ready=True)))
+                    tell(ev.Preparing(job, attempt, node, Preparation(ready=True)))
                 case do.Start(job, attempt, _, slot):
                     tell(ev.Granted(job, attempt, slot.cards))
                 case do.Finalize(job, state):
@@ -73,7 +73,7 @@ def allocated(nodes: list[Node], tasks: list[Demand]) -> float:
         tell(ev.Submitted(job))
         if job.phase is not Phase.RUNNING:
             tell(ev.StopAsked(job.id, Reason.CANCELLED))
-    held = sum(holder.slot.gpus for holder in scheduler.books.holders.values())
+    held = sum(allocation.slot.gpus for allocation in scheduler.state.allocations.values())
     return 100 * held / WHOLE / sum(len(node.cards) for node in nodes)
 
 

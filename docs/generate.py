@@ -7,9 +7,9 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from fetchml_ray.model.settings import Settings
-from fetchml_ray.model.spec import JobSpec
+from fetchml_ray.model.spec.job import JobSpec
 from fetchml_ray.model.strict import section_in
-from fetchml_ray.model.units import MB, format_size
+from fetchml_ray.system.units import MB, format_size
 
 PAGES: dict[str, type[BaseModel]] = {"job-file.md": JobSpec, "settings.md": Settings}
 MARK = "<!-- `make docs` writes what follows. -->\n"

@@ -10,11 +10,11 @@ from fetchml_ray.model.errors import NotFound as NotFound
 from fetchml_ray.model.errors import Refused as Refused
 from fetchml_ray.model.errors import Unreachable as Unreachable
 from fetchml_ray.model.manifest import Manifest as Manifest
-from fetchml_ray.model.spec import JobSpec as JobSpec
+from fetchml_ray.model.spec.job import JobSpec as JobSpec
+from fetchml_ray.model.spec.sweep import loguniform as loguniform
+from fetchml_ray.model.spec.sweep import randint as randint
+from fetchml_ray.model.spec.sweep import uniform as uniform
 from fetchml_ray.model.states import Reason as Reason
 from fetchml_ray.model.states import State as State
-from fetchml_ray.model.sweep import loguniform as loguniform
-from fetchml_ray.model.sweep import randint as randint
-from fetchml_ray.model.sweep import uniform as uniform
 
 __version__: str

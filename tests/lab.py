@@ -15,8 +15,8 @@ from fetchml_ray import JobSpec
 from fetchml_ray.client.client import Client
 from fetchml_ray.client.connection import Connection
 from fetchml_ray.cluster.loopback import QUIET
-from fetchml_ray.model.files import write_whole
 from fetchml_ray.model.home import Home
+from fetchml_ray.system.files import write_whole
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -190,7 +190,7 @@ class Lab:
         psutil.Process(job.manifest().attempts[-1].supervisor_pid).kill()
 
     def kill_keeper(self, job):
-        keepers = [p for p in processes_of(job.id) if "runtimes.keeper" in command_of(p)]
+        keepers = [p for p in processes_of(job.id) if "runner.keeper" in command_of(p)]
         keepers[0].kill()
 
     def kill_driver(self):

@@ -4,7 +4,7 @@ from aiohttp import web
 
 from fetchml_ray.api.requests import DRIVER, body
 from fetchml_ray.control import commands, views
-from fetchml_ray.model.fields import Label
+from fetchml_ray.model.spec.fields import Label
 from fetchml_ray.model.strict import Document
 
 routes = web.RouteTableDef()

@@ -12,7 +12,7 @@ from fetchml_ray.api.requests import body, context_of
 from fetchml_ray.content.pack import unpack
 from fetchml_ray.control.disk import check_room
 from fetchml_ray.model.strict import Document
-from fetchml_ray.model.units import MB
+from fetchml_ray.system.units import MB
 
 routes = web.RouteTableDef()
 _MAX_UPLOADS = 256

@@ -10,11 +10,10 @@ from pydantic import Field
 from fetchml_ray.api.requests import DRIVER, context_of, job_of, query
 from fetchml_ray.content.tree import is_relative
 from fetchml_ray.model.errors import NotFound
-from fetchml_ray.model.outputs import FILE
 from fetchml_ray.model.strict import Document
-from fetchml_ray.model.units import MB
-from fetchml_ray.node.scan import read_beneath, scan_folder
 from fetchml_ray.store.runs import Log
+from fetchml_ray.system.scan import FILE, read_beneath, scan_folder
+from fetchml_ray.system.units import MB
 
 routes = web.RouteTableDef()
 

@@ -8,11 +8,11 @@ from pydantic import BeforeValidator, Field
 from fetchml_ray.api.requests import DRIVER, JobSelection, LongPoll, body, context_of, job_of, query
 from fetchml_ray.control import admission, commands, sweep_commands, views
 from fetchml_ray.control.preview import preview
-from fetchml_ray.model.fields import Label
-from fetchml_ray.model.files import size_of
+from fetchml_ray.model.spec.fields import Label
 from fetchml_ray.model.states import State, is_sweep
 from fetchml_ray.model.strict import Document
-from fetchml_ray.model.submission import MAX_JOBS_PER_SUBMISSION, Submission
+from fetchml_ray.protocol.submission import MAX_JOBS_PER_SUBMISSION, Submission
+from fetchml_ray.system.files import size_of
 
 routes = web.RouteTableDef()
 
@@ -51,7 +51,7 @@ async def plan(request: web.Request) -> web.Response:
     records = await admission.admit(context, nodes, submission)
     admission.forget_uploads(context, submission)
     known = [
-        (node, nodes.members[name].facts) for name, node in context.scheduler.books.nodes.items()
+        (node, nodes.members[name].facts) for name, node in context.scheduler.state.nodes.items()
     ]
     return web.json_response([preview(record, known, context.settings) for record in records])
 
@@ -101,11 +101,11 @@ async def watch(request: web.Request) -> web.Response:
 async def wait(request: web.Request) -> web.Response:
     """The states of those that are final, once one is, or at the timeout."""
     asked, context = await body(request, _Wait), context_of(request)
-    known = context.scheduler.books.jobs
+    known = context.scheduler.state.jobs
     ids = {id: id if id in known else context.ledger.resolve(id) for id in asked.ids}
 
     def ended() -> dict[str, State]:
-        active = context.scheduler.books.jobs
+        active = context.scheduler.state.jobs
         states = {given: context.ledger.state(id) for given, id in ids.items() if id not in active}
         return {given: state for given, state in states.items() if state and state.final}
 

@@ -21,7 +21,7 @@ from fetchml_ray.control import views
 from fetchml_ray.control.context import Context
 from fetchml_ray.control.gauges import current_values
 from fetchml_ray.control.meters import BUCKETS, CATALOGUE, EXECUTION, PREFIX
-from fetchml_ray.model.fields import Label
+from fetchml_ray.model.spec.fields import Label
 from fetchml_ray.model.strict import Document
 from fetchml_ray.store.metrics import MetricLog
 
@@ -51,7 +51,7 @@ async def mlflow(request: web.Request) -> web.Response:
     """Starts the shared server if need be."""
     driver = request.app[DRIVER]
     servers = driver.trackers.servers
-    servers.shared.doubt()
+    servers.shared.invalidate()
     return web.json_response(
         driver.context.settings.tracking_uri or await servers.shared.uri(servers.http)
     )

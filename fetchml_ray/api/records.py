@@ -10,9 +10,9 @@ from fetchml_ray.api.requests import DRIVER, JobSelection, body, context_of, job
 from fetchml_ray.control import admission, housekeeping
 from fetchml_ray.control.comparing import compare
 from fetchml_ray.model.errors import FetchError, Refused
-from fetchml_ray.model.fields import Label
+from fetchml_ray.model.spec.fields import Label
 from fetchml_ray.model.strict import Document, Size
-from fetchml_ray.model.submission import Submission
+from fetchml_ray.protocol.submission import Submission
 from fetchml_ray.store.fingerprints import verify
 
 routes = web.RouteTableDef()

@@ -10,10 +10,10 @@ from pydantic import Field
 from fetchml_ray.control.context import Context
 from fetchml_ray.control.driver import Driver
 from fetchml_ray.model.errors import Refused
-from fetchml_ray.model.fields import Label
+from fetchml_ray.model.spec.fields import Label
 from fetchml_ray.model.strict import Document
-from fetchml_ray.model.submission import MAX_JOBS_PER_SUBMISSION
-from fetchml_ray.model.units import KB, MB, format_size
+from fetchml_ray.protocol.submission import MAX_JOBS_PER_SUBMISSION
+from fetchml_ray.system.units import KB, MB, format_size
 
 MAX_REQUEST = 32 * MB
 DRIVER = web.AppKey("driver", Driver)

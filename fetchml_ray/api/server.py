@@ -13,7 +13,7 @@ from fetchml_ray.api.requests import DRIVER, MAX_REQUEST
 from fetchml_ray.control.context import log
 from fetchml_ray.control.driver import Driver
 from fetchml_ray.model.errors import FetchError, NotFound, Refused, Unreachable
-from fetchml_ray.model.ports import listen_again
+from fetchml_ray.system.ports import listen_again
 
 _TOKEN = web.AppKey("token", bytes)
 

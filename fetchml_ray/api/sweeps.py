@@ -5,9 +5,9 @@ from pydantic import Field
 
 from fetchml_ray.api.requests import DRIVER, body, context_of
 from fetchml_ray.control import sweep_commands, sweep_views
-from fetchml_ray.model.fields import Text, Variable
+from fetchml_ray.model.spec.fields import Text, Variable
 from fetchml_ray.model.strict import Document
-from fetchml_ray.model.submission import Submission
+from fetchml_ray.protocol.submission import Submission
 
 routes = web.RouteTableDef()
 

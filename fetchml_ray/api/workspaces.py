@@ -7,9 +7,9 @@ from aiohttp import web
 from fetchml_ray.api.requests import DRIVER, body, context_of, query
 from fetchml_ray.control import workspaces
 from fetchml_ray.model.errors import Refused
-from fetchml_ray.model.fields import Label, Word
+from fetchml_ray.model.spec.fields import Label, Word
 from fetchml_ray.model.strict import Document
-from fetchml_ray.model.submission import Submission
+from fetchml_ray.protocol.submission import Submission
 
 routes = web.RouteTableDef()
 

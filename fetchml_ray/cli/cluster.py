@@ -13,9 +13,9 @@ from fetchml_ray.cli.terminal import progress, say, show_fields
 from fetchml_ray.client.connection import Connection
 from fetchml_ray.client.launcher import launch
 from fetchml_ray.model.errors import Refused, Unreachable
-from fetchml_ray.model.files import write_whole
 from fetchml_ray.model.home import Home
-from fetchml_ray.model.units import counted
+from fetchml_ray.system.files import write_whole
+from fetchml_ray.system.units import counted
 
 app = typer.Typer()
 
@@ -135,7 +135,7 @@ def login(
 @app.command()
 def doctor() -> None:
     """Say what this machine can and cannot enforce, and how to fix it."""
-    from fetchml_ray.node.doctor import examine
+    from fetchml_ray.agent.probe.doctor import examine
 
     progress("trying the sandbox")
     findings = examine(Home.current())

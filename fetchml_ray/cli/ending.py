@@ -24,7 +24,7 @@ def wait(
 ) -> None:
     """Wait for jobs. Exits 0 if all succeeded, else 1."""
     from fetchml_ray.client.job import Job, as_completed
-    from fetchml_ray.model.units import parse_duration
+    from fetchml_ray.system.units import parse_duration
 
     connection, succeeded = driver(), True
     try:

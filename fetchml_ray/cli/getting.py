@@ -9,9 +9,9 @@ from fetchml_ray.cli.connecting import driver
 from fetchml_ray.cli.terminal import Id, progress, say
 from fetchml_ray.client.listing import each_job
 from fetchml_ray.model.errors import NotFound
-from fetchml_ray.model.outputs import Output
 from fetchml_ray.model.states import is_sweep
-from fetchml_ray.model.units import counted, format_size
+from fetchml_ray.system.scan import PathInfo
+from fetchml_ray.system.units import counted, format_size
 
 app = typer.Typer()
 
@@ -31,7 +31,7 @@ def get(
     """
     from fetchml_ray.client.download import download
 
-    connection, files = driver(), list[Output]()
+    connection, files = driver(), list[PathInfo]()
     for job in each_job(connection, id):
         try:
             files += download(

@@ -12,7 +12,7 @@ from fetchml_ray.client.connection import Connection
 from fetchml_ray.client.following import job_path
 from fetchml_ray.client.listing import each_job
 from fetchml_ray.model.states import is_sweep
-from fetchml_ray.model.units import MB
+from fetchml_ray.system.units import MB
 
 app = typer.Typer()
 

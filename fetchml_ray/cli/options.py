@@ -11,7 +11,7 @@ import typer
 from fetchml_ray.model.errors import Refused
 
 if TYPE_CHECKING:
-    from fetchml_ray.model.spec import JobSpec
+    from fetchml_ray.model.spec.job import JobSpec
 
 Target = Annotated[
     str,
@@ -103,7 +103,7 @@ def with_job_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def load_spec(target: str, overrides: dict[str, Any]) -> "JobSpec":
     from fetchml_ray.content.git import checkout
-    from fetchml_ray.model.spec import JobSpec
+    from fetchml_ray.model.spec.job import JobSpec
 
     url, ref = overrides.pop("git", None), overrides.pop("ref", None)
     if ref and not url:
@@ -112,7 +112,7 @@ def load_spec(target: str, overrides: dict[str, Any]) -> "JobSpec":
 
 
 def pairs(option: str, given: list[str]) -> dict[str, str]:
-    from fetchml_ray.model.yamlfile import Unquoted
+    from fetchml_ray.model.loading.yamlfile import Unquoted
 
     if bad := [text for text in given if "=" not in text]:
         raise Refused(f"{option} takes NAME=VALUE, and {bad[0]!r:.60} has no value")

@@ -6,6 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from fetchml_ray.agent.probe.machine import probe
+from fetchml_ray.agent.probe.mounts import offered_paths
 from fetchml_ray.cli.connecting import driver
 from fetchml_ray.cli.terminal import progress, show_fields, show_json
 from fetchml_ray.client.client import Client
@@ -17,12 +19,10 @@ from fetchml_ray.control.preview import preview
 from fetchml_ray.model import wording
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.settings import load_settings
-from fetchml_ray.model.spec import JobSpec
-from fetchml_ray.model.submission import Submission
-from fetchml_ray.model.units import counted, format_size
-from fetchml_ray.node.mounts import offered_paths
-from fetchml_ray.node.probe import probe
-from fetchml_ray.node.workfolder import WorkFolder
+from fetchml_ray.model.spec.job import JobSpec
+from fetchml_ray.protocol.submission import Submission
+from fetchml_ray.protocol.work_folder import WorkFolder
+from fetchml_ray.system.units import counted, format_size
 
 
 def show_plan(spec: JobSpec, as_json: bool) -> None:

@@ -13,7 +13,7 @@ from fetchml_ray.client.following import job_path
 from fetchml_ray.client.listing import each_job
 from fetchml_ray.model import wording
 from fetchml_ray.model.states import is_sweep
-from fetchml_ray.model.units import counted, format_size
+from fetchml_ray.system.units import counted, format_size
 
 app = typer.Typer()
 

@@ -12,7 +12,7 @@ from fetchml_ray.cli.terminal import Id, Json, say, show_fields, show_json, show
 from fetchml_ray.client.following import job_path, sweep_path
 from fetchml_ray.model import wording
 from fetchml_ray.model.states import is_sweep
-from fetchml_ray.model.units import counted, format_duration, format_size
+from fetchml_ray.system.units import counted, format_duration, format_size
 
 app = typer.Typer()
 _SHOWN = 50

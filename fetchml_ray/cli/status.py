@@ -8,7 +8,7 @@ from fetchml_ray import __version__
 from fetchml_ray.cli.connecting import driver
 from fetchml_ray.cli.terminal import Json, say, show, show_fields, show_json, show_table
 from fetchml_ray.client.connection import Connection
-from fetchml_ray.model.units import format_size
+from fetchml_ray.system.units import format_size
 
 app = typer.Typer()
 

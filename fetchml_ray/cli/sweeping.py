@@ -8,7 +8,7 @@ from fetchml_ray.cli.connecting import connected
 from fetchml_ray.cli.options import DryRun, Target, load_spec, pairs, with_job_options
 from fetchml_ray.cli.terminal import Id, Json, say, show, show_json, show_table
 from fetchml_ray.model.errors import Refused
-from fetchml_ray.model.units import counted
+from fetchml_ray.system.units import counted
 
 app = typer.Typer()
 _PREVIEW = 20
@@ -47,7 +47,7 @@ def sweep(
     overrides: dict[str, Any],
 ) -> None:
     """Start a sweep and print its id. `show` ranks its trials."""
-    from fetchml_ray.model.yamlfile import Unquoted
+    from fetchml_ray.model.loading.yamlfile import Unquoted
 
     space: dict[str, Any] = {}
     for kind, given in {

@@ -15,7 +15,7 @@ from fetchml_ray.client.client import Client
 from fetchml_ray.client.connection import Connection
 from fetchml_ray.client.download import download
 from fetchml_ray.model.errors import NotFound, Refused, missing_extra
-from fetchml_ray.model.text import last_lines
+from fetchml_ray.system.text import last_lines
 
 _REFRESH = 10
 

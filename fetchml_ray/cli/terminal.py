@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fetchml_ray.model.text import printable, text_table
+from fetchml_ray.system.text import printable, text_table
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Id = Annotated[str, typer.Argument(help="An id, or a unique prefix of one.", show_default=False)]

@@ -10,7 +10,7 @@ from fetchml_ray.cli.connecting import driver
 from fetchml_ray.cli.terminal import Ids, Json, progress, say, show, show_json, show_table
 from fetchml_ray.model import wording
 from fetchml_ray.model.errors import Refused
-from fetchml_ray.model.units import format_size
+from fetchml_ray.system.units import format_size
 
 app = typer.Typer()
 _CLEAR_SCREEN = "\x1b[H\x1b[J"

@@ -12,9 +12,9 @@ from fetchml_ray.client.outbox import Outbox, Progress
 from fetchml_ray.client.sweep import Sweep
 from fetchml_ray.model.errors import Refused, Unreachable
 from fetchml_ray.model.home import Home
-from fetchml_ray.model.spec import JobSpec
+from fetchml_ray.model.spec.job import JobSpec
+from fetchml_ray.model.spec.sweep import SweepSpec
 from fetchml_ray.model.states import is_sweep
-from fetchml_ray.model.sweep import SweepSpec
 
 
 def connect(

@@ -10,8 +10,9 @@ from fetchml_ray.client.connection import Connection
 from fetchml_ray.client.following import job_path
 from fetchml_ray.content.tree import is_relative
 from fetchml_ray.model.errors import NotFound, Refused
-from fetchml_ray.model.files import replacing
-from fetchml_ray.model.outputs import FILE, FOLDER, LINK, Output, Outputs, link_stays_inside
+from fetchml_ray.model.outputs import Outputs, link_stays_inside
+from fetchml_ray.system.files import replacing
+from fetchml_ray.system.scan import FILE, FOLDER, LINK, PathInfo
 
 
 def download(
@@ -24,7 +25,7 @@ def download(
 ) -> Outputs:
     """Returns the files. It checks first that it would replace nothing, and skips what is there."""
     listed = {
-        path: Output(*fields) for path, fields in connection.get(f"{job_path(id)}/files").items()
+        path: PathInfo(*fields) for path, fields in connection.get(f"{job_path(id)}/files").items()
     }
     wanted = {path: output for path, output in sorted(listed.items()) if is_relative(path)}
     if only:
@@ -47,7 +48,7 @@ def download(
     return {path: output for path, output in wanted.items() if output.kind == FILE}
 
 
-def _is_there(target: Path, output: Output) -> bool:
+def _is_there(target: Path, output: PathInfo) -> bool:
     if target.is_symlink():
         return str(target.readlink()) == output.target
     if output.kind == FILE and target.is_file():
@@ -58,7 +59,7 @@ def _is_there(target: Path, output: Output) -> bool:
     return output.kind == FOLDER and target.is_dir()
 
 
-def _fetch(connection: Connection, id: str, path: str, output: Output, target: Path) -> None:
+def _fetch(connection: Connection, id: str, path: str, output: PathInfo, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     if output.kind == FOLDER:
         target.mkdir()

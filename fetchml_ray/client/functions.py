@@ -12,8 +12,8 @@ from typing import Any
 import cloudpickle
 
 from fetchml_ray.model.errors import Refused
-from fetchml_ray.model.spec import CALL_FOLDER, JobSpec
-from fetchml_ray.model.text import cell
+from fetchml_ray.model.spec.job import CALL_FOLDER, JobSpec
+from fetchml_ray.system.text import cell
 
 
 def as_job(

@@ -13,13 +13,13 @@ from fetchml_ray.client.display import show_live
 from fetchml_ray.client.download import download
 from fetchml_ray.client.following import Output, follow, job_path
 from fetchml_ray.client.tables import Table, as_html, as_text, job_table
-from fetchml_ray.model.command import Scalar
 from fetchml_ray.model.errors import JobFailed, NotFound, Refused
 from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.model.spec.command import Scalar
 from fetchml_ray.model.states import State
-from fetchml_ray.model.submission import MAX_JOBS_PER_SUBMISSION
-from fetchml_ray.model.text import last_lines
-from fetchml_ray.model.units import counted
+from fetchml_ray.protocol.submission import MAX_JOBS_PER_SUBMISSION
+from fetchml_ray.system.text import last_lines
+from fetchml_ray.system.units import counted
 
 
 class Job:

@@ -9,7 +9,7 @@ from typing import Any
 
 from fetchml_ray.model.errors import FetchError, Refused
 from fetchml_ray.model.home import Home
-from fetchml_ray.model.text import last_lines
+from fetchml_ray.system.text import last_lines
 
 _INHERITED = re.compile(
     r"""PATH|HOME|USER|LOGNAME|LANG|LC_\w+|TZ|TMPDIR|XDG_\w+|DBUS_SESSION_BUS_ADDRESS|LD_LIBRARY_PATH

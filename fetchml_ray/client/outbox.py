@@ -14,9 +14,9 @@ from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.secrets import secrets_of
 from fetchml_ray.model.settings import hardware_overrides
-from fetchml_ray.model.spec import JobSpec
-from fetchml_ray.model.submission import MAX_JOBS_PER_SUBMISSION, VARIANT_KEYS
-from fetchml_ray.model.units import format_size
+from fetchml_ray.model.spec.job import JobSpec
+from fetchml_ray.protocol.submission import MAX_JOBS_PER_SUBMISSION, VARIANT_KEYS
+from fetchml_ray.system.units import format_size
 
 Progress = Callable[[str], None]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from fetchml_ray.client.display import in_notebook
 from fetchml_ray.model.errors import Refused, missing_extra
-from fetchml_ray.model.text import cell
+from fetchml_ray.system.text import cell
 
 KINDS = ("curves", "best", "params")
 _MAX_CURVES = 100

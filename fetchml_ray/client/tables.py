@@ -5,8 +5,8 @@ import io
 from html import escape
 from typing import Any, NamedTuple
 
-from fetchml_ray.model.text import cell, printable, text_table
 from fetchml_ray.model.wording import outcome, pairs, since
+from fetchml_ray.system.text import cell, printable, text_table
 
 _COLOURS = {"running": "#0a84c6", "succeeded": "#2a9d4a", "failed": "#d63333"}
 _MAX_METRICS = 6

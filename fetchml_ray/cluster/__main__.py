@@ -4,10 +4,10 @@ import json
 import sys
 
 from fetchml_ray.cluster import lifecycle
-from fetchml_ray.cluster.embedded import Options
+from fetchml_ray.cluster.embedded.node import Options
 from fetchml_ray.model.errors import FetchError
-from fetchml_ray.model.files import locked
 from fetchml_ray.model.home import Home
+from fetchml_ray.system.files import locked
 
 
 def main(action: str, options: str) -> None:

@@ -20,7 +20,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from fetchml_ray.cluster.loopback import restore_home
 from fetchml_ray.model.errors import FetchError, Refused
 from fetchml_ray.model.home import Endpoint, Home, ProcessId
-from fetchml_ray.model.units import MB
+from fetchml_ray.system.units import MB
 
 _HEAD = "node:__internal_head__"
 _THREADS = 256

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from fetchml_ray.cluster import embedded
-from fetchml_ray.cluster.embedded import LOOPBACK, Options
+from fetchml_ray.cluster.embedded import node as embedded
+from fetchml_ray.cluster.embedded.node import LOOPBACK, Options
 from fetchml_ray.cluster.loopback import QUIET
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.home import Endpoint, Home

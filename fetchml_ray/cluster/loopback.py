@@ -7,7 +7,7 @@ unless its home folder holds `ray_bootstrap_config.yaml`. So Ray gets a home fol
 import os
 from pathlib import Path
 
-from fetchml_ray.model.files import token_in, write_whole
+from fetchml_ray.system.files import token_in, write_whole
 
 _USER_HOME = "FETCH_ML_USER_HOME"
 

@@ -13,8 +13,8 @@ from fetchml_ray.cluster.export import Export
 from fetchml_ray.cluster.slots import Slots
 from fetchml_ray.control.cluster import Machine
 from fetchml_ray.control.meters import Values
-from fetchml_ray.model.units import WHOLE
 from fetchml_ray.scheduling.capacity import Demand
+from fetchml_ray.system.units import WHOLE
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -15,8 +15,8 @@ from fetchml_ray.cluster.steering import in_ray_units, remove_stray_shims, steer
 from fetchml_ray.cluster.supervisor import Supervisor
 from fetchml_ray.control.cluster import Grant, SlotRequest, SupervisorLost
 from fetchml_ray.model.states import Reason
-from fetchml_ray.model.units import WHOLE
-from fetchml_ray.node.runtimes.launch import Launch, Outcome
+from fetchml_ray.protocol.launch import Launch, Outcome
+from fetchml_ray.system.units import WHOLE
 
 _POLL = 10
 _KEPT_FOR = 3

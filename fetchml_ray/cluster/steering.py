@@ -13,8 +13,8 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from fetchml_ray.control.cluster import SlotRequest
-from fetchml_ray.model.units import WHOLE
 from fetchml_ray.scheduling.capacity import Slot
+from fetchml_ray.system.units import WHOLE
 
 _PATIENCE = 2
 

@@ -11,10 +11,10 @@ import ray
 
 from fetchml_ray.cluster.loopback import restore_home
 from fetchml_ray.model.states import Reason
-from fetchml_ray.node.echo import echo_log
-from fetchml_ray.node.folders import AttemptFolder
-from fetchml_ray.node.runtimes.launch import Launch
-from fetchml_ray.node.supervision import Supervision
+from fetchml_ray.protocol.attempt_folder import AttemptFolder
+from fetchml_ray.protocol.launch import Launch
+from fetchml_ray.runner.echo import echo_log
+from fetchml_ray.runner.supervision import Supervision
 
 # Ray imports these if they are installed, in case it has to serialize their objects. None is ever
 # sent to a supervisor, and they would be a third of its memory and of its start. A new supervisor

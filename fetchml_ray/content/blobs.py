@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fetchml_ray.model.errors import NotFound, Refused
-from fetchml_ray.model.files import replacing
-from fetchml_ray.model.units import MB
+from fetchml_ray.system.files import replacing
+from fetchml_ray.system.units import MB
 
 CHUNK = 4 * MB
 _DIGEST = re.compile(r"[0-9a-f]{64}")

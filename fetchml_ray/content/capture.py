@@ -12,7 +12,7 @@ from fetchml_ray.content.hashes import Hashes
 from fetchml_ray.content.ignore import Rules, rules_for
 from fetchml_ray.content.tree import EXECUTABLE, FILE, FOLDER, LINK, MAX_ENTRIES, Item, Tree
 from fetchml_ray.model.errors import Refused
-from fetchml_ray.model.units import MB, format_size
+from fetchml_ray.system.units import MB, format_size
 
 _MAX_DEPTH = 100
 _REPORT_EVERY = 64 * MB

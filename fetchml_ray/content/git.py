@@ -7,10 +7,10 @@ from pathlib import Path
 
 from fetchml_ray.content.blobs import digest_of
 from fetchml_ray.model.errors import Refused
-from fetchml_ray.model.files import locked, remove_tree
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.manifest import GitRecord
-from fetchml_ray.model.text import last_lines
+from fetchml_ray.system.files import locked, remove_tree
+from fetchml_ray.system.text import last_lines
 
 
 def without_credentials(text: str) -> str:

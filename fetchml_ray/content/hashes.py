@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fetchml_ray.content.blobs import digest_of, digest_of_file
-from fetchml_ray.model.files import write_whole
+from fetchml_ray.system.files import write_whole
 
 _SETTLED_NS = 2 * 10**9
 """A file could change again within its timestamp's last tick and look the same."""

@@ -7,7 +7,7 @@ from typing import IO
 
 from fetchml_ray.content.blobs import CHUNK, BlobStore, chunks_of
 from fetchml_ray.model.errors import Refused
-from fetchml_ray.model.units import MB
+from fetchml_ray.system.units import MB
 
 _HEADER = re.compile(rb"([0-9a-f]{64}) (\d{1,15})\n")
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from fetchml_ray.content.blobs import BlobStore, digest_of
 from fetchml_ray.model.errors import Refused
-from fetchml_ray.model.files import size_of
-from fetchml_ray.model.units import MB
+from fetchml_ray.system.files import size_of
+from fetchml_ray.system.units import MB
 
 FORMAT_VERSION = 1
 MAX_ENTRIES = 200_000

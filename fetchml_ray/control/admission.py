@@ -13,14 +13,14 @@ from fetchml_ray.control.feasibility import check_feasible
 from fetchml_ray.control.nodes import Nodes
 from fetchml_ray.control.tickets import like, shape_of, submitted
 from fetchml_ray.control.variants import variant_fields
-from fetchml_ray.model.contradictions import checked
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.secrets import secrets_of
-from fetchml_ray.model.spec import JUPYTER_TOKEN
-from fetchml_ray.model.submission import MAX_STORED_PER_SUBMISSION, Entry, Submission
-from fetchml_ray.model.units import format_size
+from fetchml_ray.model.spec.contradictions import checked
+from fetchml_ray.model.spec.job import JUPYTER_TOKEN
+from fetchml_ray.protocol.submission import MAX_STORED_PER_SUBMISSION, Entry, Submission
 from fetchml_ray.store.record import Record, Row
+from fetchml_ray.system.units import format_size
 
 
 async def submit(

@@ -14,8 +14,8 @@ from fetchml_ray.control.preparation import Preparations
 from fetchml_ray.model.errors import FetchError
 from fetchml_ray.model.manifest import Attempt, now
 from fetchml_ray.model.states import Reason, State
-from fetchml_ray.node.reaper import confirm_gone
-from fetchml_ray.node.runtimes.launch import Launch, Outcome
+from fetchml_ray.protocol.launch import Launch, Outcome
+from fetchml_ray.runner.reaper import confirm_gone
 from fetchml_ray.scheduling import events, instructions
 from fetchml_ray.scheduling.capacity import Slot
 

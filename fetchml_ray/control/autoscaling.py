@@ -3,16 +3,16 @@
 from collections import Counter
 
 from fetchml_ray.control.context import Context
-from fetchml_ray.scheduling.books import Books
 from fetchml_ray.scheduling.capacity import Demand
 from fetchml_ray.scheduling.policy import Scope
+from fetchml_ray.scheduling.state import SchedulerState
 
 _MAX_WAITING = 1000
 
 
-def wanted_capacity(books: Books) -> list[Demand]:
+def wanted_capacity(books: SchedulerState) -> list[Demand]:
     """What runs, and what would if there were room. Ray takes it as a floor on the total."""
-    demands = [holder.job.shape.demand for holder in books.holders.values()]
+    demands = [allocation.job.shape.demand for allocation in books.allocations.values()]
     if books.policy.all_drained:
         return demands
     running: Counter[Scope] = books.usage.running.copy()
@@ -40,7 +40,7 @@ class Autoscaling:
         self._asked: Counter[Demand] | None = None
 
     async def report(self) -> None:
-        demands = wanted_capacity(self._context.scheduler.books)
+        demands = wanted_capacity(self._context.scheduler.state)
         if Counter(demands) != self._asked:
             await self._context.cluster.ask_for(demands)
             self._asked = Counter(demands)

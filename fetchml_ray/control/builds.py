@@ -8,15 +8,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
+from fetchml_ray.agent.build.folder import BuildFolder, BuildKilled
 from fetchml_ray.control.cluster import NODE_FAULTS
 from fetchml_ray.control.context import Context
 from fetchml_ray.control.nodes import Member
-from fetchml_ray.node.building import BuildKilled, Workshop
 
 _TRIES = 3
 
 T = TypeVar("T")
-Make = Callable[[Workshop], Awaitable[T]]
+Make = Callable[[BuildFolder], Awaitable[T]]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Waiter:
 @dataclass
 class _Build:
     member: Member
-    shop: Workshop
+    shop: BuildFolder
     task: asyncio.Task[Any] | None = None
     waiters: int = 0
     begun: bool = False
@@ -46,7 +46,8 @@ class Builds:
         """Joins the build with this key, or starts it."""
         if key not in self._running:
             build = _Build(
-                member, Workshop(member.facts.work, os.urandom(6).hex(), waiter.job, waiter.secrets)
+                member,
+                BuildFolder(member.facts.work, os.urandom(6).hex(), waiter.job, waiter.secrets),
             )
             build.task = self._context.spawn(self._run(build, make))
             self._running[key] = build

@@ -2,8 +2,9 @@
 
 from pathspec import GitIgnoreSpec
 
-from fetchml_ray.model.outputs import FILE, Outputs
-from fetchml_ray.model.spec import JobSpec
+from fetchml_ray.model.outputs import Outputs
+from fetchml_ray.model.spec.job import JobSpec
+from fetchml_ray.system.scan import FILE
 
 
 def newest_checkpoint(spec: JobSpec, outputs: Outputs) -> str | None:

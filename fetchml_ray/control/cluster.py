@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 from fetchml_ray.control.meters import Values
 from fetchml_ray.model.errors import FetchError
 from fetchml_ray.model.states import Reason
-from fetchml_ray.node.runtimes.launch import Launch, Outcome
+from fetchml_ray.protocol.launch import Launch, Outcome
 from fetchml_ray.scheduling.capacity import Demand, Slot
 
 P = ParamSpec("P")

@@ -7,15 +7,21 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fetchml_ray.agent.attempt.outputs import (
+    Span,
+    link_output,
+    list_outputs,
+    read_outputs,
+    write_span,
+)
 from fetchml_ray.content.blobs import CHUNK
 from fetchml_ray.control.nodes import Member
 from fetchml_ray.control.transfer import span_batches
-from fetchml_ray.model.files import read_range, remove_path, size_of
-from fetchml_ray.model.outputs import AREAS, FILE, FOLDER, LINK, Outputs, link_stays_inside
-from fetchml_ray.node.folders import AttemptFolder
-from fetchml_ray.node.outputs import Span, link_output, list_outputs, read_outputs, write_span
-from fetchml_ray.node.scan import scan_folder
+from fetchml_ray.model.outputs import AREAS, Outputs, link_stays_inside
+from fetchml_ray.protocol.attempt_folder import AttemptFolder
 from fetchml_ray.store.runs import RunFolder
+from fetchml_ray.system.files import read_range, remove_path, size_of
+from fetchml_ray.system.scan import FILE, FOLDER, LINK, scan_folder
 
 
 @dataclass

@@ -6,9 +6,9 @@ from fetchml_ray.control.configuration import Configuration
 from fetchml_ray.control.context import Context
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.states import Reason
-from fetchml_ray.model.units import counted
 from fetchml_ray.scheduling.events import StopAsked
 from fetchml_ray.scheduling.jobs import Phase
+from fetchml_ray.system.units import counted
 
 
 def cancel(context: Context, ids: list[str], user: str, force: bool) -> list[str]:
@@ -42,7 +42,7 @@ def mark_cancelled(
 
 async def close(context: Context, configuration: Configuration, force: bool) -> int:
     """Starts nothing more, and waits until nothing runs. Returns how many jobs stay queued."""
-    running = list(context.scheduler.books.holders)
+    running = list(context.scheduler.state.allocations)
     if running and not force:
         raise Refused(
             f"{counted(len(running), 'job')} still running ({', '.join(running[:5])}); wait, cancel, "
@@ -53,8 +53,8 @@ async def close(context: Context, configuration: Configuration, force: bool) -> 
     context.feed(*(StopAsked(id, Reason.PREEMPTED) for id in running))
 
     def idle() -> bool:
-        jobs = context.scheduler.books.jobs.values()
+        jobs = context.scheduler.state.jobs.values()
         return all(job.phase in (Phase.WAITING, Phase.DEPENDING) for job in jobs)
 
     await context.until(idle, math.inf)
-    return len(context.scheduler.books.jobs)
+    return len(context.scheduler.state.jobs)

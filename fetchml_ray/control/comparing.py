@@ -6,7 +6,7 @@ from typing import Any
 from fetchml_ray.content.blobs import BlobStore
 from fetchml_ray.content.tree import FOLDER, Item, read_tree
 from fetchml_ray.model.manifest import Manifest
-from fetchml_ray.model.units import KB
+from fetchml_ray.system.units import KB
 
 _MAX_FILES = 1000
 _MAX_TEXT = 128 * KB

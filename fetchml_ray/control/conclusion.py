@@ -9,9 +9,10 @@ from fetchml_ray.control.endings import failure_message
 from fetchml_ray.model import outputs
 from fetchml_ray.model.manifest import Manifest, Phases, Results, now
 from fetchml_ray.model.states import State
-from fetchml_ray.model.text import printable
 from fetchml_ray.store.record import Record
 from fetchml_ray.store.runs import RunFolder
+from fetchml_ray.system import scan
+from fetchml_ray.system.text import printable
 
 _MAX_LISTED = 100
 
@@ -70,12 +71,12 @@ def _phases(manifest: Manifest, finished: datetime) -> Phases:
 
 def summed_up(run: RunFolder, collected: Collected) -> Results:
     kept = run.outputs()
-    files = [output for output in kept.values() if output.kind == outputs.FILE]
+    files = [output for output in kept.values() if output.kind == scan.FILE]
     skipped = {}
     for path, output in kept.items():
-        if output.kind == outputs.SPECIAL:
+        if output.kind == scan.SPECIAL:
             skipped[path] = "not a regular file"
-        elif output.kind == outputs.LINK and not outputs.link_stays_inside(path, output.target):
+        elif output.kind == scan.LINK and not outputs.link_stays_inside(path, output.target):
             skipped[path] = f"a link that leads outside, to {output.target}"
     return Results(
         files=len(files),

@@ -5,10 +5,10 @@ from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.settings import Limit as LimitSetting
 from fetchml_ray.model.settings import Settings, load_settings
-from fetchml_ray.model.units import to_units
 from fetchml_ray.scheduling.events import Configured
 from fetchml_ray.scheduling.policy import Limit, Policy, QueuePolicy
 from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.system.units import to_units
 
 EVERY_NODE = "*"
 

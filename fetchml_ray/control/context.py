@@ -18,7 +18,7 @@ from fetchml_ray.model.home import Home
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.scheduling.events import Event
 from fetchml_ray.scheduling.instructions import Instruction
-from fetchml_ray.scheduling.machine import Scheduler
+from fetchml_ray.scheduling.scheduler import Scheduler
 from fetchml_ray.store.ledger import Ledger
 from fetchml_ray.store.runs import RunFolder
 from fetchml_ray.store.secrets import Secrets

@@ -11,13 +11,13 @@ from fetchml_ray.control.preparation import Preparations
 from fetchml_ray.control.relaying import Relaying
 from fetchml_ray.control.sweeping import Sweeping
 from fetchml_ray.control.trackers import Trackers
-from fetchml_ray.node.facts import Facts
+from fetchml_ray.protocol.facts import NodeFacts
 from fetchml_ray.scheduling import instructions as do
 
 
 class Crew:
     def __init__(
-        self, context: Context, probed: dict[str, Facts], trackers: Trackers, relaying: Relaying
+        self, context: Context, probed: dict[str, NodeFacts], trackers: Trackers, relaying: Relaying
     ) -> None:
         self._context = context
         self.nodes = Nodes(context, probed)
@@ -49,7 +49,9 @@ class Crew:
             case do.Start():
                 self.attempts.start(instruction)
             case do.Launch(job):
-                self.preparations.drop(job, keep=self._context.scheduler.books.holders[job].node)
+                self.preparations.drop(
+                    job, keep=self._context.scheduler.state.allocations[job].node
+                )
                 self.attempts.launch(job)
             case do.Withdraw(job, number):
                 self.attempts.withdraw(job, number)

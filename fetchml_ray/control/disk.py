@@ -5,7 +5,7 @@ import shutil
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.settings import Settings
-from fetchml_ray.model.units import format_size
+from fetchml_ray.system.units import format_size
 
 
 def check_room(home: Home, settings: Settings, incoming: int = 0) -> None:

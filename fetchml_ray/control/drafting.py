@@ -6,6 +6,8 @@ from pathlib import Path
 from fetchml_ray.content.blobs import BlobStore
 from fetchml_ray.content.tree import Tree, read_tree
 from fetchml_ray.control.variants import own_fields
+from fetchml_ray.dependencies.declare import declare
+from fetchml_ray.launch.plan import required_features
 from fetchml_ray.model.errors import Refused, missing_extra
 from fetchml_ray.model.manifest import (
     Code,
@@ -15,16 +17,14 @@ from fetchml_ray.model.manifest import (
     Manifest,
     SnapshotRecord,
 )
-from fetchml_ray.model.resources import Resources
-from fetchml_ray.model.sandbox import above_floor
 from fetchml_ray.model.secrets import secrets_of
 from fetchml_ray.model.settings import Settings
-from fetchml_ray.model.spec import JobSpec
-from fetchml_ray.model.submission import Entry, Submission
-from fetchml_ray.model.units import format_size
-from fetchml_ray.node.environments.declare import declare
-from fetchml_ray.node.runtimes.plan import required_features
+from fetchml_ray.model.spec.job import JobSpec
+from fetchml_ray.model.spec.resources import Resources
+from fetchml_ray.model.spec.sandbox import above_floor
+from fetchml_ray.protocol.submission import Entry, Submission
 from fetchml_ray.store.record import Record
+from fetchml_ray.system.units import format_size
 
 
 class Drafter:

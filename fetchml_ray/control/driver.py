@@ -16,8 +16,8 @@ from fetchml_ray.control.relaying import Relaying
 from fetchml_ray.control.trackers import Trackers
 from fetchml_ray.model.errors import Unreachable
 from fetchml_ray.model.home import Home
-from fetchml_ray.node.facts import Facts
-from fetchml_ray.scheduling.machine import Scheduler
+from fetchml_ray.protocol.facts import NodeFacts
+from fetchml_ray.scheduling.scheduler import Scheduler
 from fetchml_ray.store.ledger import Ledger
 
 _TRIM_EVERY = 3600
@@ -33,7 +33,7 @@ class Driver:
         self.trackers = Trackers(self.context)
         self.relaying = Relaying(self.context, self.trackers)
         self.loaded = False
-        self._probed: dict[str, Facts] = {}
+        self._probed: dict[str, NodeFacts] = {}
 
     async def start(self) -> None:
         context = self.context

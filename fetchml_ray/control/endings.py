@@ -4,7 +4,7 @@ import signal
 
 from fetchml_ray.model.manifest import Attempt, Manifest
 from fetchml_ray.model.states import LOSSES, Reason
-from fetchml_ray.model.units import format_duration, format_size
+from fetchml_ray.system.units import format_duration, format_size
 
 _QUOTING = (Reason.EXIT_CODE, Reason.OUT_OF_MEMORY, Reason.TIMEOUT, Reason.STALLED)
 _MAX_LINE = 300

@@ -3,7 +3,7 @@
 from fetchml_ray.control.context import Context
 from fetchml_ray.control.nodes import Nodes
 from fetchml_ray.model.errors import Refused
-from fetchml_ray.node.facts import Facts
+from fetchml_ray.protocol.facts import NodeFacts
 from fetchml_ray.scheduling.capacity import Demand, Node
 from fetchml_ray.scheduling.explain import beyond_limits, beyond_nodes
 from fetchml_ray.scheduling.jobs import Shape
@@ -11,7 +11,7 @@ from fetchml_ray.scheduling.jobs import Shape
 
 async def check_feasible(context: Context, nodes: Nodes, shapes: set[Shape]) -> None:
     for shape in shapes:
-        if problem := beyond_limits(context.scheduler.books, shape):
+        if problem := beyond_limits(context.scheduler.state, shape):
             raise Refused(problem)
     if nodes.want(feature for shape in shapes for feature in shape.demand.features):
         await nodes.check_paths()
@@ -21,7 +21,7 @@ async def check_feasible(context: Context, nodes: Nodes, shapes: set[Shape]) -> 
 
 async def _check_possible(context: Context, nodes: Nodes, demand: Demand) -> None:
     def problem() -> str | None:
-        known = context.scheduler.books.nodes.values()
+        known = context.scheduler.state.nodes.values()
         return beyond_cluster([(node, nodes.members[node.name].facts) for node in known], demand)
 
     if not problem():
@@ -34,7 +34,7 @@ async def _check_possible(context: Context, nodes: Nodes, demand: Demand) -> Non
         raise Refused(text)
 
 
-def beyond_cluster(nodes: list[tuple[Node, Facts]], demand: Demand) -> str | None:
+def beyond_cluster(nodes: list[tuple[Node, NodeFacts]], demand: Demand) -> str | None:
     if offering := [node for node, _ in nodes if demand.features <= node.features]:
         return beyond_nodes(offering, demand)
     lacking = [(facts, min(demand.features - node.features)) for node, facts in nodes]
@@ -46,7 +46,7 @@ def beyond_cluster(nodes: list[tuple[Node, Facts]], demand: Demand) -> str | Non
     return f"the job needs a container, and {causes}. `fetchml doctor` says more."
 
 
-def _cause(facts: Facts, feature: str) -> str | None:
+def _cause(facts: NodeFacts, feature: str) -> str | None:
     causes = {
         "docker": facts.docker_problem,
         "docker-uid": "docker can run a job as another user only if the node runs as root",

@@ -24,13 +24,13 @@ from fetchml_ray.control.trackers import PENDING, Trackers, is_pending
 from fetchml_ray.model.errors import FetchError, NotFound
 from fetchml_ray.model.manifest import Attempt, Manifest, Results, now
 from fetchml_ray.model.states import State
-from fetchml_ray.model.text import redact
-from fetchml_ray.node.reaper import discard
+from fetchml_ray.runner.reaper import discard
 from fetchml_ray.scheduling.events import Finalized
 from fetchml_ray.scheduling.instructions import Finalize
 from fetchml_ray.store.fingerprints import take_hashes
 from fetchml_ray.store.record import Verdict
 from fetchml_ray.store.runs import tail_of
+from fetchml_ray.system.text import redact
 
 _TRACKER_PATIENCE = 3
 _LONGEST_PAUSE = 300

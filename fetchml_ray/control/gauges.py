@@ -2,11 +2,11 @@
 
 from fetchml_ray.control.context import Context
 from fetchml_ray.control.meters import Values
-from fetchml_ray.model.units import WHOLE
+from fetchml_ray.system.units import WHOLE
 
 
 def current_values(context: Context) -> dict[str, Values]:
-    books, settings = context.scheduler.books, context.settings
+    books, settings = context.scheduler.state, context.settings
     per_gpu, limit = settings.gpu_slots_per_gpu, settings.max_running
     cards: Values = {
         (name, str(index)): free * per_gpu / WHOLE
@@ -15,8 +15,8 @@ def current_values(context: Context) -> dict[str, Values]:
     }
     return {
         **context.meters.totals,
-        "tasks_active": {(): len(books.holders)},
-        "tasks_queued": {(): len(books.jobs) - len(books.holders)},
+        "tasks_active": {(): len(books.allocations)},
+        "tasks_queued": {(): len(books.jobs) - len(books.allocations)},
         "cpus": {(name,): node.cpus / WHOLE for name, node in books.nodes.items()},
         "cpus_free": {(name,): room.cpus / WHOLE for name, room in books.free.items()},
         "gpu_slots": dict.fromkeys(cards, per_gpu),

@@ -4,14 +4,14 @@ import asyncio
 import time
 from contextlib import suppress
 
+from fetchml_ray.agent.cache.eviction import trim_caches
 from fetchml_ray.content.tree import digests_in
 from fetchml_ray.control.cluster import NodeLost
 from fetchml_ray.control.context import Context, log
 from fetchml_ray.control.crew import Crew
 from fetchml_ray.model.errors import FetchError, Refused
-from fetchml_ray.model.files import remove_tree
 from fetchml_ray.model.states import is_sweep
-from fetchml_ray.node.eviction import trim_caches
+from fetchml_ray.system.files import remove_tree
 
 _UPLOAD_PATIENCE = 6 * 3600
 
@@ -72,8 +72,8 @@ async def trim(context: Context, crew: Crew, cap: int | None = None) -> dict[str
             with suppress(NodeLost):
                 try:
                     since = await member.call(time.time)
-                    books = context.scheduler.books
-                    active = {*crew.preparations.jobs, *books.holders, *crew.prebuilder.active}
+                    books = context.scheduler.state
+                    active = {*crew.preparations.jobs, *books.allocations, *crew.prebuilder.active}
                     freed[member.name] = await member.call(
                         trim_caches, member.facts, active, since, *caps
                     )

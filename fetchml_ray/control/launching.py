@@ -2,23 +2,23 @@
 
 from dataclasses import replace
 
+from fetchml_ray.launch.plan import choose_runtime, plan_launch
 from fetchml_ray.model.manifest import GpuRecord, Manifest
 from fetchml_ray.model.settings import Settings
-from fetchml_ray.model.units import WHOLE
-from fetchml_ray.node.facts import Facts
-from fetchml_ray.node.runtimes.launch import Launch
-from fetchml_ray.node.runtimes.order import Order, Supplies
-from fetchml_ray.node.runtimes.plan import choose_runtime, plan_launch
+from fetchml_ray.protocol.facts import NodeFacts
+from fetchml_ray.protocol.launch import Launch
+from fetchml_ray.protocol.launch_request import LaunchRequest, Provisioned
 from fetchml_ray.scheduling.capacity import Slot
+from fetchml_ray.system.units import WHOLE
 
 
 def order_for(
-    manifest: Manifest, number: int, facts: Facts, supplies: Supplies, settings: Settings
-) -> Order:
+    manifest: Manifest, number: int, facts: NodeFacts, provisioned: Provisioned, settings: Settings
+) -> LaunchRequest:
     """All but the GPUs, which are known only once the slot is granted."""
     spec = manifest.job_spec()
     runtime, _ = choose_runtime(spec, facts)
-    return Order(
+    return LaunchRequest(
         manifest.id,
         number,
         manifest.user,
@@ -26,12 +26,12 @@ def order_for(
         runtime,
         settings.max_log_size,
         (),
-        supplies,
+        provisioned,
         manifest.name,
     )
 
 
-def launch_for(manifest: Manifest, order: Order, facts: Facts, slot: Slot) -> Launch:
+def launch_for(manifest: Manifest, order: LaunchRequest, facts: NodeFacts, slot: Slot) -> Launch:
     launch = plan_launch(replace(order, gpus=tuple(facts.gpus[card] for card in slot.cards)), facts)
     manifest.runtime, manifest.command = order.runtime, launch.command
     for notice in choose_runtime(order.spec, facts)[1]:
@@ -42,7 +42,7 @@ def launch_for(manifest: Manifest, order: Order, facts: Facts, slot: Slot) -> La
     return launch
 
 
-def gpu_records(facts: Facts, slot: Slot) -> list[GpuRecord]:
+def gpu_records(facts: NodeFacts, slot: Slot) -> list[GpuRecord]:
     return [
         GpuRecord(
             index=gpu.index,

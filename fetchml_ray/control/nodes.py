@@ -8,6 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
+from fetchml_ray.agent.attempt.leftovers import clear_leftovers
+from fetchml_ray.agent.probe.machine import probe_for_home
+from fetchml_ray.agent.probe.mounts import offered_paths
+from fetchml_ray.agent.probe.occupied import occupied_cards
 from fetchml_ray.content.blobs import BlobStore
 from fetchml_ray.control.cluster import NODE_FAULTS, Cluster, Machine, NodeLost
 from fetchml_ray.control.context import Context, log
@@ -15,14 +19,10 @@ from fetchml_ray.control.meters import Meters
 from fetchml_ray.model.errors import FetchError, NotFound
 from fetchml_ray.model.manifest import Attempt
 from fetchml_ray.model.settings import Hardware
-from fetchml_ray.model.units import to_units
-from fetchml_ray.node.facts import Facts
-from fetchml_ray.node.gpus.occupied import occupied_cards
-from fetchml_ray.node.leftovers import clear_leftovers
-from fetchml_ray.node.mounts import offered_paths
-from fetchml_ray.node.probe import probe_for_home
+from fetchml_ray.protocol.facts import NodeFacts
 from fetchml_ray.scheduling.capacity import Card, Node
 from fetchml_ray.scheduling.events import CardsOccupied, FeaturesChanged, NodeDown, NodeUp
+from fetchml_ray.system.units import to_units
 
 _RETRY_JOIN = 15
 
@@ -34,7 +34,7 @@ T = TypeVar("T")
 class Member:
     cluster: Cluster
     machine: Machine
-    facts: Facts
+    facts: NodeFacts
     content: BlobStore
     """Where this node keeps code. The head reads the home's own store."""
     meters: Meters
@@ -55,13 +55,13 @@ def name_words(text: str) -> frozenset[str]:
     return frozenset(re.findall(r"[a-z0-9]+", text.lower()))
 
 
-def node_of(facts: Facts, cpus: float, memory: int) -> Node:
+def node_of(facts: NodeFacts, cpus: float, memory: int) -> Node:
     cards = tuple(Card(gpu.memory, name_words(f"{gpu.vendor} {gpu.model}")) for gpu in facts.gpus)
     return Node(facts.name, to_units(cpus), memory, cards, facts.features)
 
 
 class Nodes:
-    def __init__(self, context: Context, probed: dict[str, Facts]) -> None:
+    def __init__(self, context: Context, probed: dict[str, NodeFacts]) -> None:
         self._context = context
         self._probed = probed
         """By node id. It outlasts a reload, when a full disk may spoil a new probe."""
@@ -109,7 +109,7 @@ class Nodes:
 
     async def check_gpus(self) -> None:
         """An idle worker node is left alone, since asking it would keep the autoscaler from removing it."""
-        wanted = any(shape.demand.cards for shape in self._context.scheduler.books.lines)
+        wanted = any(shape.demand.cards for shape in self._context.scheduler.state.lines)
         members = [member for member in self.members.values() if wanted or member.machine.is_head]
         await asyncio.gather(*map(self.check_gpus_of, members))
 
@@ -125,7 +125,7 @@ class Nodes:
                 self._context.feed(FeaturesChanged(member.name, await self._features(member)))
 
     async def check_awaited_paths(self) -> None:
-        if any(self.want(shape.demand.features) for shape in self._context.scheduler.books.lines):
+        if any(self.want(shape.demand.features) for shape in self._context.scheduler.state.lines):
             await self.check_paths()
 
     async def _features(self, member: Member) -> frozenset[str]:
@@ -194,7 +194,7 @@ class Nodes:
             occupied = await _occupied(member)
         except NODE_FAULTS:
             return
-        node = self._context.scheduler.books.nodes.get(member.name)
+        node = self._context.scheduler.state.nodes.get(member.name)
         if node and node.occupied != occupied:
             self._context.feed(CardsOccupied(member.name, occupied))
 

@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from fetchml_ray.agent.attempt.metrics import Cursor, harvest
 from fetchml_ray.control.cluster import NODE_FAULTS
 from fetchml_ray.control.context import Context, set_within
 from fetchml_ray.control.nodes import Member
 from fetchml_ray.control.trackers import Trackers
 from fetchml_ray.model.manifest import Manifest
-from fetchml_ray.model.units import counted
-from fetchml_ray.node.metrics.harvest import Cursor, harvest
 from fetchml_ray.store.metrics import MAX_NAMES, MetricLog
+from fetchml_ray.system.units import counted
 
 _INTERVAL = 1
 _EAGER_INTERVAL = 0.1

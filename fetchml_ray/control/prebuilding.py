@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
+from fetchml_ray.agent.build.folder import BuildFolder
+from fetchml_ray.agent.build.images import find_image, pull_image
 from fetchml_ray.control.builds import Builds, Waiter
 from fetchml_ray.control.cluster import NODE_FAULTS, NodeLost
 from fetchml_ray.control.context import Context
@@ -12,9 +14,7 @@ from fetchml_ray.control.provisioning.errand import Errand
 from fetchml_ray.control.provisioning.supplies import provide
 from fetchml_ray.control.tickets import shape_of
 from fetchml_ray.model.errors import Refused
-from fetchml_ray.node.building import Workshop
-from fetchml_ray.node.facts import Engine
-from fetchml_ray.node.images import find_image, pull_image
+from fetchml_ray.protocol.facts import Engine
 from fetchml_ray.store.record import Record
 
 _RETRY_PULL = 300
@@ -33,7 +33,7 @@ class Prebuilder:
         """Makes what the job would need, on each node that could run it."""
         context, demand, manifest = self._context, shape_of(record).demand, record.manifest
         names = [
-            name for name, node in context.scheduler.books.nodes.items() if node.could_run(demand)
+            name for name, node in context.scheduler.state.nodes.items() if node.could_run(demand)
         ]
         if not names:
             raise Refused("no node that could run this job is up")
@@ -64,7 +64,7 @@ class Prebuilder:
                     self._context.spawn(self._pull(member, engine, image))
 
     async def _pull(self, member: Member, engine: Engine, image: str) -> None:
-        async def pull(shop: Workshop) -> Any:
+        async def pull(shop: BuildFolder) -> Any:
             return await member.call(pull_image, shop, engine, image)
 
         key = (member.machine.id, image)

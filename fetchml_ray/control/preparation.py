@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from fetchml_ray.agent.attempt.stage import hand_over, stage_attempt
+from fetchml_ray.agent.build.folder import BuildFailed
 from fetchml_ray.control.builds import Builds, Waiter
 from fetchml_ray.control.checkpoints import newest_checkpoint
 from fetchml_ray.control.cluster import NODE_FAULTS, NodeLost
@@ -24,14 +26,12 @@ from fetchml_ray.control.transfer import restore_outputs
 from fetchml_ray.model.errors import Refused, Unreachable
 from fetchml_ray.model.manifest import EnvironmentRecord, Results, SnapshotRecord
 from fetchml_ray.model.states import Reason
-from fetchml_ray.node.building import BuildFailed
-from fetchml_ray.node.folders import AttemptFolder
-from fetchml_ray.node.reaper import discard
-from fetchml_ray.node.runtimes.order import Order
-from fetchml_ray.node.stage import hand_over, stage_attempt
+from fetchml_ray.protocol.attempt_folder import AttemptFolder
+from fetchml_ray.protocol.launch_request import LaunchRequest
+from fetchml_ray.runner.reaper import discard
 from fetchml_ray.scheduling.events import PrepareFailed, Preparing
 from fetchml_ray.scheduling.instructions import Prepare
-from fetchml_ray.scheduling.jobs import Site
+from fetchml_ray.scheduling.jobs import Preparation
 from fetchml_ray.store.fingerprints import freeze_results
 
 _TRACKER_PATIENCE = 0.5
@@ -40,7 +40,7 @@ _TRACKER_PATIENCE = 0.5
 
 @dataclass(frozen=True)
 class Prepared:
-    order: Order
+    order: LaunchRequest
     environment: EnvironmentRecord
     seconds: float
 
@@ -112,19 +112,25 @@ class Preparations:
             log.exception("job %s could not be prepared", order.job)
             fail(Reason.START_FAILED, f"it could not be prepared on {order.node}: {error}")
         else:
-            self._context.feed(Preparing(order.job, order.attempt, order.node, Site(ready=True)))
+            self._context.feed(
+                Preparing(order.job, order.attempt, order.node, Preparation(ready=True))
+            )
 
     async def _prepare(self, asked: Prepare, work: _Work) -> None:
         context, member, began = self._context, work.member, time.monotonic()
         manifest, run = context.ledger.get(asked.job).manifest, context.run_folder(asked.job)
-        spec, secrets, site = manifest.job_spec(), context.secrets.get(asked.job), Site()
+        spec, secrets, preparation = (
+            manifest.job_spec(),
+            context.secrets.get(asked.job),
+            Preparation(),
+        )
         await asyncio.to_thread(run.create)
 
         def report(slow: str | None) -> None:
-            nonlocal site
-            if slow != site.slow:
-                site = Site(slow=slow)
-                context.feed(Preparing(asked.job, asked.attempt, asked.node, site))
+            nonlocal preparation
+            if slow != preparation.slow:
+                preparation = Preparation(slow=slow)
+                context.feed(Preparing(asked.job, asked.attempt, asked.node, preparation))
 
         # Not cancelled with this preparation, so that teardown finds whatever it made.
         opening = context.spawn(self._trackers.set_up(asked.job)) if trackers_of(manifest) else None
@@ -135,25 +141,25 @@ class Preparations:
             asked.job, run.log_build, {name: secrets[name] for name in spec.environment.secrets}
         )
         keep = partial(pin, context.ledger)
-        supplies = await provide(
+        provisioned = await provide(
             Errand(context, self.builds, member, manifest, spec, waiter, report, keep)
         )
 
-        supplies.address = member.machine.address
+        provisioned.address = member.machine.address
         if opening and not (await asyncio.wait([opening], timeout=_TRACKER_PATIENCE))[0]:
             report("waiting for its tracker")
             await asyncio.wait([opening])
         if spec.tracking.mlflow:
-            supplies.relay = await self._relaying.relay_for(asked.job)
+            provisioned.relay = await self._relaying.relay_for(asked.job)
 
         own = not manifest.resumed_from or (run.path / "outputs.json").exists()
         earlier = run if own else context.run_folder(manifest.resumed_from or "")
         outputs = await asyncio.to_thread(earlier.outputs)
-        supplies.checkpoint = newest_checkpoint(spec, outputs)
+        provisioned.checkpoint = newest_checkpoint(spec, outputs)
         linked = own and member.machine.is_head
         size = manifest.code.bytes + (0 if linked else sum(o.size for o in outputs.values()))
         report("filling its workspace" if size > LARGE else None)
-        order = order_for(manifest, asked.attempt, member.facts, supplies, context.settings)
+        order = order_for(manifest, asked.attempt, member.facts, provisioned, context.settings)
         work.staging = True
         await member.call(stage_attempt, order, member.facts, member.content, manifest.code.tree)
         if outputs:

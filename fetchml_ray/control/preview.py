@@ -5,21 +5,23 @@ from typing import Any
 from fetchml_ray.control.feasibility import beyond_cluster
 from fetchml_ray.control.launching import launch_for, order_for
 from fetchml_ray.control.tickets import shape_of
+from fetchml_ray.launch.identity import needs_root_image
+from fetchml_ray.launch.plan import choose_runtime
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.settings import Settings
-from fetchml_ray.model.units import WHOLE
-from fetchml_ray.node.facts import Facts
-from fetchml_ray.node.runtimes.identity import needs_root_image
-from fetchml_ray.node.runtimes.order import Supplies
-from fetchml_ray.node.runtimes.plan import choose_runtime
+from fetchml_ray.protocol.facts import NodeFacts
+from fetchml_ray.protocol.launch_request import Provisioned
 from fetchml_ray.scheduling.capacity import Node
 from fetchml_ray.store.record import Record
+from fetchml_ray.system.units import WHOLE
 
 _LATER = "KEY"
 """Stands for what is known only once the job is prepared, such as its environment's key."""
 
 
-def preview(record: Record, nodes: list[tuple[Node, Facts]], settings: Settings) -> dict[str, Any]:
+def preview(
+    record: Record, nodes: list[tuple[Node, NodeFacts]], settings: Settings
+) -> dict[str, Any]:
     manifest, demand = record.manifest, shape_of(record).demand
     if problem := beyond_cluster(nodes, demand):
         raise Refused(problem)
@@ -28,7 +30,7 @@ def preview(record: Record, nodes: list[tuple[Node, Facts]], settings: Settings)
     spec = manifest.job_spec()
     engine = facts.engine(choose_runtime(spec, facts)[0])
     later = str(facts.work.caches / _LATER)
-    supplies = Supplies(
+    provisioned = Provisioned(
         image=spec.image,
         root_image=_LATER if engine and needs_root_image(spec, engine) else None,
         environment=later if manifest.environment.inputs and not spec.image else None,
@@ -37,7 +39,7 @@ def preview(record: Record, nodes: list[tuple[Node, Facts]], settings: Settings)
         snapshot_id=(manifest.snapshot.id or _LATER) if manifest.snapshot else None,
         seccomp=spec.sandbox.seccomp,
     )
-    launch = launch_for(manifest, order_for(manifest, 1, facts, supplies, settings), facts, slot)
+    launch = launch_for(manifest, order_for(manifest, 1, facts, provisioned, settings), facts, slot)
     return {
         **manifest.model_dump(
             mode="json", include={"name", "queue", "resources", "code", "notices"}

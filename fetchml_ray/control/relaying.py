@@ -8,8 +8,8 @@ from aiohttp import web
 
 from fetchml_ray.control.context import Context
 from fetchml_ray.control.trackers import Trackers
-from fetchml_ray.model.ports import listen_again
-from fetchml_ray.node.runtimes.order import Relay
+from fetchml_ray.protocol.launch_request import Relay
+from fetchml_ray.system.ports import listen_again
 from fetchml_ray.tracking.relay import Caller, make_relay
 
 
@@ -54,7 +54,7 @@ class Relaying:
             or context.ledger.state(job) != "running"
         ):
             return None
-        for ended in self._chosen.keys() - context.scheduler.books.holders.keys():
+        for ended in self._chosen.keys() - context.scheduler.state.allocations.keys():
             del self._chosen[ended]
         manifest = context.ledger.get(job).manifest
         entry = {**self._trackers.mlflow.place(manifest), **manifest.tracking["mlflow"]}

@@ -9,9 +9,9 @@ from fetchml_ray.control.driver import Driver
 from fetchml_ray.control.unused_params import unused_params
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.secrets import secrets_of
+from fetchml_ray.model.spec.sweep import MAX_TRIALS
 from fetchml_ray.model.states import SWEEP_PREFIX, Reason, State
-from fetchml_ray.model.submission import Submission
-from fetchml_ray.model.sweep import MAX_TRIALS
+from fetchml_ray.protocol.submission import Submission
 from fetchml_ray.store.record import Verdict
 from fetchml_ray.store.sweeps import SweepRecord
 from fetchml_ray.sweeps.samplers import propose

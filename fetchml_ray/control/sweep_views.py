@@ -11,11 +11,11 @@ _MAX_EXPLAINED = 20
 
 
 def view(driver: Driver, id: str) -> dict[str, Any]:
-    ledger, books = driver.context.ledger, driver.context.scheduler.books
+    ledger, books = driver.context.ledger, driver.context.scheduler.state
     sweep, trials = ledger.sweeps.get(id), ledger.sweeps.trials(id)
     spec = sweep.spec()
     waiting = [t for t in trials.values() if t.state is State.QUEUED][:_MAX_EXPLAINED]
-    for trial in [*waiting, *(t for t in trials.values() if t.id in books.holders)]:
+    for trial in [*waiting, *(t for t in trials.values() if t.id in books.allocations)]:
         trials[trial.trial] = Trial.of(live_manifest(driver, ledger.get(trial.id)))
     order = ranked(spec, list(trials.values()))
     return {

@@ -10,15 +10,15 @@ from fetchml_ray.control.tickets import shape_of, submitted
 from fetchml_ray.control.trackers import Trackers
 from fetchml_ray.control.variants import variant_fields
 from fetchml_ray.model.manifest import Manifest, now
+from fetchml_ray.model.spec.sweep import SweepSpec
 from fetchml_ray.model.states import Reason, State
-from fetchml_ray.model.sweep import SweepSpec
-from fetchml_ray.model.units import counted
 from fetchml_ray.scheduling.events import Finalized
 from fetchml_ray.store.metrics import MetricLog
 from fetchml_ray.store.record import Record, Verdict
 from fetchml_ray.store.sweeps import SweepRecord, Trial
 from fetchml_ray.sweeps.samplers import Params, propose, spelling_of
 from fetchml_ray.sweeps.stopping import Stopper
+from fetchml_ray.system.units import counted
 
 _WINDOW = 1000
 """Trials in the queue at once, where their parameters do not depend on others' results."""
@@ -111,7 +111,7 @@ class Sweeping:
         if (
             live
             and live.judge(seen.job, seen.metrics)
-            and seen.job in context.scheduler.books.holders
+            and seen.job in context.scheduler.state.allocations
         ):
             with context.deciding() as events:
                 events += commands.mark_cancelled(context, [seen.job], Reason.EARLY_STOPPED)
@@ -125,7 +125,7 @@ class Sweeping:
     def _fitting(self, sweep: SweepRecord) -> int:
         """A model-based trial is proposed only when it could start, so that it learns from the most."""
         demand, count = shape_of(sweep.template).demand, 0
-        for node in self._context.scheduler.books.nodes.values():
+        for node in self._context.scheduler.state.nodes.values():
             room = node.empty
             while count < _WINDOW and (slots := node.slots(demand, room)):
                 room, count = room.minus(slots[0]), count + 1

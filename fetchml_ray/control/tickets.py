@@ -3,12 +3,12 @@
 from fetchml_ray.control.nodes import name_words
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.states import LOSSES, OWN_FAILURES, State
-from fetchml_ray.model.units import to_units
 from fetchml_ray.scheduling.capacity import Demand
 from fetchml_ray.scheduling.events import Submitted
 from fetchml_ray.scheduling.jobs import Job, Shape
 from fetchml_ray.store.ledger import Ledger
 from fetchml_ray.store.record import Record
+from fetchml_ray.system.units import to_units
 
 
 def shape_of(record: Record) -> Shape:

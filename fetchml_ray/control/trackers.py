@@ -59,7 +59,7 @@ class Trackers:
         """What cannot be set up now is made up for at teardown."""
         ledger = self._context.ledger
         async with self._locks.setdefault(job, asyncio.Lock()):
-            if job not in self._context.scheduler.books.jobs or (record := ledger.get(job)).verdict:
+            if job not in self._context.scheduler.state.jobs or (record := ledger.get(job)).verdict:
                 return
             manifest = record.manifest
             for name in trackers_of(manifest):

@@ -4,18 +4,18 @@ import asyncio
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
+from fetchml_ray.agent.attempt.outputs import Span, restore_bytes, restore_layout
+from fetchml_ray.agent.build.folder import BuildFolder
+from fetchml_ray.agent.cache.entry import CacheEntry
+from fetchml_ray.agent.cache.receiving import Piece, receive_pieces
 from fetchml_ray.content.blobs import CHUNK
 from fetchml_ray.content.tree import Tree
 from fetchml_ray.control.context import Context
 from fetchml_ray.control.nodes import Member
-from fetchml_ray.model.files import read_range
 from fetchml_ray.model.outputs import Outputs
-from fetchml_ray.node.building import Workshop
-from fetchml_ray.node.cache import CacheEntry
-from fetchml_ray.node.folders import AttemptFolder
-from fetchml_ray.node.outputs import Span, restore_bytes, restore_layout
-from fetchml_ray.node.receiving import Piece, receive_pieces
+from fetchml_ray.protocol.attempt_folder import AttemptFolder
 from fetchml_ray.store.runs import RunFolder
+from fetchml_ray.system.files import read_range
 
 _MAX_PER_BATCH = 500
 
@@ -43,7 +43,7 @@ def span_batches(outputs: Outputs, paths: Iterable[str]) -> Iterator[list[Span]]
 
 
 async def send_tree(
-    context: Context, member: Member, tree: Tree, entry: CacheEntry, shop: Workshop
+    context: Context, member: Member, tree: Tree, entry: CacheEntry, shop: BuildFolder
 ) -> Any:
     store = context.content
     # The list goes last, so a node that has the list has every file.

@@ -2,9 +2,9 @@
 
 from fetchml_ray.content.blobs import BlobStore
 from fetchml_ray.content.tree import read_tree
-from fetchml_ray.model.command import param_variable
-from fetchml_ray.model.spec import JobSpec
-from fetchml_ray.model.units import MB
+from fetchml_ray.model.spec.command import param_variable
+from fetchml_ray.model.spec.job import JobSpec
+from fetchml_ray.system.units import MB
 
 _MAX_SEARCHED = 64 * MB
 

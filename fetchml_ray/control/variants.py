@@ -5,12 +5,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from fetchml_ray.model.command import fill
 from fetchml_ray.model.manifest import now
-from fetchml_ray.model.spec import JobSpec
-from fetchml_ray.model.submission import VARIANT_KEYS
-from fetchml_ray.model.text import printable
+from fetchml_ray.model.spec.command import fill
+from fetchml_ray.model.spec.job import JobSpec
+from fetchml_ray.protocol.submission import VARIANT_KEYS
 from fetchml_ray.store.record import Record
+from fetchml_ray.system.text import printable
 
 
 def own_fields(runs: Path, spec: JobSpec) -> dict[str, Any]:

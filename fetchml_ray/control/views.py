@@ -10,10 +10,10 @@ from fetchml_ray.control.driver import Driver
 from fetchml_ray.control.nodes import Member
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.states import State
-from fetchml_ray.model.units import WHOLE
 from fetchml_ray.scheduling.explain import why_waiting
 from fetchml_ray.scheduling.policy import Scope
 from fetchml_ray.store.record import Record
+from fetchml_ray.system.units import WHOLE
 
 _SUMMARY = """
 id name state reason message exit_code user queue priority sweep trial params metrics resources
@@ -23,7 +23,7 @@ submitted_at started_at finished_at
 
 def live_manifest(driver: Driver, record: Record) -> Manifest:
     """What a job waits for changes too often to store, so it is worked out when asked."""
-    manifest, books = record.manifest, driver.context.scheduler.books
+    manifest, books = record.manifest, driver.context.scheduler.state
     if seen := driver.crew.observer.current.get(manifest.id):
         manifest.metrics, manifest.usage = seen.metrics.state.latest, seen.usage.get("peak", {})
         manifest.notices += seen.notices(final=False)
@@ -54,7 +54,7 @@ def usage(driver: Driver) -> list[dict[str, Any]]:
 
 def status(driver: Driver) -> dict[str, Any]:
     context, nodes = driver.context, driver.crew.nodes
-    books, settings = context.scheduler.books, context.settings
+    books, settings = context.scheduler.state, context.settings
     problems = [f"node {id[:8]} cannot run jobs: {text}" for id, text in nodes.problems.items()]
     problems += filter(None, [driver.configuration.problem])
     problems += driver.crew.prebuilder.problems.values()
@@ -84,7 +84,7 @@ def status(driver: Driver) -> dict[str, Any]:
 
 
 def _node(context: Context, member: Member) -> dict[str, Any]:
-    books, facts = context.scheduler.books, member.facts
+    books, facts = context.scheduler.state, member.facts
     node, free = books.nodes[member.name], books.free[member.name]
     return {
         "name": member.name,
@@ -93,7 +93,7 @@ def _node(context: Context, member: Member) -> dict[str, Any]:
         "head": member.machine.is_head,
         "work_dir": str(facts.work.path),
         "drained": books.policy.is_drained(member.name),
-        "running": len(books.holders_on[member.name]),
+        "running": len(books.allocations_on[member.name]),
         "cpus": node.cpus / WHOLE,
         "cpus_free": free.cpus / WHOLE,
         "memory": node.memory,

@@ -8,10 +8,10 @@ from fetchml_ray.control import admission, commands, housekeeping
 from fetchml_ray.control.context import Context
 from fetchml_ray.control.crew import Crew
 from fetchml_ray.model.errors import NotFound, Refused
-from fetchml_ray.model.files import read_range
-from fetchml_ray.model.spec import JUPYTER_TOKEN
-from fetchml_ray.model.submission import Submission
+from fetchml_ray.model.spec.job import JUPYTER_TOKEN
+from fetchml_ray.protocol.submission import Submission
 from fetchml_ray.store.ledger import WORKSPACES
+from fetchml_ray.system.files import read_range
 
 
 def _all(context: Context) -> dict[str, dict[str, Any]]:
@@ -76,7 +76,7 @@ async def start(context: Context, crew: Crew, name: str, submission: Submission)
 async def stop(context: Context, user: str, name: str) -> None:
     job = _named(context, user, name)["jobs"][-1]
     commands.cancel(context, [job], user, force=False)
-    await context.until(lambda: job not in context.scheduler.books.jobs, math.inf)
+    await context.until(lambda: job not in context.scheduler.state.jobs, math.inf)
 
 
 async def remove(context: Context, user: str, name: str, purge: bool) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from fetchml_ray.model.errors import Refused
-from fetchml_ray.model.files import token_in, write_whole
+from fetchml_ray.system.files import token_in, write_whole
 
 
 @dataclass(frozen=True)

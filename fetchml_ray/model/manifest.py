@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from fetchml_ray.model.command import Scalar
-from fetchml_ray.model.spec import JobSpec
+from fetchml_ray.model.spec.command import Scalar
+from fetchml_ray.model.spec.job import JobSpec
 from fetchml_ray.model.states import Reason, State
 
 FORMAT_VERSION = 1

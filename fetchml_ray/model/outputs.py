@@ -4,22 +4,14 @@ Paths start with the name of an area, as in the run folder.
 """
 
 import posixpath
-from typing import NamedTuple
+
+from fetchml_ray.system.scan import PathInfo
 
 AREAS = ("results", "workspace", "tracking")
-FILE, FOLDER, LINK, SPECIAL, DELETED = "file", "folder", "link", "special", "deleted"
+DELETED = "deleted"
+"""The kind of an output that the job removed from its workspace."""
 
-
-class Output(NamedTuple):
-    kind: str
-    size: int = 0
-    modified_ns: int = 0
-    mode: int = 0
-    target: str = ""
-    """Of a link."""
-
-
-Outputs = dict[str, Output]
+Outputs = dict[str, PathInfo]
 
 
 def link_stays_inside(path: str, target: str) -> bool:

@@ -7,12 +7,12 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 
 from fetchml_ray.model.errors import Invalid, Refused
-from fetchml_ray.model.fields import Image, Label, NodePath
-from fetchml_ray.model.sandbox import Sandbox
+from fetchml_ray.model.loading.yamlfile import YamlFile, read_yaml
+from fetchml_ray.model.spec.fields import Image, Label, NodePath
+from fetchml_ray.model.spec.sandbox import Sandbox
+from fetchml_ray.model.spec.tracking import ServerUrl
 from fetchml_ray.model.strict import Document, Duration, Section, Size, nearest
-from fetchml_ray.model.tracking import ServerUrl
-from fetchml_ray.model.units import GB, MB
-from fetchml_ray.model.yamlfile import YamlFile, read_yaml
+from fetchml_ray.system.units import GB, MB
 
 _VARIABLES = {
     "FETCH_ML_TOTAL_CPU": "total_cpu",

@@ -15,7 +15,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from fetchml_ray.model.errors import Invalid, KeyPath
-from fetchml_ray.model.units import parse_duration, parse_size
+from fetchml_ray.system.units import parse_duration, parse_size
 
 Size = Annotated[int, BeforeValidator(parse_size)]
 Duration = Annotated[float, BeforeValidator(parse_duration)]

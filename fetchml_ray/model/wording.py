@@ -3,7 +3,7 @@
 from datetime import datetime, timezone
 from typing import Any
 
-from fetchml_ray.model.units import counted, format_duration, format_size
+from fetchml_ray.system.units import counted, format_duration, format_size
 
 Data = dict[str, Any]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fetchml_ray.model.units import WHOLE
+from fetchml_ray.system.units import WHOLE
 
 
 class Card(NamedTuple):

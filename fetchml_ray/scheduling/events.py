@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fetchml_ray.model.states import Reason, State
 from fetchml_ray.scheduling.capacity import Node, Slot
-from fetchml_ray.scheduling.jobs import Job, Site
+from fetchml_ray.scheduling.jobs import Job, Preparation
 from fetchml_ray.scheduling.policy import Policy
 
 
@@ -71,7 +71,7 @@ class Preparing:
     job: str
     attempt: int
     node: str
-    site: Site
+    preparation: Preparation
 
 
 @dataclass(frozen=True)

@@ -1,40 +1,40 @@
 """Why a job waits, and why a request can never be met, in words."""
 
-from fetchml_ray.model.units import WHOLE, counted, format_size
-from fetchml_ray.scheduling.books import Books
 from fetchml_ray.scheduling.capacity import Demand, Node
 from fetchml_ray.scheduling.jobs import Job, Line, Obstacle, Phase, Shape
 from fetchml_ray.scheduling.policy import scopes_of
+from fetchml_ray.scheduling.state import SchedulerState
+from fetchml_ray.system.units import WHOLE, counted, format_size
 
 
-def why_waiting(books: Books, job: Job) -> str | None:
+def why_waiting(state: SchedulerState, job: Job) -> str | None:
     if job.phase is Phase.DEPENDING:
         return f"waiting for job {', '.join(job.after[:5])} to succeed"
     if job.phase in (Phase.STARTING, Phase.WITHDRAWING):
-        return f"waiting for Ray to start its supervisor on {books.holders[job.id].node}"
+        return f"waiting for Ray to start its supervisor on {state.allocations[job.id].node}"
     if job.phase is not Phase.WAITING:
         return None
-    for node, site in job.sites.items():
-        if site.slow:
-            return f"{site.slow} on {node}"
-    line = books.lines[job.shape]
+    for node, preparation in job.preparations.items():
+        if preparation.slow:
+            return f"{preparation.slow} on {node}"
+    line = state.lines[job.shape]
     if line.obstacle is None:
         return "preparing its workspace"
-    return f"{_obstacle(books, line)}; place {place_of(books, job)} in queue {job.shape.queue}"
+    return f"{_obstacle(state, line)}; place {place_of(state, job)} in queue {job.shape.queue}"
 
 
-def place_of(books: Books, job: Job) -> int:
+def place_of(state: SchedulerState, job: Job) -> int:
     """By priority and arrival. Fair share and backfill may let a job go sooner or later."""
     shape = job.shape
     return 1 + sum(
         len(line.jobs) if line.shape.priority > shape.priority else line.count_before(job)
-        for line in books.lines.values()
+        for line in state.lines.values()
         if line.shape.queue == shape.queue and line.shape.priority >= shape.priority
     )
 
 
-def _obstacle(books: Books, line: Line) -> str:
-    demand, limit = line.shape.demand, books.policy.limit(line.scope)
+def _obstacle(state: SchedulerState, line: Line) -> str:
+    demand, limit = line.shape.demand, state.policy.limit(line.scope)
     match line.obstacle:
         case Obstacle.NO_NODE:
             features = "".join(f" and {feature}" for feature in sorted(demand.features))
@@ -52,17 +52,17 @@ def _obstacle(books: Books, line: Line) -> str:
             return "waiting for jobs that were told to stop"
         case Obstacle.BUILD:
             return "waiting for the jobs ahead of it to be prepared"
-    return f"waiting for {describe(demand)}{_held_elsewhere(books, demand)}"
+    return f"waiting for {describe(demand)}{_held_elsewhere(state, demand)}"
 
 
-def _held_elsewhere(books: Books, demand: Demand) -> str:
-    for node in books.nodes.values():
+def _held_elsewhere(state: SchedulerState, demand: Demand) -> str:
+    for node in state.nodes.values():
         if demand in node.refusing:
             return f" (other Ray work holds resources on {node.name})"
         if demand.cards and node.occupied and node.could_run(demand):
             cards = ", ".join(map(str, sorted(node.occupied)))
             return f" (a process outside fetchml is using GPU {cards} on {node.name})"
-        if node.slots(demand, books.free[node.name]) and not books.policy.is_drained(node.name):
+        if node.slots(demand, state.free[node.name]) and not state.policy.is_drained(node.name):
             return f" (what is free on {node.name} is kept for a job ahead)"
     return ""
 
@@ -78,9 +78,9 @@ def describe(demand: Demand) -> str:
     return " and ".join(parts)
 
 
-def beyond_limits(books: Books, shape: Shape) -> str | None:
+def beyond_limits(state: SchedulerState, shape: Shape) -> str | None:
     for scope in scopes_of(shape.queue, shape.user):
-        limit = books.policy.limit(scope).gpus
+        limit = state.policy.limit(scope).gpus
         if limit is not None and max(shape.demand.gpus, shape.demand.cards) > limit:
             return (
                 f"the job asks for {describe(shape.demand)}, and {scope} may hold "

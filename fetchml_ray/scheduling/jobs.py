@@ -14,7 +14,7 @@ class Phase(Enum):
     DEPENDING = auto()
     WAITING = auto()
     STARTING = auto()
-    """It has a slot in our books, and Ray is being asked for it."""
+    """It has a slot in our state, and Ray is being asked for it."""
     WITHDRAWING = auto()
     RUNNING = auto()
     FINALIZING = auto()
@@ -31,7 +31,7 @@ class Shape(NamedTuple):
     """Stands for the environment and image, whose build all of these jobs wait for."""
 
 
-class Site(NamedTuple):
+class Preparation(NamedTuple):
     """How far a job's preparation on one node has come."""
 
     ready: bool = False
@@ -53,7 +53,7 @@ class Job:
     after: tuple[str, ...] = ()
     cancel: Reason | None = None
     phase: Phase = Phase.WAITING
-    sites: dict[str, Site] = field(default_factory=dict)
+    preparations: dict[str, Preparation] = field(default_factory=dict)
     passed_at: int | None = None
     """The count of starts when a job behind this one first took what this one needs."""
     claim: str | None = None
@@ -66,7 +66,7 @@ class Job:
 
 
 @dataclass(slots=True, eq=False)
-class Holder:
+class Allocation:
     """An attempt that holds a slot. It does so until its node confirms that it is gone."""
 
     job: Job

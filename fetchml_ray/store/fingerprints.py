@@ -7,10 +7,11 @@ from fetchml_ray.content.blobs import BlobStore, chunks_of, digest_of, digest_of
 from fetchml_ray.content.tree import EXECUTABLE, FILE, FOLDER, LINK, Item, Tree
 from fetchml_ray.model import outputs
 from fetchml_ray.model.errors import Refused
-from fetchml_ray.model.files import read_range, size_of, write_whole
 from fetchml_ray.model.manifest import Results
-from fetchml_ray.model.text import printable
 from fetchml_ray.store.runs import RunFolder
+from fetchml_ray.system import scan
+from fetchml_ray.system.files import read_range, size_of, write_whole
+from fetchml_ray.system.text import printable
 
 _IN_MANIFEST = 1000
 _FORMAT_VERSION = 1
@@ -18,7 +19,7 @@ _FORMAT_VERSION = 1
 
 def take_hashes(run: RunFolder, results: Results) -> None:
     """The manifest gets the first hashes, and the hash of the file that has them all."""
-    files = sorted(path for path, output in run.outputs().items() if output.kind == outputs.FILE)
+    files = sorted(path for path, output in run.outputs().items() if output.kind == scan.FILE)
     hashes = {path: digest_of_file(run.path / path) for path in files}
     results.hashes = {p: hashes[p] for p in files[:_IN_MANIFEST] if p == printable(p)}
     if len(results.hashes) < len(hashes):
@@ -58,11 +59,11 @@ def freeze_results(run: RunFolder, results: Results, store: BlobStore) -> Tree:
         area, _, inner = path.partition("/")
         if area != "results":
             continue
-        if output.kind == outputs.FOLDER:
+        if output.kind == scan.FOLDER:
             items[inner] = Item(FOLDER)
-        elif output.kind == outputs.LINK and outputs.link_stays_inside(path, output.target):
+        elif output.kind == scan.LINK and outputs.link_stays_inside(path, output.target):
             items[inner] = Item(LINK, output.target)
-        elif output.kind == outputs.FILE:
+        elif output.kind == scan.FILE:
             try:
                 if store.missing([stated[path]]):
                     store.receive(stated[path], chunks_of(run.path / path))

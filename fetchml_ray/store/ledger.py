@@ -10,10 +10,10 @@ from typing import Any
 
 from fetchml_ray.model.errors import Refused, unknown
 from fetchml_ray.model.states import State, is_sweep
-from fetchml_ray.model.units import MB
 from fetchml_ray.store.migrations import migrate
 from fetchml_ray.store.record import Record, Row
 from fetchml_ray.store.sweeps import SweepRecord, SweepTable
+from fetchml_ray.system.units import MB
 
 WORKSPACES = "workspaces"
 _JOURNAL_ROOM = 16 * MB

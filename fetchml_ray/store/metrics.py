@@ -10,10 +10,10 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fetchml_ray.model.files import write_whole
 from fetchml_ray.model.manifest import Stored
-from fetchml_ray.model.text import cell
 from fetchml_ray.store.runs import RunFolder
+from fetchml_ray.system.files import write_whole
+from fetchml_ray.system.text import cell
 
 MAX_NAMES = 1000
 MAX_POINTS = 1_000_000

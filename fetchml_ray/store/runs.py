@@ -4,11 +4,12 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from fetchml_ray.model.files import read_end, read_range, size_of, write_whole
 from fetchml_ray.model.manifest import Manifest
-from fetchml_ray.model.outputs import AREAS, Output, Outputs
-from fetchml_ray.model.text import last_lines
-from fetchml_ray.model.units import KB
+from fetchml_ray.model.outputs import AREAS, Outputs
+from fetchml_ray.system.files import read_end, read_range, size_of, write_whole
+from fetchml_ray.system.scan import PathInfo
+from fetchml_ray.system.text import last_lines
+from fetchml_ray.system.units import KB
 
 _INDEX_VERSION = 1
 
@@ -62,7 +63,7 @@ class RunFolder:
         """What the job had made when it was last collected."""
         index = self.path / "outputs.json"
         listed = json.loads(index.read_bytes())["outputs"] if index.exists() else {}
-        return {path: Output(*fields) for path, fields in listed.items()}
+        return {path: PathInfo(*fields) for path, fields in listed.items()}
 
     def write_outputs(self, outputs: Outputs) -> None:
         document = {"format_version": _INDEX_VERSION, "outputs": outputs}

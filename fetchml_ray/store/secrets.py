@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from fetchml_ray.model.files import write_whole
+from fetchml_ray.system.files import write_whole
 
 
 @dataclass(frozen=True)

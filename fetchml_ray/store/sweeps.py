@@ -4,11 +4,11 @@ import json
 import sqlite3
 from typing import Any, NamedTuple
 
-from fetchml_ray.model.command import Scalar
 from fetchml_ray.model.errors import Refused, unknown
 from fetchml_ray.model.manifest import Manifest, Stored
+from fetchml_ray.model.spec.command import Scalar
+from fetchml_ray.model.spec.sweep import SweepSpec
 from fetchml_ray.model.states import Reason, State
-from fetchml_ray.model.sweep import SweepSpec
 from fetchml_ray.store.record import Record, Verdict
 
 

@@ -4,8 +4,8 @@ import math
 import random
 from collections.abc import Sequence
 
-from fetchml_ray.model.command import Scalar
-from fetchml_ray.model.sweep import MAX_TRIALS, Dimension, SweepSpec
+from fetchml_ray.model.spec.command import Scalar
+from fetchml_ray.model.spec.sweep import MAX_TRIALS, Dimension, SweepSpec
 
 Params = dict[str, Scalar]
 

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import defaultdict
 
-from fetchml_ray.model.sweep import EarlyStopping
+from fetchml_ray.model.spec.sweep import EarlyStopping
 
 _MEDIAN_PEERS = 3
 

@@ -42,7 +42,7 @@ class Api:
                 answer.raise_for_status()
                 return await answer.json(content_type=None)
         except (aiohttp.ClientError, asyncio.TimeoutError, ValueError) as error:
-            self.servers.shared.doubt()
+            self.servers.shared.invalidate()
             raise TrackerDown(
                 f"MLflow at {self.uri} does not answer ({str(error) or 'too slow'})"
             ) from None

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import aiohttp
 
-from fetchml_ray.model.files import read_end, read_range, token_in, write_whole
 from fetchml_ray.model.home import Home
-from fetchml_ray.model.ports import listen_again
-from fetchml_ray.model.text import last_lines
-from fetchml_ray.model.units import KB
-from fetchml_ray.node.runtimes.processes import MARK, end_all, signal_all
+from fetchml_ray.system.files import read_end, read_range, token_in, write_whole
+from fetchml_ray.system.ports import listen_again
+from fetchml_ray.system.processes import MARK, end_all, signal_all
+from fetchml_ray.system.text import last_lines
+from fetchml_ray.system.units import KB
 from fetchml_ray.tracking.tracker import TrackerDown
 
 _PATIENCE = 180
@@ -42,7 +42,7 @@ class SharedServer:
         self._starting = asyncio.Lock()
         self._uri: str | None = None
 
-    def doubt(self) -> None:
+    def invalidate(self) -> None:
         """A request failed, so the next use looks whether it still runs."""
         self._uri = None
 

@@ -17,9 +17,9 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from fetchml_ray.model.command import read_scalar
 from fetchml_ray.model.errors import FetchError
-from fetchml_ray.model.units import MB
+from fetchml_ray.model.spec.command import read_scalar
+from fetchml_ray.system.units import MB
 from fetchml_ray.tracking.mlflow import STARTED_BY_TAG
 from fetchml_ray.tracking.mlflow_api import Api
 
@@ -56,7 +56,7 @@ def make_relay(identify: Callable[[str], Awaitable[Caller | None]]) -> web.Appli
             return await _pass_on(request, caller)
         except (FetchError, aiohttp.ClientError, asyncio.TimeoutError) as error:
             if caller:
-                caller.api.servers.shared.doubt()
+                caller.api.servers.shared.invalidate()
             return web.json_response(
                 {"error_code": "TEMPORARILY_UNAVAILABLE", "message": str(error)}, status=503
             )

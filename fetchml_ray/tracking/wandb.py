@@ -8,8 +8,8 @@ from pathlib import Path
 
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.states import State
-from fetchml_ray.model.text import last_lines, redact
 from fetchml_ray.store.metrics import MetricLog
+from fetchml_ray.system.text import last_lines, redact
 from fetchml_ray.tracking.tracker import Entry, TrackerDown
 
 _PATIENCE = 120

@@ -30,8 +30,8 @@ WEIGHTS = {
     "ray": 0.3,
 }
 GUARD = {
-    "node/runtimes/keeper.py": ("self._stop(Reason.SUPERVISOR_LOST, now=True)", "pass"),
-    "node/reaper.py": ("if not folder.lock.exists():", "if True:"),
+    "runner/keeper.py": ("self._stop(Reason.SUPERVISOR_LOST, now=True)", "pass"),
+    "runner/reaper.py": ("if not folder.lock.exists():", "if True:"),
 }
 """Taken out, a job outlives its supervisor, and its slot is freed without the node's word."""
 

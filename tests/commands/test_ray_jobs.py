@@ -9,7 +9,7 @@ import tempfile
 import pytest
 
 from fetchml_ray.cluster.loopback import private_home
-from fetchml_ray.model.files import token_in
+from fetchml_ray.system.files import token_in
 from tests.lab import BIN, GATE, Lab, processes_of, until, write
 
 
@@ -34,7 +34,7 @@ def stock(tmp_path_factory):
             *(f"--{name}={value}" for name, value in flags.items()),
         ]
         host = subprocess.Popen(
-            [sys.executable, "-m", "fetchml_ray.cluster.host", *start],
+            [sys.executable, "-m", "fetchml_ray.cluster.embedded.host", *start],
             env=lab.variables | private_home(lab.folder / "ray-home"),
             stdout=subprocess.PIPE,
             start_new_session=True,

@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import pytest
 
 from fetchml_ray import Refused
-from fetchml_ray.model.spec import Environment
-from fetchml_ray.node.environments.declare import Declaration
-from fetchml_ray.node.environments.resolve import torch_backend
-from fetchml_ray.node.facts import Gpu
+from fetchml_ray.dependencies.declare import Declaration
+from fetchml_ray.launch.environment import torch_backend
+from fetchml_ray.model.spec.job import Environment
+from fetchml_ray.protocol.facts import Gpu
 from tests import needs
 from tests.lab import BIN, python, write
 from tests.projects import commit, git, serving, wheel

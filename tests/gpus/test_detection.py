@@ -7,17 +7,18 @@ from dataclasses import replace
 import pytest
 
 from fetchml_ray import JobSpec, Refused
+from fetchml_ray.agent.attempt.stage import stage_attempt
+from fetchml_ray.agent.probe import amd, apple
+from fetchml_ray.agent.probe import gpus as detect
+from fetchml_ray.agent.probe.machine import probe
+from fetchml_ray.launch.gpus import container_devices
+from fetchml_ray.launch.plan import choose_runtime, plan_launch
 from fetchml_ray.model.settings import Hardware, load_settings
-from fetchml_ray.model.units import GB, MB
-from fetchml_ray.node.facts import Gpu
-from fetchml_ray.node.gpus import amd, apple, detect
-from fetchml_ray.node.gpus.handover import container_devices
-from fetchml_ray.node.probe import probe
-from fetchml_ray.node.runtimes.order import Order
-from fetchml_ray.node.runtimes.plan import choose_runtime, plan_launch
-from fetchml_ray.node.stage import stage_attempt
-from fetchml_ray.node.supervision import Supervision
-from fetchml_ray.node.workfolder import WorkFolder
+from fetchml_ray.protocol.facts import Gpu
+from fetchml_ray.protocol.launch_request import LaunchRequest
+from fetchml_ray.protocol.work_folder import WorkFolder
+from fetchml_ray.runner.supervision import Supervision
+from fetchml_ray.system.units import GB, MB
 from tests import needs
 from tests.lab import write
 
@@ -87,7 +88,7 @@ def test_a_real_container_holds_only_its_own_device_nodes(facts, tmp_path):
         gpus.append(Gpu(index, "nvidia", "fake", str(index), "a test", devices=(device,)))
     spec = JobSpec(shell="echo /dev/nvidia* $CUDA_VISIBLE_DEVICES", cache=False)
     folder, supervision = facts.work.attempt("devices", 1), Supervision()
-    order = Order("devices", 1, "u", spec, "podman", MB, (gpus[1],))
+    order = LaunchRequest("devices", 1, "u", spec, "podman", MB, (gpus[1],))
     stage_attempt(order, facts, facts.work.content, None)
     supervision.start(plan_launch(order, facts), {})
     assert supervision.wait(60).reason is None

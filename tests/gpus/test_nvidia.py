@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fetchml_ray.node.gpus import nvidia
+from fetchml_ray.runner import nvidia
 from tests import needs
 from tests.lab import GATE, Lab, until
 

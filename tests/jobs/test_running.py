@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from fetchml_ray import JobSpec
-from fetchml_ray.model.units import MB
+from fetchml_ray.system.units import MB
 from tests import needs
 from tests.lab import GATE, ROOT, python, until, write
 

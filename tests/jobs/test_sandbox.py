@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from fetchml_ray.model.units import MB
+from fetchml_ray.system.units import MB
 from tests import needs
 from tests.lab import Lab, processes_of, python, until
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fetchml_ray import JobSpec, Refused
-from fetchml_ray.model.command import fill, split_command
-from fetchml_ray.model.units import GB, format_duration, parse_duration, parse_size
+from fetchml_ray.model.spec.command import fill, split_command
+from fetchml_ray.system.units import GB, format_duration, parse_duration, parse_size
 
 CLEAN = "command: python train.py --lr {lr}\nparams: {lr: 1e-3, tag: '007'}\nname: größe\n"
 

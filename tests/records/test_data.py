@@ -7,7 +7,7 @@ import pytest
 from fetchml_ray import Refused
 from fetchml_ray.content import hashes
 from fetchml_ray.content.capture import capture
-from fetchml_ray.model.units import MB
+from fetchml_ray.system.units import MB
 from tests.lab import write
 
 

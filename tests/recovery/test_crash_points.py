@@ -18,10 +18,10 @@ from fetchml_ray.control.cluster import Grant, Machine
 from fetchml_ray.control.driver import Driver
 from fetchml_ray.model.errors import Unreachable
 from fetchml_ray.model.home import Home
-from fetchml_ray.model.submission import Submission
-from fetchml_ray.model.units import GB
-from fetchml_ray.node.supervision import Supervision
+from fetchml_ray.protocol.submission import Submission
+from fetchml_ray.runner.supervision import Supervision
 from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.system.units import GB
 from tests.lab import processes_of
 
 

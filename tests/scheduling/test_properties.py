@@ -5,9 +5,9 @@ import random
 import pytest
 
 from fetchml_ray.model.states import Reason
-from fetchml_ray.model.units import GB, WHOLE
 from fetchml_ray.scheduling import events as ev
 from fetchml_ray.scheduling.policy import Limit, QueuePolicy
+from fetchml_ray.system.units import GB, WHOLE
 from tests.scheduling.world import World, node
 
 SIZES = [
@@ -61,8 +61,8 @@ def test_any_history(seed):
     while world.running:
         world.finish(chance.choice(list(world.running)))
     assert world.ended.keys() == world.jobs.keys()
-    assert not world.scheduler.books.jobs
-    assert all(world.scheduler.books.free[name] == each.empty for name, each in world.nodes.items())
+    assert not world.scheduler.state.jobs
+    assert all(world.scheduler.state.free[name] == each.empty for name, each in world.nodes.items())
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -1,8 +1,8 @@
 """The order of the queue, one rule at a time."""
 
 from fetchml_ray.model.states import Reason
-from fetchml_ray.model.units import GB, WHOLE
 from fetchml_ray.scheduling.policy import Limit, QueuePolicy
+from fetchml_ray.system.units import GB, WHOLE
 from tests.scheduling.world import World, node
 
 

@@ -3,14 +3,14 @@
 from collections import Counter
 
 from fetchml_ray.model.states import Reason
-from fetchml_ray.model.units import GB, WHOLE, to_units
 from fetchml_ray.scheduling import events as ev
 from fetchml_ray.scheduling import instructions as do
 from fetchml_ray.scheduling.capacity import Card, Demand, Node
 from fetchml_ray.scheduling.explain import why_waiting
-from fetchml_ray.scheduling.jobs import Job, Shape, Site
-from fetchml_ray.scheduling.machine import Scheduler
+from fetchml_ray.scheduling.jobs import Job, Preparation, Shape
 from fetchml_ray.scheduling.policy import Policy
+from fetchml_ray.scheduling.scheduler import Scheduler
+from fetchml_ray.system.units import GB, WHOLE, to_units
 
 
 def node(name, cpus=8, gpus=0, memory=16 * GB, model="a100"):
@@ -44,7 +44,7 @@ class World:
         self.tell(ev.Ended(id, self.running.pop(id), self.stopped.pop(id, reason)))
 
     def why(self, id):
-        return why_waiting(self.scheduler.books, self.jobs[id])
+        return why_waiting(self.scheduler.state, self.jobs[id])
 
     def tell(self, *events):
         for instruction in self.scheduler.handle(events):
@@ -76,7 +76,10 @@ class World:
                     self.pending.append(instruction)
                 self.tell(
                     ev.Preparing(
-                        job, attempt, name, Site(not trouble, "building" if trouble else None)
+                        job,
+                        attempt,
+                        name,
+                        Preparation(not trouble, "building" if trouble else None),
                     )
                 )
             case do.Start(job, attempt, _, slot):

@@ -13,11 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fetchml_ray import Refused
-from fetchml_ray.model.units import MB
-from fetchml_ray.node.metrics.events import scalars
-from fetchml_ray.node.usage import Sampler
+from fetchml_ray.agent.attempt.tfevents import scalars
+from fetchml_ray.runner.usage import Sampler
 from fetchml_ray.store import metrics
 from fetchml_ray.store.runs import RunFolder
+from fetchml_ray.system.units import MB
 from tests.lab import GATE, python, until
 
 EVENTS = """

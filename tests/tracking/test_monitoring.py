@@ -8,7 +8,8 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from fetchml_ray.cluster import embedded, tidying
+from fetchml_ray.cluster.embedded import node as embedded
+from fetchml_ray.cluster.embedded import tidying
 from tests.lab import ROOT, until
 
 

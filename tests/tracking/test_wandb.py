@@ -7,7 +7,7 @@ import pytest
 from fetchml_ray import Refused
 from fetchml_ray.control import drafting
 from fetchml_ray.model.settings import Settings
-from fetchml_ray.model.submission import Submission
+from fetchml_ray.protocol.submission import Submission
 from tests.lab import python, until
 
 SCRIPT = """

@@ -6,21 +6,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fetchml_ray.agent.build.folder import BuildFolder
+from fetchml_ray.agent.build.install import find_environment, install
+from fetchml_ray.agent.build.interpreter import fetch_python, find_python
+from fetchml_ray.agent.build.projects import build_projects
+from fetchml_ray.agent.build.resolve import resolve
+from fetchml_ray.agent.cache.entry import CacheEntry
 from fetchml_ray.control.context import cached_tree
 from fetchml_ray.control.provisioning.errand import FRESH_FOR, Errand
-from fetchml_ray.node.building import Workshop
-from fetchml_ray.node.environments.declare import declare
-from fetchml_ray.node.environments.install import environment_entry, find_environment, install
-from fetchml_ray.node.environments.installer import InImage
-from fetchml_ray.node.environments.interpreter import fetch_python, find_python
-from fetchml_ray.node.environments.lock import Lock
-from fetchml_ray.node.environments.projects import build_projects
-from fetchml_ray.node.environments.resolve import resolve, torch_backend
-from fetchml_ray.node.facts import Python
-from fetchml_ray.node.runtimes.order import Supplies
+from fetchml_ray.dependencies.declare import declare
+from fetchml_ray.dependencies.lock import Lock
+from fetchml_ray.launch.environment import environment_path, torch_backend
+from fetchml_ray.protocol.facts import InImage, Python
+from fetchml_ray.protocol.launch_request import Provisioned
 
 
-async def provide_environment(errand: Errand, supplies: Supplies, image: InImage | None) -> None:
+async def provide_environment(
+    errand: Errand, provisioned: Provisioned, image: InImage | None
+) -> None:
     member, facts, tree = errand.member, errand.member.facts, errand.manifest.code.tree
     record = errand.manifest.environment
     errand.pin(errand.manifest)
@@ -29,9 +32,9 @@ async def provide_environment(errand: Errand, supplies: Supplies, image: InImage
         errand.pin(errand.manifest)
     lock = Lock.decode(errand.context.content.read(record.lock))
     base = image or await _python(errand, lock.python)
-    entry = environment_entry(facts, lock, base)
+    entry = CacheEntry(environment_path(facts, lock, base))
 
-    async def make(shop: Workshop) -> Any:
+    async def make(shop: BuildFolder) -> Any:
         return await member.call(install, shop, facts, member.content, tree, lock, base)
 
     find = partial(find_environment, facts, entry)
@@ -39,20 +42,20 @@ async def provide_environment(errand: Errand, supplies: Supplies, image: InImage
     record.key = entry.path.name.removeprefix("environment-")
     record.python, record.packages = made.get("python"), made["packages"]
     if image and made.get("image"):
-        record.image = supplies.image = made["image"]
+        record.image = provisioned.image = made["image"]
     else:
-        supplies.environment, supplies.conda = str(entry.path), made["conda"]
-        supplies.interpreter = tuple(made["folders"])
+        provisioned.environment, provisioned.conda = str(entry.path), made["conda"]
+        provisioned.interpreter = tuple(made["folders"])
     if lock.projects:
         target = InImage(image.engine, record.image) if image and record.image else entry.path
-        supplies.projects = await _projects(errand, lock, target)
+        provisioned.projects = await _projects(errand, lock, target)
 
 
 async def _projects(errand: Errand, lock: Lock, target: Path | InImage) -> str:
     member, facts, tree = errand.member, errand.member.facts, errand.manifest.code.tree
-    entry = facts.work.cached(f"projects-{errand.manifest.environment.key}-{tree[:20]}")
+    entry = CacheEntry(facts.work.cached(f"projects-{errand.manifest.environment.key}-{tree[:20]}"))
 
-    async def make(shop: Workshop) -> Any:
+    async def make(shop: BuildFolder) -> Any:
         return await member.call(
             build_projects, shop, facts, entry, member.content, tree, lock.projects, target
         )
@@ -64,7 +67,7 @@ async def _projects(errand: Errand, lock: Lock, target: Path | InImage) -> str:
 async def _python(errand: Errand, request: str | None) -> Python:
     member = errand.member
 
-    async def fetch(shop: Workshop) -> Python:
+    async def fetch(shop: BuildFolder) -> Python:
         return await member.call(fetch_python, shop, member.facts, request or "")
 
     found = await member.call(find_python, member.facts, request)
@@ -87,7 +90,7 @@ async def _resolve(errand: Errand, image: InImage | None) -> str:
     if known and not context.content.missing([known["lock"]]):
         return str(known["lock"])
 
-    async def make(shop: Workshop) -> str:
+    async def make(shop: BuildFolder) -> str:
         lock = await member.call(resolve, shop, facts, member.content, tree_id, wanted, base)
         async with context.admitting.together():
             digest = await asyncio.to_thread(context.content.add, lock.encode())

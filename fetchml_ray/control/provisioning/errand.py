@@ -4,13 +4,13 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from fetchml_ray.agent.build.folder import BuildFolder
+from fetchml_ray.agent.cache.entry import CacheEntry
 from fetchml_ray.control.builds import Builds, Make, Waiter
 from fetchml_ray.control.context import Context
 from fetchml_ray.control.nodes import Member
 from fetchml_ray.model.manifest import Manifest
-from fetchml_ray.model.spec import JobSpec
-from fetchml_ray.node.building import Workshop
-from fetchml_ray.node.cache import CacheEntry
+from fetchml_ray.model.spec.job import JobSpec
 
 FRESH_FOR = 600
 """Seconds for which a resolution or a pull also serves jobs submitted after it."""
@@ -50,7 +50,7 @@ class Errand:
         found = await member.call(find, job)
         meters.add("prewarm_misses" if found is None else "prewarm_hits", kind=kind)
 
-        async def unless_made(shop: Workshop) -> Any:
+        async def unless_made(shop: BuildFolder) -> Any:
             if (made := await member.call(find, job)) is not None:
                 return made
             meters.add("prewarm_builds", kind=kind)

@@ -4,18 +4,25 @@ import time
 from functools import partial
 from typing import Any
 
+from fetchml_ray.agent.build.folder import BuildFailed, BuildFolder
+from fetchml_ray.agent.build.images import (
+    Image,
+    find_image,
+    find_own_image,
+    import_host_root,
+    pull_image,
+)
+from fetchml_ray.agent.cache.entry import CacheEntry
 from fetchml_ray.control.provisioning.errand import FRESH_FOR, Errand
 from fetchml_ray.model.manifest import ImageRecord
-from fetchml_ray.node.building import BuildFailed, Workshop
-from fetchml_ray.node.facts import Engine
-from fetchml_ray.node.images import Image, find_image, find_own_image, import_host_root, pull_image
+from fetchml_ray.protocol.facts import Engine
 
 
 async def provide_root_image(errand: Errand, engine: Engine) -> str:
     facts = errand.member.facts
-    entry = facts.work.cached(f"root-{engine.name}")
+    entry = CacheEntry(facts.work.cached(f"root-{engine.name}"))
 
-    async def make(shop: Workshop) -> Any:
+    async def make(shop: BuildFolder) -> Any:
         return await errand.member.call(import_host_root, shop, facts, engine, entry)
 
     find = partial(find_own_image, facts, entry)
@@ -49,7 +56,7 @@ async def _find_or_pull(errand: Errand, engine: Engine, wanted: ImageRecord) -> 
             f"load it there with {engine.name}"
         )
 
-    async def pull(shop: Workshop) -> Image:
+    async def pull(shop: BuildFolder) -> Image:
         pulled = await member.call(pull_image, shop, engine, source)
         errand.context.ledger.set_note(note, {"at": time.time()})
         return pulled

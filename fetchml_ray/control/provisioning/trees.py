@@ -4,12 +4,13 @@ import asyncio
 from functools import partial
 from typing import Any
 
+from fetchml_ray.agent.build.folder import BuildFolder
+from fetchml_ray.agent.cache.entry import CacheEntry
+from fetchml_ray.agent.cache.snapshots import find_snapshot, lay_out_snapshot
 from fetchml_ray.control.context import cached_tree
 from fetchml_ray.control.provisioning.errand import Errand
 from fetchml_ray.control.transfer import send_tree
-from fetchml_ray.model.units import MB
-from fetchml_ray.node.building import Workshop
-from fetchml_ray.node.snapshots import find_snapshot, lay_out_snapshot
+from fetchml_ray.system.units import MB
 
 LARGE = 32 * MB
 """Moving less than this is over so soon that the job keeps its place in line meanwhile."""
@@ -18,7 +19,7 @@ LARGE = 32 * MB
 async def provide_tree(errand: Errand, id: str, what: str) -> None:
     if not errand.member.machine.is_head:
         tree = await asyncio.to_thread(cached_tree, errand.context.content, id)
-        entry = errand.member.facts.work.cached(f"tree-{id}")
+        entry = CacheEntry(errand.member.facts.work.cached(f"tree-{id}"))
         send = partial(send_tree, errand.context, errand.member, tree, entry)
         await errand.cached(
             "transfer",
@@ -32,9 +33,9 @@ async def provide_tree(errand: Errand, id: str, what: str) -> None:
 async def provide_snapshot(errand: Errand, id: str, linked: bool) -> str:
     member = errand.member
     await provide_tree(errand, id, "its snapshot")
-    entry = member.facts.work.cached(f"snapshot-{id}{'' if linked else '-copy'}")
+    entry = CacheEntry(member.facts.work.cached(f"snapshot-{id}{'' if linked else '-copy'}"))
 
-    async def make(_: Workshop) -> Any:
+    async def make(_: BuildFolder) -> Any:
         return await member.call(lay_out_snapshot, entry, member.content, id, linked)
 
     await errand.cached(

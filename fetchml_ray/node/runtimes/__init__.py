@@ -1,1 +1,1 @@
-"""Starting and ending a job's processes."""
+"""Nothing else in this package may import these."""

@@ -1,0 +1,1 @@
+"""What runs once on each node, at the driver's request."""

@@ -1,0 +1,1 @@
+"""An attempt's folder: filling it, reading from it and removing it."""

@@ -1,0 +1,84 @@
+"""Making an attempt's folder from the job's code."""
+
+import json
+import os
+from importlib.resources import files
+from pathlib import Path
+
+from fetchml_ray.agent.build.projects import add_projects
+from fetchml_ray.agent.cache.entry import CacheEntry
+from fetchml_ray.content.blobs import BlobStore
+from fetchml_ray.content.tree import Tree, read_tree, write_tree
+from fetchml_ray.launch.identity import identity
+from fetchml_ray.launch.view import attachments, borrowed, downloads_of, view_of
+from fetchml_ray.protocol.facts import NodeFacts
+from fetchml_ray.protocol.launch_request import LaunchRequest
+from fetchml_ray.system.files import remove_path, remove_tree
+from fetchml_ray.system.scan import scan_folder
+
+
+def stage_attempt(
+    request: LaunchRequest, facts: NodeFacts, store: BlobStore, tree: str | None
+) -> None:
+    folder, view = facts.work.attempt(request.job, request.attempt), view_of(request, facts)
+    remove_tree(folder.path)
+    write_tree(store, read_tree(store, tree) if tree else Tree({}), folder.workspace)
+    for path in (
+        folder.results,
+        folder.job / "home",
+        folder.job / "tracking",
+        folder.tmp,
+        folder.control,
+    ):
+        path.mkdir()
+    if request.spec.tracking.tensorboard:
+        (folder.job / "tracking/tensorboard").mkdir()
+    if request.spec.cache:
+        downloads = CacheEntry(downloads_of(request, facts))
+        downloads.find(request.job)
+        downloads.path.mkdir(exist_ok=True)
+    if request.provisioned.projects:
+        add_projects(CacheEntry(Path(request.provisioned.projects)), folder, view.workspace)
+    for source, at, _ in attachments(request):
+        _make_way(folder.workspace, at, Path(source), view.in_container)
+    # Folders that a rootless engine makes for its mounts belong to an id that we cannot clean up after.
+    for path in map(Path, borrowed(request, facts) if view.in_container else ()):
+        if path.is_relative_to(view.tmp):
+            (folder.tmp / path.parent.relative_to(view.tmp)).mkdir(parents=True, exist_ok=True)
+        else:
+            (facts.work.host_root / path.parent.relative_to("/")).mkdir(parents=True, exist_ok=True)
+    for name in ("lifeline", "status", "log"):
+        os.mkfifo(folder.control / name)
+    for name in ("init.sh", "forward.py"):
+        (folder.control / name).write_bytes((files("fetchml_ray.runner") / name).read_bytes())
+    folder.log.touch()
+    folder.baseline.write_text(json.dumps(scan_folder(folder.workspace).found))
+
+
+def _make_way(workspace: Path, at: str, source: Path, in_container: bool) -> None:
+    """Makes a mount point, or without a container a link, in place of what the code has there."""
+    for step in reversed(Path(at).parents[:-1]):
+        if (workspace / step).is_symlink() or not (workspace / step).is_dir():
+            remove_path(workspace / step)
+            (workspace / step).mkdir()
+    target = workspace / at
+    remove_path(target)
+    if not in_container:
+        target.symlink_to(source)
+    elif source.is_dir():
+        target.mkdir()
+    else:
+        target.touch()
+
+
+def hand_over(request: LaunchRequest, facts: NodeFacts) -> None:
+    """Gives a job that runs under other ids what it must be able to write."""
+    engine = facts.engine(request.runtime)
+    if not engine or not (owner := identity(request.spec, facts, engine).owner):
+        return
+    if request.spec.cache:
+        os.chown(downloads_of(request, facts), *owner)
+    folder = facts.work.attempt(request.job, request.attempt)
+    for top in (folder.job, folder.tmp, folder.control):
+        for path in (top, *(top / inner for inner in scan_folder(top).found)):
+            os.lchown(path, *owner)

@@ -1,0 +1,117 @@
+"""Running the tools that build things on a node, with their output in a log that can be followed."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fetchml_ray.model.errors import FetchError
+from fetchml_ray.system.files import read_range
+from fetchml_ray.system.files import remove_tree
+from fetchml_ray.system.files import size_of
+from fetchml_ray.system.text import last_lines
+from fetchml_ray.system.text import redact
+from fetchml_ray.system.units import KB
+from fetchml_ray.system.units import MB
+from fetchml_ray.protocol.work_folder import WorkFolder
+
+_PRIVATE = ("RAY_", "FETCH_ML_", "VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "PYTHONHOME")
+_UNATTENDED = {"GIT_TERMINAL_PROMPT": "0", "NO_COLOR": "1", "UV_NO_WRAP": "1"}
+
+
+class BuildFailed(FetchError):
+    """The message ends with the tool's own explanation."""
+
+
+@dataclass(frozen=True)
+class BuildFolder:
+    """One build. It ends early once its `dropped` file appears."""
+
+    work: WorkFolder
+    name: str
+    job: str = ""
+    """The first of those that wait for it."""
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    log_name: str = "build.log"
+
+    @property
+    def folder(self) -> Path:
+        return self.work.drafts / self.name
+
+    @property
+    def log(self) -> Path:
+        return self.folder / self.log_name
+
+    @property
+    def dropped(self) -> Path:
+        return self.folder / "dropped"
+
+    def output(self, offset: int) -> tuple[int, bytes]:
+        """How much of the log was read from there, and its text. Whole lines, so no secret is cut."""
+        data = read_range(self.log, offset, 4 * MB)
+        data = data[: data.rfind(b"\n") + 1]
+        return len(data), redact(data.decode(errors="replace"), dict(self.secrets)).encode()
+
+    def open(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def drop(self) -> None:
+        with suppress(FileNotFoundError):
+            self.dropped.touch()
+
+    def close(self) -> None:
+        remove_tree(self.folder)
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A path that does not exist yet, and is removed afterwards unless it was renamed."""
+        path = self.folder / os.urandom(4).hex()
+        try:
+            yield path
+        finally:
+            remove_tree(path)
+
+    def run(
+        self,
+        argv: Sequence[str | Path],
+        failure: str,
+        cwd: Path | None = None,
+        variables: Mapping[str, str] | None = None,
+        holding: int | None = None,
+        quiet: bool = False,
+    ) -> str:
+        """Returns what the tool said. It shares the lock `holding`. `quiet` drops standard output."""
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(_PRIVATE)}
+        start = size_of(self.log)
+        with self.log.open("ab") as log:
+            tool = subprocess.Popen(
+                argv,
+                cwd=cwd or self.folder,
+                env={**inherited, **_UNATTENDED, **(variables or {}), **self.secrets},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL if quiet else log,
+                stderr=log,
+                pass_fds=[] if holding is None else [holding],
+                start_new_session=True,
+            )
+        while tool.returncode is None:
+            with suppress(subprocess.TimeoutExpired):
+                tool.wait(0.25)
+            if tool.returncode is None and self.dropped.exists():
+                os.killpg(tool.pid, signal.SIGKILL)
+        if tool.returncode < 0:
+            raise BuildKilled(f"{failure}: {Path(argv[0]).name} was killed")
+        said = read_range(self.log, max(start, size_of(self.log) - MB), MB)
+        if tool.returncode:
+            raise BuildFailed(
+                f"{failure}:\n{redact(last_lines(said[-16 * KB :], 25), dict(self.secrets))}"
+            )
+        return said.decode(errors="replace")
+
+
+class BuildKilled(BuildFailed):
+    """It says nothing about the job, so the build is worth another try."""

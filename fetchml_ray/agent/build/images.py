@@ -1,0 +1,69 @@
+"""Container images on a node."""
+
+import json
+import subprocess
+import tarfile
+from dataclasses import dataclass
+from typing import Any
+
+from fetchml_ray.agent.build.folder import BuildFailed
+from fetchml_ray.agent.build.folder import BuildFolder
+from fetchml_ray.agent.cache.entry import CacheEntry
+from fetchml_ray.protocol.facts import Engine
+from fetchml_ray.protocol.facts import NodeFacts
+from fetchml_ray.agent.probe.host_root import make_host_root
+
+
+@dataclass(frozen=True)
+class Image:
+    id: str
+    digest: str | None = None
+    size: int = 0
+
+
+def find_image(engine: Engine, reference: str) -> Image | None:
+    done = subprocess.run([*engine.command, "image", "inspect", reference], capture_output=True)
+    if done.returncode:
+        return None
+    (found, *_) = json.loads(done.stdout)
+    digests = [name.partition("@")[2] for name in found.get("RepoDigests") or ()]
+    digest = found.get("Digest") or next(iter(digests), None)
+    return Image(found["Id"].removeprefix("sha256:"), digest, found["Size"])
+
+
+def pull_image(build: BuildFolder, engine: Engine, reference: str) -> Image:
+    build.run([*engine.command, "pull", reference], f"the image {reference} could not be pulled")
+    return just_made(engine, reference)
+
+
+def just_made(engine: Engine, reference: str) -> Image:
+    if not (image := find_image(engine, reference)):
+        raise BuildFailed(f"the image {reference} was removed just after it was made")
+    return image
+
+
+def own_tag(facts: NodeFacts, entry: CacheEntry) -> str:
+    return f"localhost/fetchml-{facts.work.label}:{entry.path.name}"
+
+
+def find_own_image(facts: NodeFacts, entry: CacheEntry, job: str) -> Any:
+    """Someone may have pruned the image behind a cache entry."""
+    found = entry.find(job)
+    engine = facts.engine(found["engine"]) if found and found.get("image") else None
+    return None if engine and not find_image(engine, found["image"]) else found
+
+
+def import_host_root(build: BuildFolder, facts: NodeFacts, engine: Engine, entry: CacheEntry) -> Any:
+    """The empty host root as an image, for what cannot run on a shared folder."""
+    with entry.making(), build.scratch() as scratch:
+        make_host_root(facts, scratch / "root")
+        with tarfile.open(scratch / "root.tar", "w") as archive:
+            archive.add(scratch / "root", ".")
+        tag = own_tag(facts, entry)
+        build.run(
+            [*engine.command, "import", scratch / "root.tar", tag],
+            "the host root could not be made",
+        )
+        return entry.publish(
+            {"engine": engine.name, "image": tag, "bytes": just_made(engine, tag).size}
+        )

@@ -1,0 +1,51 @@
+"""Finding the Python that a job asks for. uv does the looking, and fetches one if it may."""
+
+import json
+import subprocess
+from pathlib import Path
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from uv import find_uv_bin
+
+from fetchml_ray.agent.build.folder import BuildFailed
+from fetchml_ray.agent.build.folder import BuildFolder
+from fetchml_ray.protocol.facts import NodeFacts
+from fetchml_ray.protocol.facts import Python
+
+_DESCRIBE = (
+    "import json, os, platform, sys; "
+    "print(json.dumps([os.path.realpath(sys.executable), platform.python_version(), sys.base_prefix]))"
+)
+_found: dict[str, Python] = {}
+
+
+def find_python(facts: NodeFacts, request: str | None) -> Python | None:
+    """`request` is a version, like 3.11, or a range, like >=3.10."""
+    try:
+        allowed = SpecifierSet(
+            f"=={request}.*" if request and request[0].isdigit() else request or ""
+        )
+    except InvalidSpecifier:
+        raise BuildFailed(f"{request!r} is not a version of Python, or a range of them") from None
+    if not request or facts.base_python.version in allowed:
+        return facts.base_python
+    if request not in _found or not Path(_found[request].executable).exists():
+        command = [find_uv_bin(), "python", "find", "--system", "--no-project", request]
+        done = subprocess.run(command, capture_output=True, text=True, cwd="/")
+        if done.returncode:
+            return None
+        said = subprocess.check_output([done.stdout.strip(), "-I", "-c", _DESCRIBE])
+        executable, version, prefix = json.loads(said)
+        folders = {prefix, str(Path(prefix).resolve())} - {"/usr", "/usr/local"}
+        _found[request] = Python(executable, version, tuple(sorted(folders)))
+    return _found[request]
+
+
+def fetch_python(build: BuildFolder, facts: NodeFacts, request: str) -> Python:
+    failure = (
+        f"Python {request} is not on {facts.name}, and uv could not fetch it; install it there"
+    )
+    build.run([find_uv_bin(), "python", "install", "--no-bin", request], failure)
+    if not (python := find_python(facts, request)):
+        raise BuildFailed(failure)
+    return python

@@ -1,0 +1,1 @@
+"""What a node keeps from job to job."""

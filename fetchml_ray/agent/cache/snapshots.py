@@ -1,0 +1,47 @@
+"""A snapshot as a folder on a node, with each file checked against its hash."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from fetchml_ray.agent.build.folder import BuildFailed
+from fetchml_ray.agent.cache.entry import CacheEntry
+from fetchml_ray.content.blobs import BlobStore, digest_of, digest_of_file
+from fetchml_ray.content.tree import EXECUTABLE, FOLDER, LINK, read_tree
+from fetchml_ray.system.scan import scan_folder
+
+
+def lay_out_snapshot(entry: CacheEntry, store: BlobStore, id: str, linked: bool) -> Any:
+    """Files are `linked` to the store only for containers, which cannot write through the link."""
+    tree = read_tree(store, id)
+    with entry.making():
+        entry.path.mkdir()
+        for path, item in sorted(tree.items.items()):
+            target = entry.path / path
+            if item.kind == FOLDER:
+                target.mkdir()
+            elif item.kind == LINK:
+                target.symlink_to(item.content)
+            else:
+                source = store.path(item.content)
+                (os.link if linked and item.kind != EXECUTABLE else shutil.copyfile)(source, target)
+                target.chmod(0o555 if item.kind == EXECUTABLE else 0o444)
+                if digest_of_file(target) != item.content:
+                    source.unlink()
+                    raise BuildFailed(
+                        f"the stored copy of {path!r} is damaged; submit the snapshot again"
+                    )
+        for folder, _, _ in os.walk(entry.path):
+            Path(folder).chmod(0o555)
+        return entry.publish({"bytes": tree.size, "look": _look(entry)})
+
+
+def find_snapshot(entry: CacheEntry, job: str) -> Any:
+    """Without a container only permissions protect it, so a changed one counts as missing."""
+    found = entry.find(job)
+    return found if found and found["look"] == _look(entry) else None
+
+
+def _look(entry: CacheEntry) -> str:
+    return digest_of(repr(sorted(scan_folder(entry.path).found.items())).encode(errors="replace"))

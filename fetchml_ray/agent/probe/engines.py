@@ -1,0 +1,116 @@
+"""Which container engines work on this node. podman must run a job in the default sandbox."""
+
+import json
+import os
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fetchml_ray.agent.attempt.stage import stage_attempt
+from fetchml_ray.agent.probe.host_root import make_host_root
+from fetchml_ray.launch.plan import plan_launch
+from fetchml_ray.model.errors import FetchError
+from fetchml_ray.model.spec.job import JobSpec
+from fetchml_ray.protocol.facts import Engine, NodeFacts
+from fetchml_ray.protocol.launch_request import LaunchRequest
+from fetchml_ray.runner.supervision import Supervision
+from fetchml_ray.system.files import remove_tree
+from fetchml_ray.system.text import last_lines
+from fetchml_ray.system.units import MB
+
+_PATIENCE = 60
+
+
+def check_podman(facts: NodeFacts) -> Engine:
+    program = shutil.which("podman")
+    if not program:
+        raise FetchError("podman is not installed")
+    if not facts.platform.startswith("linux"):
+        raise FetchError("podman's containers run in a virtual machine on this system")
+    if ":" in str(facts.work.path):
+        raise FetchError(f"podman cannot mount a path with a colon, such as {facts.work.path}")
+    make_host_root(facts, facts.work.host_root)
+    try:
+        return _tried(facts, (program,))
+    except FetchError:
+        # crun, the usual default, refuses machines that mix both versions of cgroups.
+        if not (runc := shutil.which("runc")):
+            raise
+        return _tried(facts, (program, f"--runtime={runc}"))
+
+
+def _tried(facts: NodeFacts, command: tuple[str, ...]) -> Engine:
+    podman = _described(command)
+    spec = JobSpec(command=[facts.python.executable, "-S", "-c", "pass"], cache=False)
+    request = LaunchRequest(f"check{os.urandom(4).hex()}", 1, "", spec, "podman", max_log_size=MB)
+    folder = facts.work.attempt(request.job, 1)
+    facts = replace(facts, podman=podman)
+    stage_attempt(request, facts, facts.work.content, None)
+    supervision = Supervision()
+    try:
+        supervision.start(plan_launch(request, facts), {})
+        outcome = supervision.wait(_PATIENCE)
+        if outcome is None:
+            raise FetchError(f"podman did not run a container within {_PATIENCE} s")
+        if outcome.reason:
+            said = outcome.detail or last_lines(folder.log.read_bytes(), 3)
+            raise FetchError(f"podman cannot run the sandbox ({said})")
+    finally:
+        supervision.abandon()
+        remove_tree(folder.path)
+    return podman
+
+
+def _info(name: str, command: list[str]) -> Any:
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=_PATIENCE, cwd="/")
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise FetchError(f"`{name} info` fails ({error})") from None
+    if done.returncode:
+        raise FetchError(f"`{name} info` fails ({last_lines(done.stderr, 2)})")
+    return json.loads(done.stdout)
+
+
+def _described(command: tuple[str, ...]) -> Engine:
+    info = _info("podman", [*command, "info", "--format=json"])
+    host = info["host"]
+    rootless = host["security"]["rootless"]
+    ignored = rootless and host["cgroupVersion"] == "v1"
+    # A bridge would change the node's firewall, and would let jobs reach each other.
+    has_pasta = not shutil.which("slirp4netns") and shutil.which("pasta")
+    return Engine(
+        name="podman",
+        command=command,
+        version=info["version"]["Version"],
+        rootless=rootless,
+        private_network="pasta" if has_pasta else "slirp4netns",
+        controllers=frozenset(() if ignored else host["cgroupControllers"] or ()),
+        nvidia_cdi=_has_cdi(),
+    )
+
+
+def check_docker(facts: NodeFacts) -> Engine:
+    address = os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock"
+    if not address.startswith("unix://") or not facts.platform.startswith("linux"):
+        raise FetchError("docker's containers do not run on this machine itself")
+    if not Path(address.removeprefix("unix://")).exists():
+        raise FetchError(f"docker does not listen at {address}")
+    command = (facts.python.executable, "-I", "-m", "fetchml_ray.runner.docker")
+    info = _info("docker", [*command, "info"])
+    is_podman = info["IsPodman"]
+    limits = {"cpu": "CpuCfsQuota", "memory": "MemoryLimit", "pids": "PidsLimit"}
+    return Engine(
+        name="docker",
+        command=command,
+        version=info["ServerVersion"],
+        rootless="name=rootless" in (info["SecurityOptions"] or ()),
+        private_network="slirp4netns" if is_podman else "bridge",
+        controllers=frozenset(name for name, key in limits.items() if info.get(key)),
+        nvidia_cdi=_has_cdi() and not is_podman,
+    )
+
+
+def _has_cdi() -> bool:
+    return any(any(Path(at).glob("nvidia*")) for at in ("/etc/cdi", "/var/run/cdi"))

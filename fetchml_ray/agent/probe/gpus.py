@@ -1,0 +1,75 @@
+"""Which GPUs a node offers. Variables override the settings, which override detection."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from fetchml_ray.agent.probe import amd, apple
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.settings import Hardware
+from fetchml_ray.protocol.facts import Gpu
+from fetchml_ray.runner import nvidia
+
+_DETECTORS: dict[str, Callable[[], list[Gpu]]] = {
+    "nvidia": nvidia.detect,
+    "amd": amd.detect,
+    "apple": apple.detect,
+}
+VISIBLE = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "HIP_VISIBLE_DEVICES"}
+
+
+def find_gpus(
+    settings: Hardware, variables: dict[str, Any], ray_gpus: int | None = None
+) -> tuple[tuple[Gpu, ...], str]:
+    """The GPUs in Ray's order, and how they were found."""
+
+    def source(key: str) -> str:
+        return f"FETCH_ML_{key.upper()}" if key in variables else f"the setting {key}"
+
+    hardware = settings.model_copy(update=variables)
+    if hardware.gpu_type == "none":
+        return (), f"{source('gpu_type')} is none"
+    vendors = [hardware.gpu_type] if hardware.gpu_type else list(_DETECTORS)
+    found = _visible(next(filter(None, (_DETECTORS[vendor]() for vendor in vendors)), []))
+    count, counted_by = hardware.gpu_count, source("gpu_count")
+    if ray_gpus is not None and (count is None or ray_gpus < count):
+        count, counted_by = ray_gpus, "the number that Ray was started with"
+    if found:
+        if ray_gpus is None and count is not None and count > len(found):
+            raise Refused(
+                f"{count} GPUs were asked for, and {found[0].found_by} shows {len(found)}"
+            )
+        fewer = count is not None and count < len(found)
+        how = found[0].found_by + (f", limited by {counted_by}" if fewer else "")
+        return tuple(replace(gpu, found_by=how) for gpu in found[:count]), how
+    if count:
+        how = f"{counted_by}; no hardware was found, so the slots are logical"
+        ids = _listed(VISIBLE["nvidia"]) or [str(index) for index in range(count)]
+        vendor = hardware.gpu_type or "none"
+        slots = (Gpu(i, vendor, "logical", ids[i], how, logical=True) for i in range(len(ids)))
+        return tuple(slots)[:count], how
+    if hardware.gpu_type and hardware.gpu_count is None:
+        raise Refused(
+            f"{source('gpu_type')} is {hardware.gpu_type}, and no such GPU was found; "
+            "check the GPU's driver, or give a count for logical slots"
+        )
+    return (), f"no {', '.join(vendors)} GPU was detected"
+
+
+def _listed(variable: str) -> list[str] | None:
+    value = os.environ.get(variable)
+    return None if value is None else [part.strip() for part in value.split(",") if part.strip()]
+
+
+def _visible(gpus: list[Gpu]) -> list[Gpu]:
+    """Ray offers only the GPUs that its variable lists, and calls them as they are listed."""
+    ids = _listed(VISIBLE.get(gpus[0].vendor, "")) if gpus else None
+    if ids is None:
+        return gpus
+    return [
+        replace(gpu, ray_id=id)
+        for id in ids
+        for gpu in gpus
+        if id == str(gpu.index) or (gpu.uuid or "").startswith(id)
+    ]

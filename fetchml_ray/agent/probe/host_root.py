@@ -1,0 +1,39 @@
+"""The host root: an empty root folder that borrows the node's programs and nothing personal."""
+
+from pathlib import Path
+
+from fetchml_ray.protocol.facts import NodeFacts
+from fetchml_ray.system.files import write_whole
+
+_TOP = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
+_ETC = """
+alternatives ld.so.cache ld.so.conf ld.so.conf.d localtime os-release mime.types protocols services
+fonts OpenCL ssl/certs ssl/openssl.cnf ca-certificates pki/ca-trust pki/tls/certs crypto-policies
+""".split()
+_OPT = ("/opt/rocm", "/opt/cuda")
+
+
+def host_files() -> tuple[str, ...]:
+    folders = [path for path in _TOP if not Path(path).is_symlink()]
+    wanted = [*folders, *(f"/etc/{name}" for name in _ETC), *_OPT]
+    return tuple(path for path in wanted if Path(path).exists())
+
+
+def make_host_root(facts: NodeFacts, root: Path) -> None:
+    for name in ("etc", "proc", "sys", "dev", "run", "tmp", "var/tmp", "job", "fetchml/cache"):
+        (root / name).mkdir(parents=True, exist_ok=True)
+    for top in map(Path, _TOP):
+        if top.is_symlink() and not (root / top.name).is_symlink():
+            (root / top.name).symlink_to(top.readlink())
+    users = {0: ("root", 0), facts.uid: (facts.login, facts.gid)}
+    files = {
+        "passwd": [
+            f"{name}:x:{uid}:{gid}::/job/home:/bin/sh" for uid, (name, gid) in users.items()
+        ],
+        "group": [f"{name}:x:{gid}:" for name, gid in users.values()],
+        "nsswitch.conf": ["passwd: files", "group: files", "hosts: files dns"],
+    }
+    for name, lines in files.items():
+        path, text = root / "etc" / name, "\n".join(lines) + "\n"
+        if not path.exists() or path.read_text() != text:
+            write_whole(path, text)

@@ -1,0 +1,93 @@
+"""Finding out what this machine is and what it can enforce."""
+
+import os
+import platform
+import pwd
+import resource
+import socket
+import sys
+from dataclasses import replace
+from importlib.metadata import distributions
+from pathlib import Path
+
+import psutil
+
+from fetchml_ray.agent.probe.claim import claim_work_folder
+from fetchml_ray.agent.probe.engines import check_docker, check_podman
+from fetchml_ray.agent.probe.gpus import find_gpus
+from fetchml_ray.agent.probe.host_root import host_files
+from fetchml_ray.model.errors import FetchError
+from fetchml_ray.model.home import Home
+from fetchml_ray.model.settings import Hardware, hardware_overrides
+from fetchml_ray.protocol.facts import NodeFacts, Python
+from fetchml_ray.protocol.work_folder import WorkFolder
+from fetchml_ray.system.files import token_in
+
+_UNLIMITED = 2**20
+
+
+def probe_for_home(
+    base: Path | None, home_id: str, node_id: str, live: list[str], hardware: Hardware, gpus: int
+) -> NodeFacts:
+    """Claims a work folder under `base`, or else under this node's own FETCH_ML_HOME."""
+    work = claim_work_folder(base or Home.current().node, home_id, node_id, live)
+    return probe(work, hardware, gpus)
+
+
+def probe(work: WorkFolder, hardware: Hardware, ray_gpus: int | None = None) -> NodeFacts:
+    """`ray_gpus` is how many GPUs Ray offers on this node, once it runs."""
+    hostname = socket.gethostname()
+    gpus, found_by = find_gpus(hardware, hardware_overrides(), ray_gpus)
+    facts = NodeFacts(
+        name=f"{hostname.partition('.')[0]}-{token_in(work.path / 'id', size=2)}",
+        hostname=hostname,
+        platform=f"{sys.platform}-{platform.machine()}-{''.join(platform.libc_ver())}",
+        work=work,
+        uid=os.getuid(),
+        gid=os.getgid(),
+        login=_login(),
+        path=os.environ.get("PATH", os.defpath),
+        library_path=os.environ.get("LD_LIBRARY_PATH"),
+        python=_python(sys.executable, sys.prefix, sys.base_prefix),
+        base_python=_python(os.path.realpath(sys.executable), sys.base_prefix),
+        memory=psutil.virtual_memory().total,
+        open_files=_hard_limit(resource.RLIMIT_NOFILE),
+        processes=_hard_limit(resource.RLIMIT_NPROC),
+        host_files=host_files(),
+        packages=dict(sorted((each.name, each.version) for each in distributions() if each.name)),
+        gpus=gpus,
+        gpus_found_by=found_by,
+    )
+    try:
+        facts = replace(facts, docker=check_docker(facts))
+    except FetchError as error:
+        facts = replace(facts, docker_problem=str(error))
+    try:
+        return replace(facts, podman=check_podman(facts))
+    except FetchError as error:
+        return replace(facts, podman_problem=str(error))
+
+
+def _python(executable: str, *prefixes: str) -> Python:
+    # A link into an install may go by another name for it, as uv's minor-version links do.
+    hop = Path(executable)
+    named = list(prefixes)
+    while hop.is_symlink():
+        hop = hop.parent / hop.readlink()
+        if hop.parent.parent.resolve() == Path(sys.base_prefix).resolve():
+            named.append(os.path.normpath(hop.parent.parent))
+    folders = {*named, *map(os.path.realpath, named)}
+    outside = sorted(f for f in folders if f != "/" and not Path(f).is_relative_to("/usr"))
+    return Python(executable, platform.python_version(), tuple(outside))
+
+
+def _login() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return "fetchml"
+
+
+def _hard_limit(which: int) -> int:
+    hard = resource.getrlimit(which)[1]
+    return _UNLIMITED if hard == resource.RLIM_INFINITY else hard

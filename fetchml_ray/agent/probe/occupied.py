@@ -1,0 +1,31 @@
+"""Noticing GPUs that someone is using behind our back."""
+
+from collections.abc import Sequence
+
+import psutil
+
+from fetchml_ray.protocol.facts import Gpu
+from fetchml_ray.protocol.work_folder import WorkFolder
+from fetchml_ray.runner import nvidia
+from fetchml_ray.system.units import GB
+
+
+def occupied_cards(work: WorkFolder, gpus: Sequence[Gpu]) -> frozenset[int]:
+    """Positions of the cards where others hold more than a desktop and the driver would."""
+    readings = nvidia.read([gpu.uuid for gpu in gpus if gpu.vendor == "nvidia" and gpu.uuid])
+    occupied = set()
+    for position, gpu in enumerate(gpus):
+        if reading := readings.get(gpu.uuid or ""):
+            ours = sum(used for pid, used in reading.by_process.items() if _is_ours(work, pid))
+            if reading.used - ours > max(GB, (gpu.memory or 0) // 10):
+                occupied.add(position)
+    return frozenset(occupied)
+
+
+def _is_ours(work: WorkFolder, pid: int) -> bool:
+    """Every process of a job descends from its init process, whose command names the attempt's folder."""
+    try:
+        parents = psutil.Process(pid).parents()
+        return any(word.startswith(f"{work.attempts}/") for p in parents for word in p.cmdline())
+    except psutil.Error:
+        return False

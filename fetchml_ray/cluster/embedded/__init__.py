@@ -1,0 +1,1 @@
+"""The Ray node that a home starts for itself."""

@@ -1,0 +1,188 @@
+"""Starting and stopping the Ray node that this home runs, as a head or joined to one."""
+
+import ipaddress
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+
+from fetchml_ray.agent.probe.gpus import find_gpus
+from fetchml_ray.cluster.loopback import network_variables, private_home, token_variables
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.home import Home, ProcessId
+from fetchml_ray.model.settings import hardware_overrides, load_settings
+from fetchml_ray.system.files import write_whole
+from fetchml_ray.system.ports import listen_again
+from fetchml_ray.system.text import last_lines
+from fetchml_ray.system.units import MB
+
+LOOPBACK = "127.0.0.1"
+_OBJECT_STORE = 96 * MB
+"""Transfers go through it a few megabytes at a time, and in turn touch every page of it."""
+_TUNING = {
+    "RAY_worker_niceness": "0",
+    "RAY_worker_oom_score_adjustment": "0",
+    # The monitor does not charge a job to its supervisor, so it would kill the wrong processes.
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Otherwise each thread that has handled a chunk of a transfer keeps a heap of that size.
+    "MALLOC_ARENA_MAX": "2",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    # Each worker would leave an event file, and the dashboard looks at all of them again and again.
+    "RAY_event_log_reporter_enabled": "0",
+    "RAY_maximum_gcs_destroyed_actor_cached_count": "10000",
+    "RAY_task_events_max_num_task_in_gcs": "10000",
+    # A supervisor repeats its job's log, and by default Ray keeps 3 GB of each of its streams.
+    "RAY_ROTATION_MAX_BYTES": str(32 * MB),
+    "RAY_ROTATION_BACKUP_COUNT": "1",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    cpus: int | None = None
+    gpus: int | None = None
+    listen: str | None = None
+    join: str | None = None
+
+
+@dataclass(frozen=True)
+class Embedded:
+    options: Options
+    host: ProcessId
+    address: str
+    temp: str
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """What a process needs in order to connect."""
+        return {
+            **network_variables(_is_loopback(self.address.rpartition(":")[0])),
+            **token_variables(False),
+        }
+
+
+def recorded(home: Home) -> Embedded | None:
+    """The node that was started and not stopped. It may have died since."""
+    if not home.ray_node.exists():
+        return None
+    data = json.loads(home.ray_node.read_bytes())
+    return Embedded(
+        **{**data, "options": Options(**data["options"]), "host": ProcessId(**data["host"])}
+    )
+
+
+def start(home: Home, options: Options) -> Embedded:
+    settings, variables = load_settings(home.settings), hardware_overrides()
+    given = {"total_cpu": options.cpus, "gpu_count": options.gpus}
+    variables |= {key: value for key, value in given.items() if value is not None}
+    gpus, _ = find_gpus(settings.hardware(), variables)
+    cpus = variables.get("total_cpu", settings.total_cpu)
+    ip = _own_address(options)
+    port, dashboard, *others = _ports(home, ip)
+    stop(home)
+    # Ray's sockets lie in this folder, and a socket's path has room for about 100 characters.
+    temp = tempfile.mkdtemp(prefix="fetchml-ray-", dir="/tmp")
+    flags = {
+        "node-ip-address": ip,
+        "num-gpus": len(gpus),
+        **({} if cpus is None else {"num-cpus": cpus}),
+        "object-store-memory": _OBJECT_STORE,
+        "min-worker-port": 0,
+        "max-worker-port": 0,
+        "dashboard-agent-listen-port": others[0],
+        "metrics-export-port": others[1],
+        "temp-dir": temp,
+    }
+    if options.join:
+        flags["address"] = options.join
+    else:
+        flags |= {"port": port, "dashboard-port": dashboard, "dashboard-host": LOOPBACK}
+        flags["ray-client-server-port"] = others[2]
+    beside_head = options.join and _is_loopback(ip)
+    module = f"{__package__}.join_loopback" if beside_head else "ray.scripts.scripts"
+    argv = [sys.executable, "-m", module, "start", "--disable-usage-stats"]
+    argv += [f"--{name}={value}" for name, value in flags.items()] + ["--head"] * (not options.join)
+    environment = {
+        **{name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"},
+        **_TUNING,
+        **network_variables(_is_loopback(ip)),
+        **token_variables(create=not options.join),
+        **private_home(home.path / "ray"),
+        **({} if options.gpus is None else {"FETCH_ML_GPU_COUNT": str(options.gpus)}),
+        "FETCH_ML_HOME": str(home.path),
+    }
+    log = home.path / "ray" / "start.log"
+    with log.open("wb") as errors:
+        host = subprocess.Popen(
+            [sys.executable, "-I", "-m", f"{__package__}.host", *argv],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            start_new_session=True,
+        )
+    node = Embedded(options, ProcessId.of(host.pid), options.join or f"{ip}:{port}", temp)
+    write_whole(home.ray_node, json.dumps(asdict(node)))
+    if not (host.stdout and host.stdout.readline()):
+        host.wait()
+        stop(home)
+        raise Refused(f"Ray did not start; {log} ends with:\n{last_lines(log.read_bytes(), 4)}")
+    return node
+
+
+def stop(home: Home) -> None:
+    if not (node := recorded(home)):
+        return
+    if host := node.host.find():
+        host.terminate()
+        while node.host.find():
+            time.sleep(0.02)
+    shutil.rmtree(node.temp, ignore_errors=True)
+    home.ray_node.unlink()
+
+
+def _is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(socket.gethostbyname(host)).is_loopback
+
+
+def _own_address(options: Options) -> str:
+    if options.join:
+        host, _, port = options.join.rpartition(":")
+        try:
+            with socket.create_connection((host, int(port)), timeout=10) as connection:
+                return str(connection.getsockname()[0])
+        except (OSError, ValueError, OverflowError) as error:
+            raise Refused(
+                f"cannot reach a head at {options.join} ({error}); give HOST:PORT as "
+                "`fetchml status` prints it there, after `fetchml up --listen`"
+            ) from None
+    try:
+        with socket.create_server((options.listen or LOOPBACK, 0)) as probe:
+            address = str(probe.getsockname()[0])
+    except (OSError, TypeError):
+        address = "0.0.0.0"
+    if address == "0.0.0.0":
+        raise Refused(
+            f"--listen needs an address of this machine that others can reach, not {options.listen!r}"
+        )
+    return address
+
+
+def _ports(home: Home, ip: str) -> list[int]:
+    """Free ones, the same as last time where possible, so that bookmarks and joins still hold."""
+    file = home.path / "ray" / "ports.json"
+    ports = []
+    with ExitStack() as held:
+        for wanted in json.loads(file.read_bytes()) if file.exists() else [0] * 5:
+            listener = listen_again(ip, wanted)
+            ports.append(held.enter_context(listener).getsockname()[1])
+    write_whole(file, json.dumps(ports))
+    return ports

@@ -1,0 +1,25 @@
+"""Which environment a job gets on a node, and where the node keeps it."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from fetchml_ray.content.blobs import digest_of
+from fetchml_ray.dependencies.declare import Declaration
+from fetchml_ray.dependencies.lock import Lock
+from fetchml_ray.protocol.facts import InImage, NodeFacts, Python
+
+
+def environment_path(facts: NodeFacts, lock: Lock, base: Python | InImage) -> Path:
+    """The cache entry for this lock, installed on this Python or in this image."""
+    beneath = asdict(base) if isinstance(base, Python) else [base.engine.name, base.image]
+    identity = [lock.encode().decode(), None if lock.conda else beneath, facts.platform]
+    return facts.work.cached(f"environment-{digest_of(json.dumps(identity).encode())[:20]}")
+
+
+def torch_backend(wanted: Declaration, facts: NodeFacts) -> str | None:
+    """By default uv picks the build that fits the node's driver, unless the job names an index."""
+    if asked := wanted.wanted.torch_backend:
+        return None if asked == "none" else asked
+    has_driver = any(gpu.vendor in ("nvidia", "amd") and not gpu.logical for gpu in facts.gpus)
+    return "auto" if has_driver and not wanted.options else None

@@ -1,0 +1,104 @@
+"""From an request and a node's facts to a launch. Nothing here touches the machine."""
+
+import math
+
+from fetchml_ray.launch.container import contain
+from fetchml_ray.launch.trackers import is_tunnelled
+from fetchml_ray.launch.view import job_command, job_variables, view_of
+from fetchml_ray.model.spec.job import JobSpec
+from fetchml_ray.protocol.facts import NodeFacts
+from fetchml_ray.protocol.launch import Launch
+from fetchml_ray.protocol.launch_request import LaunchRequest
+from fetchml_ray.system.processes import MARK
+
+
+def required_features(spec: JobSpec) -> list[str]:
+    """What a node must offer, so that the job never gets less than it asked for."""
+    box, features = spec.sandbox, [f"mount:{mount.source}" for mount in spec.mounts]
+    if spec.runtime in ("podman", "docker"):
+        features.append(spec.runtime)
+    elif box.user_namespace:
+        features.append("podman")
+    elif spec.image or box.requested:
+        features.append("container")
+    else:
+        return features
+    if box.uid is not None or box.gid is not None:
+        features.append("docker-uid" if spec.runtime == "docker" else "podman")
+    if spec.resources.any_gpu:
+        features.append("image-gpu" if spec.image else "container-gpu")
+    return features
+
+
+def choose_runtime(spec: JobSpec, facts: NodeFacts) -> tuple[str, list[str]]:
+    """The runtime, and what the user should know about its limits on this node."""
+    notices, runtime, problem = [], str(spec.runtime), facts.podman_problem
+    if spec.resources.any_gpu and facts.podman and "container-gpu" not in facts.features:
+        problem = "an Apple GPU cannot enter a container"
+    if runtime == "auto" and not problem:
+        runtime = "podman"
+    elif runtime == "auto" and (spec.image or spec.sandbox.requested):
+        runtime = "docker"
+    elif runtime == "auto":
+        runtime = "process"
+        notices.append(f"the job is not isolated: it runs as a plain process because {problem}")
+    engine = facts.engine(runtime)
+    enforced = engine.controllers if engine else frozenset()
+    if spec.resources.cpus and "cpu" not in enforced:
+        notices.append("no cgroup caps the job's CPUs here, so it is pinned to whole cores")
+    if spec.resources.memory and "memory" not in enforced:
+        notices.append("no cgroup caps the job's memory here, so it is checked four times a second")
+    if not engine and any(not mount.writable for mount in spec.mounts):
+        notices.append("without a container, nothing keeps the job from changing its mounts")
+    for key in ("processes", "open_files"):
+        if (getattr(spec.sandbox, key) or 0) > getattr(facts, key):
+            notices.append(
+                f"sandbox.{key} is held to this node's own limit of {getattr(facts, key)}"
+            )
+    return runtime, notices
+
+
+def plan_launch(request: LaunchRequest, facts: NodeFacts) -> Launch:
+    spec, engine, view = request.spec, facts.engine(request.runtime), view_of(request, facts)
+    folder = facts.work.attempt(request.job, request.attempt)
+    cpus, enforced = spec.resources.cpus, engine.controllers if engine else frozenset()
+    launch = Launch(
+        runtime=request.runtime,
+        command=job_command(request, view),
+        argv=[],
+        init=[],
+        remove=[],
+        folder=str(folder.path),
+        workdir=view.workdir(request),
+        variables=job_variables(request, facts, view),
+        secrets=spec.run_secrets,
+        stop_signal=spec.stop.signal,
+        grace=spec.stop.grace,
+        max_log_size=request.max_log_size,
+        timeout=spec.timeout,
+        memory=spec.resources.memory,
+        watch_memory=bool(spec.resources.memory) and "memory" not in enforced,
+        cores=math.ceil(cpus) if cpus and "cpu" not in enforced else None,
+        in_cgroup="memory" in enforced,
+        stall_timeout=spec.stall_timeout,
+        relay=request.provisioned.relay[:2]
+        if request.provisioned.relay and is_tunnelled(request)
+        else None,
+        serve_on=request.provisioned.address if spec.jupyter else None,
+        gpu_memory=spec.resources.gpu_memory,
+        gpu_uuids=[gpu.uuid for gpu in request.gpus if gpu.vendor == "nvidia" and gpu.uuid],
+    )
+    if request.runtime != "process":
+        assert engine, "a job is placed only on a node that has its engine"
+        return contain(launch, request, facts, engine, view)
+    init = [
+        facts.python.executable,
+        "-I",
+        "-m",
+        "fetchml_ray.runner.init_process",
+        str(folder.control),
+    ]
+    argv = [*init, launch.workdir, *launch.command]
+    return launch._replace(
+        argv=argv, init=init, variables={**launch.variables, MARK: launch.folder}
+    )

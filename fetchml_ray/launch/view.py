@@ -1,0 +1,162 @@
+"""The job's side of a launch: the paths that it sees, its arguments and its variables."""
+
+import posixpath
+from dataclasses import dataclass
+from pathlib import Path
+
+from fetchml_ray.launch.gpus import gpu_variables
+from fetchml_ray.launch.identity import identity
+from fetchml_ray.launch.trackers import tracker_variables
+from fetchml_ray.model.spec.command import fill, param_variable
+from fetchml_ray.protocol.attempt_folder import WORKSPACE
+from fetchml_ray.protocol.facts import NodeFacts
+from fetchml_ray.protocol.launch_request import LaunchRequest
+
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_CACHES = {
+    "XDG_CACHE_HOME": "",
+    "HF_HOME": "/huggingface",
+    "HF_DATASETS_CACHE": "/huggingface/datasets",
+    "TORCH_HOME": "/torch",
+    "KERAS_HOME": "/keras",
+    "CUDA_CACHE_PATH": "/cuda",
+    "PIP_CACHE_DIR": "/pip",
+}
+
+
+@dataclass(frozen=True)
+class View:
+    job: str
+    tmp: str
+    cache: str
+    environment: str | None
+    snapshot: str | None
+    path: str | None
+    """The search path after the job's Python. None leaves an image's own alone."""
+    in_container: bool
+
+    @property
+    def workspace(self) -> str:
+        return f"{self.job}/{WORKSPACE}"
+
+    @property
+    def results(self) -> str:
+        return f"{self.job}/results"
+
+    def workdir(self, request: LaunchRequest) -> str:
+        return posixpath.normpath(f"{self.workspace}/{request.spec.workdir}")
+
+
+def view_of(request: LaunchRequest, facts: NodeFacts) -> View:
+    provisioned = request.provisioned
+    if request.runtime != "process":
+        path = None if request.spec.image and not provisioned.environment else _SYSTEM_PATH
+        snapshot = provisioned.snapshot and "/fetchml/snapshot"
+        return View("/job", "/tmp", "/fetchml/cache", provisioned.environment, snapshot, path, True)
+    folder = facts.work.attempt(request.job, request.attempt)
+    cache = str(downloads_of(request, facts))
+    return View(
+        str(folder.job),
+        str(folder.tmp),
+        cache,
+        provisioned.environment,
+        provisioned.snapshot,
+        facts.path,
+        False,
+    )
+
+
+def downloads_of(request: LaunchRequest, facts: NodeFacts) -> Path:
+    engine = facts.engine(request.runtime)
+    owner = identity(request.spec, facts, engine).owner if engine else None
+    return facts.work.downloads(request.user, "-".join(map(str, owner or ())))
+
+
+def attachments(request: LaunchRequest) -> list[tuple[str, str, bool]]:
+    """What appears in the workspace: its source, its place there, and whether it is writable."""
+    spec, snapshot = request.spec, request.provisioned.snapshot
+    found = [(mount.source, mount.at, mount.writable) for mount in spec.mounts]
+    if snapshot and spec.snapshot and spec.snapshot.at:
+        found.append((snapshot, spec.snapshot.at, False))
+    return found
+
+
+def borrowed(request: LaunchRequest, facts: NodeFacts) -> list[str]:
+    """What a container sees of the node, under the same path. An environment's is in its scripts."""
+    provisioned = request.provisioned
+    paths = [provisioned.environment] if provisioned.environment else []
+    if not request.spec.image:
+        paths += [*facts.host_files, *(provisioned.interpreter if paths else facts.python.folders)]
+    return paths
+
+
+def _placeholders(request: LaunchRequest, view: View) -> dict[str, str]:
+    return {
+        **request.spec.param_text(),
+        "results_dir": view.results,
+        "snapshot_dir": view.snapshot or "",
+        "job_id": request.job,
+        "attempt": str(request.attempt),
+        "gpus": str(len(request.gpus)),
+    }
+
+
+def job_command(request: LaunchRequest, view: View) -> list[str]:
+    spec = request.spec
+    if spec.shell:
+        return spec.argv()
+    values = _placeholders(request, view)
+    command = [fill(argument, values) for argument in spec.argv()]
+    if spec.resume and request.provisioned.checkpoint:
+        area, _, path = request.provisioned.checkpoint.partition("/")
+        values["checkpoint"] = f"{view.results if area == 'results' else view.workspace}/{path}"
+        command += [fill(argument, values) for argument in spec.resume.args]
+    return command
+
+
+def job_variables(request: LaunchRequest, facts: NodeFacts, view: View) -> dict[str, str]:
+    """The job's `env` may change the defaults, and not what we promise it."""
+    spec = request.spec
+    defaults = {
+        "HOME": f"{view.job}/home",
+        "TMPDIR": view.tmp,
+        "USER": facts.login,
+        "LOGNAME": facts.login,
+        "LANG": "C.UTF-8",
+        "PYTHONUNBUFFERED": "1",
+    }
+    if view.path is not None:
+        python = posixpath.dirname(facts.python.executable)
+        defaults["PATH"] = (
+            f"{view.environment + '/bin' if view.environment else python}:{view.path}"
+        )
+    if view.environment:
+        defaults["CONDA_PREFIX" if request.provisioned.conda else "VIRTUAL_ENV"] = view.environment
+    if view.snapshot and request.provisioned.snapshot_id:
+        defaults["FETCH_ML_SNAPSHOT_DIR"] = view.snapshot
+        defaults["FETCH_ML_SNAPSHOT_ID"] = request.provisioned.snapshot_id
+    if facts.library_path and not view.in_container:
+        defaults["LD_LIBRARY_PATH"] = facts.library_path
+    if spec.cache:
+        defaults |= {name: view.cache + folder for name, folder in _CACHES.items()}
+        if "HF_HOME" in spec.env:
+            del defaults["HF_DATASETS_CACHE"]
+    defaults |= tracker_variables(request, f"{view.job}/tracking")
+    values = _placeholders(request, view)
+    variables = {
+        **{name: value for name, value in defaults.items() if name not in spec.run_secrets},
+        **{name: fill(value, values) for name, value in spec.env.items()},
+        **{param_variable(name): text for name, text in spec.param_text().items()},
+        **gpu_variables(request.gpus, view.in_container),
+        "FETCH_ML_JOB_ID": request.job,
+        "FETCH_ML_ATTEMPT": str(request.attempt),
+        "FETCH_ML_RESULTS_DIR": view.results,
+        "FETCH_ML_METRICS_FILE": f"{view.job}/metrics.jsonl",
+    }
+    if request.provisioned.projects:
+        variables["PYTHONPATH"] = ":".join(
+            filter(None, [f"{view.job}/site", variables.get("PYTHONPATH")])
+        )
+        if "PATH" in variables:
+            variables["PATH"] = f"{view.job}/site/bin:{variables['PATH']}"
+    return variables

@@ -1,0 +1,1 @@
+"""The keys of a job, as users write them."""

@@ -1,0 +1,54 @@
+"""Keys of a job that are each valid, and cannot go together."""
+
+from itertools import permutations
+from typing import TYPE_CHECKING
+
+from fetchml_ray.model.errors import Invalid
+from fetchml_ray.model.loading.jobfile import WAYS_TO_RUN
+from fetchml_ray.model.spec.command import param_variable
+from fetchml_ray.system.units import KB, format_size
+
+if TYPE_CHECKING:
+    from fetchml_ray.model.spec.job import JobSpec
+
+MAX_SPEC_BYTES = 512 * KB
+
+
+def checked(spec: "JobSpec") -> "JobSpec":
+    if problem := _contradiction(spec):
+        key, text = problem
+        raise Invalid([((key,), text)])
+    return spec
+
+
+def _contradiction(spec: "JobSpec") -> tuple[str, str] | None:
+    """The key to blame, and what is wrong."""
+    given = [key for key in WAYS_TO_RUN if getattr(spec, key)]
+    if len(given) > 1:
+        return given[1], f"give `{given[0]}` or `{given[1]}`, not both"
+    if not given or (spec.command and not spec.command[0]):
+        return "command", "nothing to run; put a command after `--`, or in fetchml.yaml"
+    if spec.shell and spec.resume:
+        return "resume", "it adds arguments, so it needs `command` in place of `shell`"
+    if spec.runtime == "process" and (spec.image or spec.sandbox.requested):
+        return "runtime", "`process` has no image and no sandbox; drop one or the other"
+    if spec.runtime == "docker" and spec.sandbox.user_namespace:
+        return "sandbox", "docker sets user namespaces for its whole daemon; use podman"
+    texts = [*(spec.command or ()), *spec.env.values()]
+    if not spec.snapshot and "{snapshot_dir}" in "\n".join(texts):
+        return "snapshot", "{snapshot_dir} is used, and the job has no snapshot"
+    if spec.mounts:
+        places = [f"{each.at}/" for each in (spec.snapshot, *spec.mounts) if each and each.at]
+        if any(a.startswith(b) for a, b in permutations(places, 2)):
+            return "mounts", "two places under `at` are the same, or one lies inside another"
+    if both := spec.env.keys() & spec.secrets:
+        return "secrets", f"{min(both)} is under `env` too; keep one"
+    variables: dict[str, str] = {}
+    for name in spec.params:
+        variable = param_variable(name)
+        if (other := variables.setdefault(variable, name)) != name:
+            return "params", f"{other!r} and {name!r} would both set {variable}; rename one"
+    texts += map(str, spec.params.values())
+    if sum(map(len, texts)) + 16 * len(texts) > MAX_SPEC_BYTES:
+        return "command", f"with env and params, over the limit of {format_size(MAX_SPEC_BYTES)}"
+    return None

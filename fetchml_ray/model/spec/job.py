@@ -1,0 +1,205 @@
+"""What a user asks for: the keys of the job file. The descriptions make the reference."""
+
+import os
+import posixpath
+from typing import Any, Literal
+
+from pydantic import Field, model_validator
+
+from fetchml_ray.model.loading.jobfile import load_job_file, overridden
+from fetchml_ray.model.spec import fields
+from fetchml_ray.model.spec.command import read_scalar
+from fetchml_ray.model.spec.contradictions import checked
+from fetchml_ray.model.spec.data import Mount, Snapshot
+from fetchml_ray.model.spec.resources import Resources
+from fetchml_ray.model.spec.sandbox import Sandbox
+from fetchml_ray.model.spec.sweep import SweepSpec
+from fetchml_ray.model.spec.tracking import Metrics, Tracking
+from fetchml_ray.model.strict import Document, Duration, Section
+
+_YEAR = 366 * 86400
+
+CALL_FOLDER = ".fetchml"
+JUPYTER_TOKEN = "JUPYTER_TOKEN"
+_JUPYTER = """
+python3 -m jupyterlab --no-browser --allow-root --ServerApp.sock=../jupyter.sock
+--ServerApp.allow_remote_access=True --LabApp.news_url=None --LabApp.extension_manager=readonly
+--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate
+""".split()
+
+
+class Environment(Section):
+    file: fields.InsidePath | None = Field(
+        None, description="The dependency file. Left out, the project folder is searched for one."
+    )
+    packages: fields.Packages = Field([], description="Packages to install as well.")
+    extras: fields.Words = Field([], description="Extras of the project's pyproject.toml.")
+    python: fields.PythonVersion | None = Field(
+        None, description="Left out, the node's own version."
+    )
+    indexes: fields.Urls = Field([], description="More package indexes, searched first.")
+    torch_backend: fields.Word | None = Field(
+        None,
+        description="A PyTorch build, like `cpu` or `cu126`, or `none` for the index's own. "
+        "Left out, on a node with a GPU, the one that fits its driver.",
+    )
+    secrets: fields.Variables = Field(
+        [], description="Variables for the build alone, written as `${NAME}` in a URL."
+    )
+
+
+class Resume(Section):
+    if_exists: fields.InsidePath = Field(
+        description="A pattern for checkpoints, in the working folder or the results folder."
+    )
+    args: fields.Argv = Field(
+        description="Added to a later attempt's command. `{checkpoint}` is the newest match."
+    )
+
+
+class Stop(Section):
+    signal: fields.Signal = Field("SIGTERM", description="Sent to every process of the job.")
+    grace: Duration = Field(30, le=86400, description="The time until they are killed.")
+
+
+class JobSpec(Document):
+    """One job. It takes the job file's keys, and `code`."""
+
+    code: fields.Text | None = Field(
+        ".", description="The folder to capture, or none. In a job file, relative to that file."
+    )
+    name: fields.Label | None = Field(None, description="Left out, the folder's name.")
+    command: fields.Argv | None = Field(
+        None, description="A list of arguments, or a line that is split into one. No shell runs."
+    )
+    shell: fields.Text | None = Field(
+        None, description="In place of `command`: run by `sh -c`, with nothing substituted."
+    )
+    notebook: fields.InsidePath | None = Field(
+        None, description="In place of `command`: an .ipynb to run with `params`, and keep."
+    )
+    params: dict[fields.ParamName, fields.ParamValue] = Field(
+        {}, description="Values for `{name}` in `command` and `env`."
+    )
+    workdir: fields.InsidePath = Field(".", description="Where in the code the job starts.")
+    environment: Environment = Field(default_factory=Environment, description="Packages.")
+    resources: Resources = Field(default_factory=Resources, description="All on one node.")
+    queue: fields.Label | None = Field(None, description="Left out, the default queue.")
+    priority: int = Field(0, ge=-(10**9), le=10**9, description="Higher goes first.")
+    preemptible: bool = Field(
+        False, description="A higher priority may stop the job, which is then queued again."
+    )
+    runtime: Literal["auto", "podman", "docker", "process"] = Field(
+        "auto", description="`podman`, `docker`, `process`, or `auto` for podman wherever it works."
+    )
+    image: fields.Image | None = Field(None, description="A container image that has `sh`.")
+    env: dict[fields.Variable, fields.Text] = Field({}, description="Variables for the job.")
+    secrets: fields.Variables = Field(
+        [], description="Names of variables whose values come from the submitter's environment."
+    )
+    snapshot: Snapshot | None = Field(None, description="Data, frozen by its hash and read-only.")
+    mounts: list[Mount] = Field([], max_length=32, description="Data too large to copy.")
+    metrics: Metrics = Field(default_factory=Metrics, description="What to read from the log.")
+    tracking: Tracking = Field(
+        default_factory=Tracking, description="Trackers to set up and close."
+    )
+    cache: bool = Field(True, description="Whether download caches last from job to job.")
+    timeout: Duration | None = Field(
+        None, gt=0, le=_YEAR, description="The limit for each attempt, like `2h`."
+    )
+    stall_timeout: Duration | None = Field(
+        None,
+        ge=1,
+        le=_YEAR,
+        description="Ends an attempt after this long with no output, metric or file.",
+    )
+    retries: int = Field(0, ge=0, le=1000, description="More attempts after the job's own failure.")
+    resume: Resume | None = Field(None, description="How a later attempt picks up.")
+    stop: Stop = Field(default_factory=Stop, description="How the job is asked to stop.")
+    after: fields.Labels = Field([], description="Ids of jobs that must succeed first.")
+    sandbox: Sandbox = Field(default_factory=Sandbox, description="The container's restrictions.")
+
+    sweep: SweepSpec | None = Field(
+        None, description="For `fetchml sweep`. `run` runs one plain job."
+    )
+
+    function: bool = Field(False, repr=False)
+    """In place of `command`, for a Python function that the client has added to the code."""
+    jupyter: bool = Field(False, repr=False)
+    """In place of `command`, for `fetchml jupyter`."""
+    spelling: dict[str, fields.Text] = Field({}, repr=False)
+    """Parameters as they were typed, so that `1e-3` reaches the script as `1e-3`."""
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str] = ".", **overrides: Any) -> "JobSpec":
+        """Reads a project folder, a job file or a script. Overrides merge into its keys."""
+        return load_job_file(path, overrides, cls.model_validate)
+
+    def changed(self, **overrides: Any) -> "JobSpec":
+        """A copy with the overrides merged into its keys."""
+        return JobSpec.model_validate(overridden(self.model_dump(exclude_defaults=True), overrides))
+
+    @property
+    def all_secrets(self) -> list[str]:
+        """Those that the submitter must have."""
+        return [*self._own_secrets(), *self.environment.secrets]
+
+    @property
+    def run_secrets(self) -> list[str]:
+        """Those that the job sees."""
+        return self._own_secrets() + [JUPYTER_TOKEN] * self.jupyter
+
+    def _own_secrets(self) -> list[str]:
+        remote = self.tracking.wandb and self.tracking.wandb.mode != "offline"
+        return list(dict.fromkeys(self.secrets + ["WANDB_API_KEY"] * bool(remote)))
+
+    @property
+    def tools(self) -> list[str]:
+        """Packages that this kind of job needs beside its own."""
+        return ["papermill", "ipykernel"] if self.notebook else ["jupyterlab"] * self.jupyter
+
+    def argv(self) -> list[str]:
+        """With its placeholders still in it."""
+        if self.shell:
+            return ["sh", "-c", self.shell]
+        if self.function:
+            runner = posixpath.relpath(f"/{CALL_FOLDER}/call.py", f"/{self.workdir}")
+            return ["python3", runner, *self._typed_params()]
+        if self.jupyter:
+            return list(_JUPYTER)
+        if not self.notebook:
+            return list(self.command or ())
+        source = posixpath.relpath(f"/{self.notebook}", f"/{self.workdir}")
+        kept = f"{{results_dir}}/{posixpath.basename(source)}"
+        flags = ["--log-output", "--no-progress-bar", "--kernel=python3"]
+        return ["python3", "-m", "papermill", *flags, *self._typed_params(), f"./{source}", kept]
+
+    def _typed_params(self) -> list[str]:
+        """As papermill takes them: `-r` for text, and `-p` for a value to be parsed."""
+        return [
+            argument
+            for name, value in self.params.items()
+            for argument in (
+                ("-r", name, f"{{{name}}}") if isinstance(value, str) else ("-p", name, str(value))
+            )
+        ]
+
+    def param_text(self) -> dict[str, str]:
+        """Each parameter as the script receives it."""
+        texts = {name: str(value) for name, value in self.params.items()}
+        for name, typed in self.spelling.items():
+            if name in texts and str(read_scalar(typed)) == texts[name]:
+                texts[name] = typed
+        return texts
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_keys(cls, data: Any) -> Any:
+        """A section whose entries are all commented out reads as null, and means the default."""
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None or key == "code"}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "JobSpec":
+        return checked(self)

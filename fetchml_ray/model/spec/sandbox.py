@@ -1,0 +1,80 @@
+"""A container's restrictions, and the floor that the settings put under them."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, Literal
+
+from pydantic import Field
+
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.spec import fields
+from fetchml_ray.model.strict import Section, Size
+
+_NETWORKS = ("none", "private", "host")
+_MAX_ID = 65_535
+
+
+class Sandbox(Section):
+    network: Literal["private", "none", "host"] | None = Field(
+        None, description="`private` (the default), `none` or `host`."
+    )
+    capabilities: fields.Capabilities | None = Field(
+        None, description="Linux capabilities to keep, like `SYS_PTRACE`. By default none."
+    )
+    seccomp: fields.Text | None = Field(
+        None, description="A profile in the project, or by its absolute path on the node."
+    )
+    user_namespace: Literal["private"] | None = Field(
+        None, description="`private` maps the job's users to ids that own nothing on the node."
+    )
+    uid: int | None = Field(None, ge=0, le=_MAX_ID, description="By default the node's user.")
+    gid: int | None = Field(None, ge=0, le=_MAX_ID, description="By default the same as `uid`.")
+    read_only: bool | None = Field(
+        None, description="Whether the root is read-only, as by default."
+    )
+    processes: int | None = Field(
+        None, ge=16, description="Processes and threads; by default 16384."
+    )
+    open_files: int | None = Field(None, ge=64, description="For each process; by default 65536.")
+    swap: Size | None = Field(None, description="Swap on top of `memory`. By default none.")
+    oom_score: int | None = Field(
+        None, ge=0, le=1000, description="Higher is killed first when the node runs out of memory."
+    )
+    shm_size: Size | None = Field(
+        None, gt=0, description="Of /dev/shm. By default `memory`, or half of the node's."
+    )
+
+    @property
+    def requested(self) -> bool:
+        return any(value is not None for value in vars(self).values())
+
+
+_AS_TIGHT: dict[str, Callable[[Any, Any], bool]] = {
+    "network": lambda job, floor: _NETWORKS.index(job) <= _NETWORKS.index(floor),
+    "capabilities": lambda job, floor: set(job) <= set(floor),
+    "read_only": lambda job, floor: job >= floor,
+    "oom_score": lambda job, floor: job >= floor,
+    **dict.fromkeys(
+        ("processes", "open_files", "swap", "shm_size"), lambda job, floor: job <= floor
+    ),
+}
+"""The keys that are not here must match the floor exactly."""
+_DEFAULTS: dict[str, Any] = {"network": "private", "capabilities": [], "read_only": True, "swap": 0}
+
+
+def above_floor(asked: Sandbox, floor: Sandbox) -> Sandbox:
+    """What the job leaves unsaid is tightened to the floor. What it says must already meet it."""
+    granted = asked.model_dump()
+    for key, loosest in floor.model_dump(exclude_none=True).items():
+        as_tight: Callable[[Any, Any], bool] = _AS_TIGHT.get(key) or operator.eq
+        if granted[key] is None:
+            default = _DEFAULTS.get(key)
+            granted[key] = (
+                default if default is not None and as_tight(default, loosest) else loosest
+            )
+        elif not as_tight(granted[key], loosest):
+            raise Refused(
+                f"sandbox.{key}: the job asks for {granted[key]}, and this cluster's settings "
+                f"allow nothing looser than {loosest}"
+            )
+    return Sandbox.model_validate(granted)

@@ -1,1 +1,0 @@
-"""From a dependency file to a lock to a cached environment."""

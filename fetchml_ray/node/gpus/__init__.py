@@ -1,1 +1,0 @@
-"""Finding a node's GPUs, handing them to a job and watching their use."""

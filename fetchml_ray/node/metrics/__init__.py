@@ -1,1 +1,0 @@
-"""Reading metrics from what an unmodified script prints and writes."""

@@ -1,0 +1,38 @@
+"""Repeating a job's log on its supervisor's output, where Ray's dashboard shows it."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from fetchml_ray.runner.supervision import Supervision
+from fetchml_ray.system.text import last_lines, redact
+from fetchml_ray.system.units import KB, format_size
+
+PER_SECOND = 8 * KB
+
+
+def echo_log(log: Path, supervision: Supervision, secrets: dict[str, str]) -> None:
+    """Whole lines only, so that no secret is cut in two and slips through."""
+    with suppress(OSError), log.open("rb") as stream:
+        done, ended = 0, False
+        while not ended:
+            ended = supervision.wait(1) is not None
+            start = max(done, os.fstat(stream.fileno()).st_size - PER_SECOND)
+            data = os.pread(stream.fileno(), PER_SECOND, start)
+            if not ended:
+                data = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
+            if not data:
+                continue
+            lines = data.replace(b"\r\n", b"\n")
+            if start > done:
+                _show(f"[fetchml: {format_size(start - done)} skipped; `fetchml logs` has it all]")
+                lines = b"".join(lines.splitlines(keepends=True)[1:])
+            _show(redact(last_lines(lines, len(lines)), secrets))
+            done = start + len(data)
+
+
+def _show(text: str) -> None:
+    """`ray logs` shows the one stream by default, and the dashboard the other."""
+    for stream in (sys.stdout, sys.stderr):
+        print(text, file=stream, flush=True)

@@ -1,0 +1,59 @@
+# Process 1 of a job's container. It runs the job, passes the keeper's signals to every process,
+# and kills them all when the lifeline closes. init_process.py does the same without a container.
+#
+# Its variables start with _fetchml so that they cannot overwrite one of the job's.
+
+_fetchml=${0%/*}
+shift  # The first argument only names this process.
+
+# Opening a pipe for both directions never blocks. Reopened for reading alone, the lifeline ends
+# as soon as the keeper is gone, even if that was before now.
+exec 4<>"$_fetchml/lifeline" 3<"$_fetchml/lifeline" 4<>"$_fetchml/status" 5<>"$_fetchml/log"
+
+(
+    trap '' TERM INT HUP QUIT USR1 USR2
+    while read -r _fetchml_signal <&3; do kill "-$_fetchml_signal" -1; done
+    while :; do kill -KILL -1; done
+) 2>/dev/null &
+
+# Unlike ignoring a signal, handling it is not inherited by the job.
+trap : TERM INT HUP QUIT USR1 USR2
+
+_fetchml_count_kills() {
+    _fetchml_kills=0
+    for _fetchml_file in /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control; do
+        [ -r "$_fetchml_file" ] || continue
+        while read -r _fetchml_key _fetchml_value; do
+            [ "$_fetchml_key" = oom_kill ] && _fetchml_kills=$_fetchml_value
+        done <"$_fetchml_file"
+    done
+}
+
+case $1 in
+    */*) if [ ! -e "$1" ]; then _fetchml_fault=missing
+         elif [ -d "$1" ] || [ ! -x "$1" ]; then _fetchml_fault=denied; fi ;;
+    *) command -v -- "$1" >/dev/null || _fetchml_fault=missing ;;
+esac
+if [ -n "${_fetchml_fault-}" ]; then
+    echo "$_fetchml_fault" >&4
+    exit 127
+fi
+
+_fetchml_own=2
+if [ -n "${FETCH_ML_FORWARDED_PORT-}" ]; then
+    "$(command -v python3 || command -v python)" -I -S "$_fetchml/forward.py" \
+        "$FETCH_ML_FORWARDED_PORT" "$_fetchml/relay" 3<&- 4>&- 5>&- && _fetchml_own=3
+fi
+
+_fetchml_count_kills
+_fetchml_before=$_fetchml_kills
+# In the foreground, since a job started with & would ignore SIGINT.
+(echo started >&4; exec "$@" </dev/null >&5 2>&5 3<&- 4>&- 5>&-)
+_fetchml_code=$?
+_fetchml_count_kills
+[ "$_fetchml_kills" = "$_fetchml_before" ] || echo oom >&4
+echo "exit $_fetchml_code" >&4
+
+# Others may still be saving a checkpoint. The keeper decides how long they get.
+while set -- /proc/[0-9]*; [ $# -gt $_fetchml_own ]; do sleep 0.05; done 2>/dev/null
+exit 0

@@ -1,0 +1,53 @@
+"""The init process of a job that has no container. It speaks as init.sh does.
+
+It is a second subreaper under the keeper, so the job is ended whichever of the two is killed.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from fetchml_ray.system.processes import MARK, end_all, signal_all
+from fetchml_ray.system.subreaper import adopt_orphans, exit_code
+
+
+def _follow(lifeline: int) -> None:
+    mark = os.environ[MARK]
+    with os.fdopen(lifeline) as lines:
+        for name in lines:
+            signal_all(mark, signal.Signals[f"SIG{name.strip()}"])
+    end_all(mark)
+
+
+def main(control: Path, workdir: str, command: list[str]) -> None:
+    adopt_orphans()
+    lifeline = os.open(control / "lifeline", os.O_RDONLY | os.O_NONBLOCK)
+    os.set_blocking(lifeline, True)
+    status, log = (os.open(control / name, os.O_RDWR) for name in ("status", "log"))
+    try:
+        job = subprocess.Popen(
+            command,
+            cwd=workdir,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    except OSError as error:
+        os.write(status, b"missing\n" if isinstance(error, FileNotFoundError) else b"denied\n")
+        return
+    os.write(status, b"started\n")
+    threading.Thread(target=_follow, args=(lifeline,), daemon=True).start()
+    with suppress(ChildProcessError):
+        while True:
+            pid, wait_status = os.wait()
+            if pid == job.pid:
+                os.write(status, f"exit {exit_code(wait_status)}\n".encode())
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])

@@ -1,0 +1,213 @@
+"""The keeper: the small process that starts a job and is sure to end it.
+
+It leaves Ray's process group, so that it outlives its supervisor just long enough to clean up.
+Its standard input is the lifeline: first the secrets, then requests to stop, and at its end the
+job is killed. Its standard output carries the outcome, once nothing is left.
+"""
+
+import fcntl
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from fetchml_ray.model.states import Reason
+from fetchml_ray.protocol.attempt_folder import AttemptFolder
+from fetchml_ray.protocol.launch import Launch, Outcome
+from fetchml_ray.runner.logsink import LogSink
+from fetchml_ray.runner.removal import remove_container
+from fetchml_ray.system.files import read_range, write_whole
+from fetchml_ray.system.subreaper import adopt_orphans
+from fetchml_ray.system.text import last_lines
+from fetchml_ray.system.units import MB
+
+_START_PATIENCE = 300
+_EXIT_PATIENCE = 1
+"""For init to end the job by itself, before the container is removed from outside."""
+
+_FAULTS = {
+    "missing": "the command {!r} was not found",
+    "denied": "the command {!r} cannot be run; make it executable, or put its interpreter first",
+}
+
+
+class Keeper:
+    def __init__(self, folder: AttemptFolder, launch: Launch) -> None:
+        self.folder, self.launch = folder, launch
+        self.lifeline, self.status, self.log = (
+            os.open(folder.control / name, os.O_RDWR | os.O_NONBLOCK)
+            for name in ("lifeline", "status", "log")
+        )
+        if sys.platform == "linux":
+            with suppress(OSError):
+                fcntl.fcntl(self.log, fcntl.F_SETPIPE_SZ, MB)
+        self.sink = LogSink(folder.log, launch.max_log_size)
+        self.woken, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        self.watched = [sys.stdin.fileno(), self.status, self.log, self.woken]
+        self.requests = b""
+        self.client: subprocess.Popen[bytes] | None = None
+        self.deadline: float | None = time.monotonic() + _START_PATIENCE
+        self.started = self.stopping = self.ending = self.out_of_memory = False
+        self.exit_code: int | None = None
+        self.reason: Reason | None = None
+        self.detail: str | None = None
+
+    def run(self) -> Outcome:
+        while not self.ending and (self.client is None or self._client_runs()):
+            self._step()
+        os.close(self.lifeline)
+        self.deadline = time.monotonic() + (_EXIT_PATIENCE if self.started else 0)
+        while self._client_runs() and time.monotonic() < self.deadline:
+            self._step()
+        finished_at = time.time()
+        if self.launch.remove:
+            # A client that ended well has removed its container itself.
+            if not self.client or self.client.returncode != 0:
+                remove_container(self.launch.remove, self._client_runs)
+        else:
+            from fetchml_ray.system.processes import end_all
+
+            end_all(self.launch.folder)
+        with suppress(BlockingIOError):
+            self._read_status()
+        with suppress(BlockingIOError):
+            while True:
+                self.sink.write(os.read(self.log, MB))
+        self._judge()
+        return Outcome(self.reason, self.exit_code, self.detail, finished_at, self.sink.close())
+
+    def _client_runs(self) -> bool:
+        if self.client is None:
+            return False
+        # Adopted orphans are reaped along the way.
+        with suppress(ChildProcessError):
+            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+                if reaped[0] == self.client.pid:
+                    self.client.returncode = os.waitstatus_to_exitcode(reaped[1])
+        return self.client.returncode is None
+
+    def _step(self) -> None:
+        wait = None if self.deadline is None else max(0, self.deadline - time.monotonic())
+        ready = select.select(self.watched, [], [], wait)[0]
+        if self.log in ready:
+            self.sink.write(os.read(self.log, MB))
+        if self.woken in ready:
+            os.read(self.woken, 4096)
+        if self.status in ready:
+            self._read_status()
+        if sys.stdin.fileno() in ready:
+            self._read_requests()
+        if self.deadline is not None and time.monotonic() >= self.deadline:
+            if self.stopping or self.ending:
+                self.ending = True
+            elif self.started:
+                self._stop(Reason.TIMEOUT)
+            else:
+                self._stop(Reason.START_FAILED, f"it did not start within {_START_PATIENCE} s")
+
+    def _read_requests(self) -> None:
+        data = os.read(sys.stdin.fileno(), MB)
+        if not data:
+            self.watched.remove(sys.stdin.fileno())
+            self._stop(Reason.SUPERVISOR_LOST, now=True)
+        *lines, self.requests = (self.requests + data).split(b"\n")
+        for request in map(json.loads, lines):
+            if "secrets" in request:
+                self._spawn(request["secrets"], request["cores"])
+            else:
+                self._stop(Reason(request["reason"]), request["detail"], request["now"])
+
+    def _spawn(self, secrets: dict[str, str], cores: list[int] | None) -> None:
+        if cores:
+            os.sched_setaffinity(0, cores)
+        # A container's variables are in its arguments. Its engine needs this node's own.
+        variables = os.environ if self.launch.remove else self.launch.variables
+        try:
+            with self.folder.runtime_log.open("ab") as output:
+                self.client = subprocess.Popen(
+                    self.launch.argv,
+                    env={**variables, **secrets},
+                    cwd=self.folder.path,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
+        except OSError as error:
+            self._stop(Reason.START_FAILED, str(error))
+
+    def _read_status(self) -> None:
+        for line in os.read(self.status, 4096).decode(errors="replace").splitlines():
+            word, _, code = line.partition(" ")
+            if word == "started" and not self.ending:
+                self.started, timeout = True, self.launch.timeout
+                self.deadline = None if timeout is None else time.monotonic() + timeout
+            elif word == "oom":
+                self.out_of_memory = True
+            elif word == "exit" and code.isdigit():
+                self.exit_code = int(code)
+                self.ending = self.ending or not self.stopping
+            elif word in _FAULTS:
+                self._stop(Reason.START_FAILED, _FAULTS[word].format(self.launch.command[0]))
+
+    def _stop(self, reason: Reason, detail: str | None = None, now: bool = False) -> None:
+        """The first reason stands, and none counts once the job has exited by itself."""
+        if self.reason is None and self.exit_code is None:
+            self.reason, self.detail = reason, detail
+        if now or not self.started:
+            self.ending = True
+        elif not self.stopping and not self.ending:
+            self.stopping, self.deadline = True, time.monotonic() + self.launch.grace
+            os.write(self.lifeline, self.launch.stop_signal.removeprefix("SIG").encode() + b"\n")
+
+    def _judge(self) -> None:
+        if self.reason or self.exit_code == 0:
+            return
+        # If the kernel killed init itself, only the file that conmon drops tells of it.
+        if self.out_of_memory or (self.exit_code is None and (self.folder.path / "oom").exists()):
+            self.reason = Reason.OUT_OF_MEMORY
+        elif self.exit_code is not None:
+            self.reason = Reason.EXIT_CODE
+        elif self.started:
+            self.reason = Reason.SUPERVISOR_LOST
+            self.detail = "its container or init process was killed from outside"
+        else:
+            self.reason = Reason.START_FAILED
+            self.detail = last_lines(read_range(self.folder.runtime_log, 0, MB), 3)
+
+
+def _shed_inheritance() -> None:
+    """Ray's workers run at low priority, first in line for the OOM killer, with signals blocked."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
+        signal.signal(signal.Signals[name], signal.SIG_DFL)
+    with suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, 0, 0)
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("0")
+
+
+def main(folder: AttemptFolder) -> None:
+    # Ray kills a worker's direct children with it.
+    if os.fork():
+        os._exit(0)
+    _shed_inheritance()
+    adopt_orphans()
+    outcome = Keeper(folder, Launch.decode(folder.launch.read_bytes())).run().encode()
+    # The disk may be full, or the supervisor gone: either copy is enough.
+    with suppress(OSError):
+        write_whole(folder.outcome, outcome)
+    with suppress(OSError):
+        os.write(sys.stdout.fileno(), outcome.encode() + b"\n")
+
+
+if __name__ == "__main__":
+    main(AttemptFolder(Path(sys.argv[1])))

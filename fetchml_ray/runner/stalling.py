@@ -1,0 +1,30 @@
+"""Noticing that a job has gone quiet: no output, no metric and no file."""
+
+import time
+from contextlib import suppress
+
+from fetchml_ray.protocol.attempt_folder import AttemptFolder
+from fetchml_ray.system.scan import scan_folder
+
+
+class StallWatch:
+    def __init__(self, folder: AttemptFolder, timeout: float) -> None:
+        self._folder, self._timeout = folder, timeout
+        self._active_at = time.time()
+
+    def stalled(self) -> bool:
+        """The job's folders are walked only when all cheaper signs say so."""
+        for file in (self._folder.log, self._folder.sign_of_life):
+            with suppress(FileNotFoundError):
+                self._active_at = max(self._active_at, file.stat().st_mtime)
+        if time.time() - self._active_at > self._timeout:
+            found = (
+                o
+                for top in (self._folder.job, self._folder.tmp)
+                for o in scan_folder(top).found.values()
+            )
+            written = [output.modified_ns / 1e9 for output in found]
+            self._active_at = max(
+                [self._active_at, *(at for at in written if at < time.time() + 1)]
+            )
+        return time.time() - self._active_at > self._timeout

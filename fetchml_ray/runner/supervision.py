@@ -1,0 +1,116 @@
+"""What a supervisor does: it starts the keeper, holds the lifeline and reports the outcome."""
+
+import json
+import os
+import select
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import IO
+
+from fetchml_ray.model.states import Reason
+from fetchml_ray.protocol.attempt_folder import AttemptFolder
+from fetchml_ray.protocol.launch import Launch, Outcome
+from fetchml_ray.runner.cores import choose_cores
+from fetchml_ray.runner.reaper import confirm_gone
+from fetchml_ray.runner.tunnels import open_tunnels
+from fetchml_ray.runner.watchdog import Watchdog
+from fetchml_ray.system.files import locked, read_range, write_whole
+from fetchml_ray.system.text import last_lines
+from fetchml_ray.system.units import MB
+
+
+class Supervision:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._begun = False
+        self._tunnels = ExitStack()
+        self._lifeline: IO[bytes] | None = None
+        self._outcome: Outcome | None = None
+        self._ended = threading.Event()
+
+    def start(self, launch: Launch, secrets: dict[str, str]) -> None:
+        """May be repeated: only the first call launches."""
+        with self._lock:
+            if self._begun:
+                return
+            self._begun = True
+            folder = AttemptFolder(Path(launch.folder))
+            try:
+                open_tunnels(launch, self._tunnels)
+                cores = choose_cores(folder, launch.cores)
+                keeper = _spawn_keeper(folder, launch)
+            except OSError as error:
+                self._end(Outcome(Reason.START_FAILED, detail=str(error)))
+                return
+            self._lifeline = keeper.stdin
+            self._send({"secrets": secrets, "cores": cores})
+        threading.Thread(target=self._follow, args=(keeper, launch, cores), daemon=True).start()
+
+    def stop(self, reason: Reason, detail: str | None = None, now: bool = False) -> None:
+        self._send({"reason": reason.value, "detail": detail, "now": now})
+
+    def wait(self, timeout: float) -> Outcome | None:
+        self._ended.wait(timeout)
+        return self._outcome
+
+    def abandon(self) -> None:
+        """Does what the supervisor's death would do, and waits until the job is gone."""
+        self._close_lifeline()
+        if self._begun:
+            self._ended.wait()
+
+    def _send(self, request: dict[str, object]) -> None:
+        with self._lock, suppress(BrokenPipeError):
+            if self._lifeline:
+                self._lifeline.write(json.dumps(request).encode() + b"\n")
+                self._lifeline.flush()
+
+    def _close_lifeline(self) -> None:
+        with self._lock, suppress(BrokenPipeError):
+            lifeline, self._lifeline = self._lifeline, None
+            if lifeline:
+                lifeline.close()
+
+    def _follow(
+        self, keeper: "subprocess.Popen[bytes]", launch: Launch, cores: list[int] | None
+    ) -> None:
+        assert keeper.stdout
+        folder, reports = AttemptFolder(Path(launch.folder)), keeper.stdout.fileno()
+        keeper.wait()
+        watchdog = Watchdog(launch, cores)
+        while not select.select([reports], [], [], watchdog.interval)[0]:
+            if complaint := watchdog.check():
+                self.stop(*complaint, now=complaint[0] is Reason.OUT_OF_MEMORY)
+        with keeper.stdout:
+            report = keeper.stdout.read()
+        self._close_lifeline()
+        outcome = Outcome.decode(report) if report.endswith(b"\n") else confirm_gone(folder)
+        crash = last_lines(read_range(folder.path / "keeper.log", 0, MB), 1)
+        detail = f"its keeper crashed ({crash})" if crash else "its keeper was killed"
+        self._end(outcome or Outcome(Reason.SUPERVISOR_LOST, detail=detail))
+
+    def _end(self, outcome: Outcome) -> None:
+        self._tunnels.close()
+        self._outcome = outcome
+        self._ended.set()
+
+
+def _spawn_keeper(folder: AttemptFolder, launch: Launch) -> "subprocess.Popen[bytes]":
+    # The keeper takes over the lock, so that it is never free while a launch is under way.
+    with locked(folder.lock) as lock, (folder.path / "keeper.log").open("ab") as errors:
+        if folder.launch.exists():
+            raise FileExistsError("this attempt was launched before")
+        write_whole(folder.launch, launch.encode(), durable=False)
+        return subprocess.Popen(
+            [sys.executable, "-I", "-m", "fetchml_ray.runner.keeper", launch.folder],
+            env={name: value for name, value in os.environ.items() if not name.startswith("RAY_")},
+            cwd="/",
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            pass_fds=[lock],
+            start_new_session=True,
+        )

@@ -1,0 +1,50 @@
+"""The two ways through a job's own network: out to its tracker, and in to its Jupyter server."""
+
+import os
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from fetchml_ray.protocol.attempt_folder import AttemptFolder
+from fetchml_ray.protocol.launch import Launch
+from fetchml_ray.runner.forward import forward, unix_connection
+from fetchml_ray.system.files import write_whole
+from fetchml_ray.system.scan import folder_beneath
+
+
+def open_tunnels(launch: Launch, opened: ExitStack) -> None:
+    folder = AttemptFolder(Path(launch.folder))
+
+    def run(listener: socket.socket, connect: Callable[[], socket.socket]) -> None:
+        opened.callback(_close, listener)
+        threading.Thread(target=forward, args=(listener, connect), daemon=True).start()
+
+    if relay := launch.relay:
+        listener = socket.socket(socket.AF_UNIX)
+        # A socket's path has room for about 100 characters, so it goes by the open folder.
+        with folder_beneath(folder.control, "") as at:
+            listener.bind(f"/proc/self/fd/{at}/relay")
+        (folder.control / "relay").chmod(0o666)
+        listener.listen(128)
+        run(listener, lambda: socket.create_connection((relay[0], relay[1])))
+    if launch.serve_on:
+        listener = socket.create_server((launch.serve_on, 0))
+        write_whole(folder.address, f"{launch.serve_on}:{listener.getsockname()[1]}", durable=False)
+        run(listener, lambda: _to_jupyter(folder))
+
+
+def _to_jupyter(folder: AttemptFolder) -> socket.socket:
+    """The job controls that folder, and must not be able to point us at a socket of the node."""
+    with folder_beneath(folder.job, "scratch") as at:
+        found = os.open("jupyter.sock", os.O_PATH | os.O_NOFOLLOW, dir_fd=at)
+    try:
+        return unix_connection(f"/proc/self/fd/{found}")
+    finally:
+        os.close(found)
+
+
+def _close(listener: socket.socket) -> None:
+    with suppress(OSError), listener:
+        listener.shutdown(socket.SHUT_RDWR)

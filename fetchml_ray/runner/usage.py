@@ -1,0 +1,69 @@
+"""What a job uses, now and at its peak."""
+
+import json
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from fetchml_ray.protocol.attempt_folder import AttemptFolder
+from fetchml_ray.protocol.launch import Launch
+from fetchml_ray.system.files import write_whole
+
+_COUNTED = ("anon", "shmem"), ("total_rss", "total_shmem")
+"""Memory that cannot be dropped, in cgroup v2 and v1. The page cache is left out."""
+
+
+class Sampler:
+    def __init__(self, launch: Launch) -> None:
+        self._launch, self._file = launch, AttemptFolder(Path(launch.folder)).usage
+        self._last = time.monotonic(), 0.0
+        self._peak: dict[str, float] = {}
+
+    def sample(self, init: psutil.Process, processes: list[psutil.Process]) -> None:
+        busy = 0.0
+        for process in (init, *processes):
+            with suppress(psutil.Error):
+                busy += sum(process.cpu_times()[:4])
+        (then, was_busy), at = self._last, time.monotonic()
+        self._last = at, busy
+        now = {"cpus": round(max(0, busy - was_busy) / (at - then), 2)}
+        now["memory"] = (self._launch.in_cgroup and _cgroup_memory(init.pid)) or resident(processes)
+        if self._launch.gpu_uuids:
+            now["gpu_memory"], now["gpu_percent"] = gpu_use(self._launch.gpu_uuids, processes)
+        self._peak = {name: max(value, self._peak.get(name, 0)) for name, value in now.items()}
+        with suppress(OSError):
+            write_whole(self._file, json.dumps({"now": now, "peak": self._peak}), durable=False)
+
+
+def resident(processes: list[psutil.Process]) -> int:
+    total = 0
+    for process in processes:
+        with suppress(psutil.Error):
+            total += process.memory_info().rss
+    return total
+
+
+def gpu_use(uuids: list[str], processes: list[psutil.Process]) -> tuple[int, float]:
+    """The job's own GPU memory, and how busy its cards are, with whoever shares them."""
+    from fetchml_ray.runner import nvidia
+
+    readings = nvidia.read(uuids).values()
+    memory = sum(each.by_process.get(process.pid, 0) for each in readings for process in processes)
+    return memory, sum(each.percent for each in readings) / len(uuids)
+
+
+def _cgroup_memory(pid: int) -> int | None:
+    with suppress(OSError, KeyError):
+        groups = dict(
+            line.split(":", 2)[1:] for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines()
+        )
+        old = "memory" in groups
+        # Under v1 a process that is exiting shows as in the root, which counts the whole machine.
+        if (group := groups["memory" if old else ""]) == "/":
+            return None
+        folder = f"/sys/fs/cgroup/memory{group}" if old else f"/sys/fs/cgroup{group}"
+        counts = dict(map(str.split, Path(folder, "memory.stat").read_text().splitlines()))
+        return sum(int(counts[name]) for name in _COUNTED[old])
+    return None

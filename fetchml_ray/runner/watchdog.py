@@ -1,0 +1,76 @@
+"""Looking at a running job: sampling its use, and enforcing the limits that no cgroup does."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from fetchml_ray.model.states import Reason
+from fetchml_ray.protocol.attempt_folder import AttemptFolder
+from fetchml_ray.protocol.launch import Launch
+from fetchml_ray.runner.stalling import StallWatch
+from fetchml_ray.runner.usage import Sampler, gpu_use, resident
+from fetchml_ray.system.processes import find_init
+from fetchml_ray.system.units import format_size
+
+_SAMPLE_EVERY = 2
+
+
+class Watchdog:
+    def __init__(self, launch: Launch, cores: list[int] | None) -> None:
+        self._launch, self._cores = launch, cores
+        self._init: psutil.Process | None = None
+        self._sampler, self._sample_at = Sampler(launch), 0.0
+        timeout = launch.stall_timeout
+        self._stall = StallWatch(AttemptFolder(Path(launch.folder)), timeout) if timeout else None
+
+    @property
+    def interval(self) -> float:
+        if self._launch.watch_memory:
+            return 0.25
+        return 1 if self._launch.gpu_memory or self._cores or not self._init else _SAMPLE_EVERY
+
+    def check(self) -> tuple[Reason, str | None] | None:
+        """Why the job must be stopped, if it must."""
+        self._init = self._init or find_init(self._launch.init)
+        try:
+            if not self._init or not (processes := self._init.children(recursive=True)):
+                return None
+        except psutil.Error:
+            return None
+        if time.monotonic() >= self._sample_at:
+            self._sample_at = time.monotonic() + _SAMPLE_EVERY
+            self._sampler.sample(self._init, processes)
+        # Some container runtimes reset the affinity that the keeper passed down.
+        for process in processes if self._cores else ():
+            with suppress(psutil.Error):
+                if not set(process.cpu_affinity()) <= set(self._cores or ()):
+                    process.cpu_affinity(self._cores or [])
+        if complaint := self._memory(processes) or self._gpu_memory(processes):
+            return Reason.OUT_OF_MEMORY, complaint
+        return (Reason.STALLED, None) if self._stall and self._stall.stalled() else None
+
+    def _memory(self, processes: list[psutil.Process]) -> str | None:
+        limit = self._launch.memory
+        if not (limit and self._launch.watch_memory) or resident(processes) <= limit:
+            return None
+        # Resident sizes count shared pages once for each data loader. This is exact, and slower.
+        used = 0
+        for process in processes:
+            with suppress(psutil.Error):
+                info = process.memory_full_info()
+                used += getattr(info, "pss", info.uss)
+        return _overdrawn(used, limit, "memory")
+
+    def _gpu_memory(self, processes: list[psutil.Process]) -> str | None:
+        if not self._launch.gpu_memory:
+            return None
+        used, _ = gpu_use(self._launch.gpu_uuids, processes)
+        return _overdrawn(used, self._launch.gpu_memory, "gpu_memory")
+
+
+def _overdrawn(used: int, limit: int, key: str) -> str | None:
+    if used <= limit:
+        return None
+    return f"it used {format_size(used)}, and its {key} is {format_size(limit)}"

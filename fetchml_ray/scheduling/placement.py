@@ -1,0 +1,210 @@
+"""One pass over the waiting jobs, in the order that they deserve a slot.
+
+It looks at each line only as far as the first job that cannot go, so its cost does not depend on
+how many jobs wait. It works on a copy of what is free, from which it also takes what it keeps for
+jobs that cannot start quite yet.
+"""
+
+import heapq
+from collections import Counter
+from dataclasses import dataclass, field
+
+from fetchml_ray.model.states import Reason
+from fetchml_ray.scheduling.capacity import Demand, Node, Room
+from fetchml_ray.scheduling.instructions import Instruction, Prepare, Start
+from fetchml_ray.scheduling.jobs import Job, Line, Obstacle, Phase, Preparation
+from fetchml_ray.scheduling.packing import Place
+from fetchml_ray.scheduling.policy import Scope
+from fetchml_ray.scheduling.preemption import plan_claim, plan_preemption
+from fetchml_ray.scheduling.state import SchedulerState
+
+_MAX_PLANS = 32
+"""How many blocked jobs, from the front, are considered for preemption and claims."""
+_MAX_BUILDING = 2
+"""Per line and node. One job's own long transfer must not stall those behind it."""
+
+
+@dataclass
+class _Cursor:
+    line: Line
+    at: int = 0
+    building: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def job(self) -> Job:
+        return self.line.jobs[self.at]
+
+
+class PlacementPass:
+    def __init__(self, state: SchedulerState) -> None:
+        self.state = state
+        self.nodes = [n for n in state.nodes.values() if not state.policy.is_drained(n.name)]
+        self.free = state.free.copy()
+        self.usage = state.usage.copy()
+        self.served = state.last_served.copy()
+        self.turns = state.starts
+        self.instructions: list[Instruction] = []
+        self.blocked: list[_Cursor] = []
+        self.short_of_room: list[Job] = []
+        self.full: set[Demand] = set()
+        self.closed: set[Scope] = set()
+        self.plans = 0
+        self._capable: dict[Demand, list[Node]] = {}
+
+    def run(self) -> list[Instruction]:
+        cursors = [_Cursor(line) for line in self.state.lines.values()]
+        heap = [(self._order(cursor), i) for i, cursor in enumerate(cursors)]
+        heapq.heapify(heap)
+        while heap:
+            order, i = heapq.heappop(heap)
+            cursor = cursors[i]
+            # A user's share only grows during a round, so a stale entry just goes back in.
+            if order == self._order(cursor):
+                cursor.line.obstacle = self._serve(cursor)
+                if cursor.line.obstacle not in (None, Obstacle.PREEMPTING):
+                    self.blocked.append(cursor)
+                    continue
+            if cursor.at < len(cursor.line.jobs):
+                heapq.heappush(heap, (self._order(cursor), i))
+        self._prewarm()
+        return self.instructions
+
+    def _order(self, cursor: _Cursor) -> tuple[int, ...]:
+        """Priority; then a claim; then the user who holds least, or was served longest ago."""
+        job = cursor.job
+        queue, priority = self.state.rank(job.shape)
+        if job.claim is not None:
+            return -queue, -priority, 0, job.arrival
+        user = Scope(user=job.shape.user)
+        held = self.usage.gpus[user], self.usage.cpus[user]
+        return -queue, -priority, 1, *held, self.served.get(job.shape.user, 0), job.arrival
+
+    def _serve(self, cursor: _Cursor) -> Obstacle | None:
+        """Deals with the job at the cursor, and moves on unless the job blocks its line."""
+        job, demand = cursor.job, cursor.line.shape.demand
+        if obstacle := self._over_limit(cursor.line, demand.gpus or demand.cards):
+            return obstacle
+        nodes = [] if demand in self.full else self._willing(demand)
+        open_nodes = [node for node in nodes if cursor.building[node.name] < _MAX_BUILDING]
+        place = self._place(job, open_nodes)
+        if place is None:
+            if len(open_nodes) < len(nodes):
+                return Obstacle.BUILD
+            self.full.add(demand)
+            return self._make_room(cursor)
+        if obstacle := self._over_limit(cursor.line, place.slot.gpus):
+            return obstacle
+        preparation = self._prepare(job, place.node)
+        if preparation.ready:
+            self._start(job, place)
+            return None
+        cursor.at += 1
+        if preparation.slow:
+            cursor.building[place.node.name] += 1
+        else:
+            self._keep(job, place)
+        return None
+
+    def _over_limit(self, line: Line, gpus: int) -> Obstacle | None:
+        for scope in line.scopes:
+            line.scope = scope
+            limit = self.state.policy.limit(line.scope)
+            if limit.running is not None and self.usage.running[line.scope] >= limit.running:
+                return Obstacle.RUNNING_LIMIT
+            if limit.gpus is None or not gpus:
+                continue
+            if line.scope in self.closed or self.usage.gpus[line.scope] + gpus > limit.gpus:
+                # Smaller jobs behind it would keep the limit spent for ever.
+                if gpus <= limit.gpus:
+                    self.closed.add(line.scope)
+                return Obstacle.GPU_LIMIT
+        return None
+
+    def _willing(self, demand: Demand) -> list[Node]:
+        return [node for node in self.nodes if demand not in node.refusing]
+
+    def _capable_of(self, demand: Demand) -> list[Node]:
+        if demand not in self._capable:
+            self._capable[demand] = [node for node in self.nodes if node.could_run(demand)]
+        return self._capable[demand]
+
+    def _place(self, job: Job, nodes: list[Node]) -> Place | None:
+        known = [node for node in nodes if node.name in job.preparations]
+        ready = [node for node in known if job.preparations[node.name].ready]
+        for choice in (ready, known, nodes):
+            rooms = ((node, self.free[node.name]) for node in choice)
+            if place := self.state.packer.choose(job.shape.demand, rooms):
+                return place
+        return None
+
+    def _prepare(self, job: Job, node: Node) -> Preparation:
+        if node.name not in job.preparations:
+            job.preparations[node.name] = Preparation()
+            self.instructions.append(Prepare(job.id, job.attempt, node.name))
+        return job.preparations[node.name]
+
+    def _keep(self, job: Job, place: Place) -> None:
+        """Takes the slot out of this round. What is not yet free shows as less than nothing."""
+        self.free[place.node.name] = self.free[place.node.name].minus(place.slot)
+        self.usage.add(job.shape, place.slot)
+        self.turns += 1
+        self.served[job.shape.user] = self.turns
+
+    def _start(self, job: Job, place: Place) -> None:
+        self._keep(job, place)
+        self.state.dequeue(job)
+        allocation = self.state.book(job, place.node.name, place.slot)
+        job.phase = Phase.STARTING
+        self.instructions.append(Start(job.id, job.attempt, place.node.name, place.slot))
+        left = self.free[place.node.name]
+        for passed in self.short_of_room:
+            needs = passed.shape.demand
+            competes = bool(needs.cards and place.slot.cards)
+            if competes or needs.cpus > left.cpus or needs.memory > left.memory:
+                passed.passed_at = passed.passed_at or allocation.started_at
+
+    def _make_room(self, cursor: _Cursor) -> Obstacle:
+        job, demand = cursor.job, cursor.line.shape.demand
+        if not self._capable_of(demand):
+            exists = any(node.could_run(demand) for node in self.state.nodes.values())
+            return Obstacle.DRAINED if exists else Obstacle.NO_NODE
+        self.short_of_room.append(job)
+        if self.plans >= _MAX_PLANS or any(
+            preparation.slow for preparation in job.preparations.values()
+        ):
+            return Obstacle.ROOM
+        self.plans += 1
+        nodes = [node for node in self._capable_of(demand) if demand not in node.refusing]
+        if plan := plan_preemption(self.state, job, [(n, self._soon_free(n)) for n in nodes]):
+            if not self._prepare(job, plan.place.node).ready:
+                return Obstacle.ROOM
+            for victim in plan.victims:
+                self.instructions += self.state.stop(victim, Reason.PREEMPTED)
+            self._keep(job, plan.place)
+            cursor.at += 1
+            return Obstacle.PREEMPTING
+        place = plan_claim(self.state, job, nodes)
+        job.claim = place.node.name if place else None
+        if place:
+            self._prepare(job, place.node)
+            self._keep(job, place)
+        return Obstacle.ROOM
+
+    def _soon_free(self, node: Node) -> Room:
+        allocations = self.state.allocations_on[node.name].values()
+        return self.free[node.name].plus(
+            allocation.slot for allocation in allocations if allocation.stopping
+        )
+
+    def _prewarm(self) -> None:
+        """Prepares the first job of each blocked line, then the second, on a node each."""
+        budget = self.state.policy.prewarm
+        cursors = [c for c in self.blocked if c.line.obstacle is not Obstacle.NO_NODE][:budget]
+        for depth in range(budget):
+            for cursor in cursors:
+                nodes = self._capable_of(cursor.line.shape.demand)
+                if budget and nodes and cursor.at + depth < len(cursor.line.jobs):
+                    budget -= 1
+                    job = cursor.line.jobs[cursor.at + depth]
+                    if not job.preparations:
+                        self._prepare(job, nodes[job.arrival % len(nodes)])

@@ -1,0 +1,190 @@
+"""The state machine: events in, instructions out."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from fetchml_ray.model.states import LOSSES, OWN_FAILURES, Reason, State
+from fetchml_ray.scheduling import events as ev
+from fetchml_ray.scheduling.instructions import Finalize, Instruction, Launch
+from fetchml_ray.scheduling.jobs import Allocation, Job, Phase
+from fetchml_ray.scheduling.placement import PlacementPass
+from fetchml_ray.scheduling.state import SchedulerState
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self.state = SchedulerState()
+        self._dependents: defaultdict[str, list[Job]] = defaultdict(list)
+        self._out: list[Instruction] = []
+
+    def handle(self, events: Iterable[ev.Event]) -> list[Instruction]:
+        """A report about an attempt that is no longer under way changes nothing."""
+        for event in events:
+            self._apply(event)
+        instructions, self._out = self._out, []
+        return instructions + PlacementPass(self.state).run()
+
+    def _apply(self, event: ev.Event) -> None:
+        state = self.state
+        match event:
+            case ev.Configured(policy):
+                state.policy = policy
+            case ev.NodeUp(node):
+                state.add_node(node)
+            case ev.NodeDown(name) if name in state.nodes:
+                del state.nodes[name], state.free[name]
+                for known in state.jobs.values():
+                    known.preparations.pop(name, None)
+            case ev.NodeRested(name) if name in state.nodes:
+                state.nodes[name].refusing.clear()
+            case ev.CardsOccupied(name, cards) if name in state.nodes:
+                state.nodes[name].occupied = cards
+            case ev.FeaturesChanged(name, features) if name in state.nodes:
+                state.nodes[name].features = features
+            case ev.Submitted(new, failed_dependency):
+                self._submit(new, failed_dependency)
+            case ev.Adopted(new, node_name, slot, stopping):
+                state.jobs[new.id] = new
+                new.phase = Phase.RUNNING
+                state.book(new, node_name, slot).stopping = stopping
+            case ev.StopAsked(id, reason) if id in state.jobs:
+                self._stop(state.jobs[id], reason)
+            case ev.Preparing(id, attempt, name, preparation) if job := self._current(id, attempt):
+                if name in job.preparations:
+                    job.preparations[name] = preparation
+            case ev.PrepareFailed(id, attempt, reason, message) if job := self._current(
+                id, attempt
+            ):
+                if job.phase is Phase.WAITING:
+                    self._finalize(job, State.FAILED, reason, message)
+                else:
+                    job.preparations = {
+                        name: preparation
+                        for name, preparation in job.preparations.items()
+                        if preparation.ready
+                    }
+            case ev.Granted(id, attempt, cards) if held := self._held(id, attempt, Phase.STARTING):
+                self._granted(held, cards)
+            case ev.NotGranted(id, attempt) if held := self._held(id, attempt, Phase.STARTING):
+                self._refused(held)
+            case ev.Withdrawn(id, attempt) if held := self._held(id, attempt, Phase.WITHDRAWING):
+                state.release(held)
+                self._queue(held.job)
+            case ev.Ended(id, attempt, why) if held := self._held(id, attempt, Phase.RUNNING):
+                state.release(held)
+                self._ended(held.job, why)
+            case ev.Finalized(id, outcome) if outcome.final:
+                state.jobs.pop(id, None)
+                self._release_dependents(id, outcome)
+            case ev.Finalized(id) if id in state.jobs:
+                self._queue(state.jobs[id])
+
+    def _current(self, id: str, attempt: int) -> Job | None:
+        job = self.state.jobs.get(id)
+        return job if job and job.attempt == attempt else None
+
+    def _held(self, id: str, attempt: int, phase: Phase) -> Allocation | None:
+        job = self._current(id, attempt)
+        return self.state.allocations[id] if job and job.phase is phase else None
+
+    def _submit(self, job: Job, failed_dependency: str | None) -> None:
+        self.state.jobs[job.id] = job
+        self.state.packer.observe(job.shape.demand)
+        if job.phase is Phase.FINALIZING:
+            return
+        job.phase = Phase.DEPENDING
+        for dependency in job.after:
+            self._dependents[dependency].append(job)
+        if failed_dependency and not job.cancel:
+            self._fail_after(job, failed_dependency)
+        elif job.cancel or not job.after:
+            self._queue(job)
+
+    def _queue(self, job: Job) -> None:
+        if job.cancel:
+            self._finalize(job, State.CANCELLED, job.cancel)
+        else:
+            self.state.enqueue(job)
+
+    def _stop(self, job: Job, reason: Reason) -> None:
+        if reason in (Reason.CANCELLED, Reason.EARLY_STOPPED):
+            job.cancel = job.cancel or reason
+        if allocation := self.state.allocations.get(job.id):
+            self._out += self.state.stop(allocation, reason)
+        elif job.cancel and job.phase is not Phase.FINALIZING:
+            self._finalize(job, State.CANCELLED, job.cancel)
+
+    def _granted(self, allocation: Allocation, cards: tuple[int, ...]) -> None:
+        """Ray has the last word on which cards, as long as they are as good and really free."""
+        slot = allocation.slot._replace(cards=cards)
+        if not self._acceptable(allocation, cards):
+            self._refused(allocation)
+            return
+        self.state.move(allocation, slot)
+        for other in list(self.state.allocations_on[allocation.node].values()):
+            overbooked = any(self.state.free[allocation.node].gpus[c] < 0 for c in other.slot.cards)
+            if overbooked and other is not allocation and other.job.phase is Phase.STARTING:
+                self._out += self.state.stop(other, Reason.PREEMPTED)
+        job = allocation.job
+        job.phase, job.preparations, job.passed_at, job.claim = Phase.RUNNING, {}, None, None
+        self._out.append(Launch(job.id, job.attempt, slot))
+
+    def _acceptable(self, allocation: Allocation, cards: tuple[int, ...]) -> bool:
+        node = self.state.nodes.get(allocation.node)
+        if node is None or len(cards) != len(allocation.slot.cards):
+            return False
+        # Ray frees a dead supervisor's cards at once, while its job may still be dying on them.
+        room = node.empty
+        for other in self.state.allocations_on[node.name].values():
+            if other.job.phase is Phase.RUNNING:
+                room = room.minus(other.slot)
+        return all(
+            card < len(node.cards)
+            and card not in node.occupied
+            and allocation.job.shape.demand.share_of(node.cards[card]) == allocation.slot.share
+            and allocation.slot.share <= room.gpus[card]
+            for card in cards
+        )
+
+    def _refused(self, allocation: Allocation) -> None:
+        if node := self.state.nodes.get(allocation.node):
+            node.refusing.add(allocation.job.shape.demand)
+        self._out += self.state.stop(allocation, Reason.PREEMPTED)
+
+    def _ended(self, job: Job, reason: Reason | None) -> None:
+        job.attempts += 1
+        job.failures += reason in OWN_FAILURES
+        job.losses += reason in LOSSES
+        if job.cancel:
+            self._finalize(job, State.CANCELLED, job.cancel)
+        elif reason is None:
+            self._finalize(job, State.SUCCEEDED, None)
+        elif job.failures > job.retries or (
+            reason in LOSSES and job.losses >= self.state.policy.max_losses
+        ):
+            self._finalize(job, State.FAILED, reason)
+        else:
+            self._finalize(job, State.QUEUED, reason)
+
+    def _finalize(
+        self, job: Job, state: State, reason: Reason | None, message: str | None = None
+    ) -> None:
+        if job.phase is Phase.WAITING:
+            self.state.dequeue(job)
+        job.phase = Phase.FINALIZING
+        self._out.append(Finalize(job.id, state, reason, message))
+
+    def _release_dependents(self, ended: str, state: State) -> None:
+        """What has ended may be a whole sweep, which is no job of ours."""
+        for dependent in self._dependents.pop(ended, ()):
+            if dependent.phase is not Phase.DEPENDING:
+                continue
+            dependent.after = tuple(id for id in dependent.after if id != ended)
+            if state is not State.SUCCEEDED:
+                self._fail_after(dependent, ended)
+            elif not dependent.after:
+                self._queue(dependent)
+
+    def _fail_after(self, job: Job, dependency: str) -> None:
+        message = f"it was to run after job {dependency}, which did not succeed"
+        self._finalize(job, State.FAILED, Reason.DEPENDENCY_FAILED, message)

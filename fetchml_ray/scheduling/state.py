@@ -1,0 +1,102 @@
+"""The scheduler's state: who waits, who holds what, and what is free."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from fetchml_ray.model.states import Reason
+from fetchml_ray.scheduling.capacity import Node, Room, Slot
+from fetchml_ray.scheduling.instructions import Stop, Withdraw
+from fetchml_ray.scheduling.jobs import Allocation, Job, Line, Phase, Shape
+from fetchml_ray.scheduling.packing import Packer
+from fetchml_ray.scheduling.policy import Policy, Scope, scopes_of
+
+
+@dataclass
+class Usage:
+    running: Counter[Scope] = field(default_factory=Counter)
+    cpus: Counter[Scope] = field(default_factory=Counter)
+    gpus: Counter[Scope] = field(default_factory=Counter)
+
+    def add(self, shape: Shape, slot: Slot, sign: int = 1) -> None:
+        for scope in scopes_of(shape.queue, shape.user):
+            self.running[scope] += sign
+            self.cpus[scope] += sign * slot.cpus
+            self.gpus[scope] += sign * slot.gpus
+
+    def copy(self) -> "Usage":
+        return Usage(self.running.copy(), self.cpus.copy(), self.gpus.copy())
+
+
+class SchedulerState:
+    def __init__(self) -> None:
+        self.policy = Policy()
+        self.jobs: dict[str, Job] = {}
+        self.lines: dict[Shape, Line] = {}
+        self.nodes: dict[str, Node] = {}
+        self.free: dict[str, Room] = {}
+        self.allocations: dict[str, Allocation] = {}
+        self.allocations_on: defaultdict[str, dict[str, Allocation]] = defaultdict(dict)
+        self.usage = Usage()
+        self.packer = Packer()
+        self.starts = 0
+        self.last_served: dict[str, int] = {}
+
+    def rank(self, shape: Shape) -> tuple[int, int]:
+        """Higher goes first, and may preempt lower."""
+        return self.policy.queue(shape.queue).priority, shape.priority
+
+    def enqueue(self, job: Job) -> None:
+        if job.shape not in self.lines:
+            self.lines[job.shape] = Line(job.shape)
+        line = self.lines[job.shape]
+        job.shape = line.shape  # One copy serves a whole line.
+        job.phase = Phase.WAITING
+        line.add(job)
+
+    def dequeue(self, job: Job) -> None:
+        line = self.lines[job.shape]
+        line.remove(job)
+        if not line.jobs:
+            del self.lines[job.shape]
+
+    def add_node(self, node: Node) -> None:
+        self.nodes[node.name] = node
+        room = node.empty
+        for allocation in self.allocations_on[node.name].values():
+            room = room.minus(allocation.slot)
+        self.free[node.name] = room
+
+    def book(self, job: Job, node: str, slot: Slot) -> Allocation:
+        self.starts += 1
+        self.last_served[job.shape.user] = self.starts
+        allocation = Allocation(job, node, slot, self.starts)
+        self.allocations[job.id] = self.allocations_on[node][job.id] = allocation
+        self._account(allocation, 1)
+        return allocation
+
+    def move(self, allocation: Allocation, slot: Slot) -> None:
+        self._account(allocation, -1)
+        allocation.slot = slot
+        self._account(allocation, 1)
+
+    def release(self, allocation: Allocation) -> None:
+        del (
+            self.allocations[allocation.job.id],
+            self.allocations_on[allocation.node][allocation.job.id],
+        )
+        self._account(allocation, -1)
+
+    def stop(self, allocation: Allocation, reason: Reason) -> list[Stop | Withdraw]:
+        job = allocation.job
+        if allocation.stopping:
+            return []
+        allocation.stopping = True
+        if job.phase is Phase.RUNNING:
+            return [Stop(job.id, job.attempt, reason)]
+        job.phase = Phase.WITHDRAWING
+        return [Withdraw(job.id, job.attempt)]
+
+    def _account(self, allocation: Allocation, sign: int) -> None:
+        self.usage.add(allocation.job.shape, allocation.slot, sign)
+        if allocation.node in self.free:
+            self.free[allocation.node] = self.free[allocation.node].minus(allocation.slot, sign)

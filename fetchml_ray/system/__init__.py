@@ -1,0 +1,1 @@
+"""Files, safe paths, processes, ports, units and text. Nothing here knows of jobs."""
