@@ -127,7 +127,7 @@ class Attempts:
             node = record.manifest.attempts.pop().node
             pending.append(events.Withdrawn(job, number))
         await asyncio.sleep(_REST)
-        context.feed(events.NodeRested(node))
+        context.feed(events.RefusalExpired(node))
 
     async def _watch(self, job: str, live: _Live) -> None:
         context = self._context

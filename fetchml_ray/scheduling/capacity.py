@@ -87,6 +87,8 @@ class Node:
     """Cards that a process which is not ours is using."""
     refusing: set[Demand] = field(default_factory=set)
     """What Ray just failed to grant here, because other Ray work holds it."""
+    problem: str | None = None
+    """Why the node is set aside, if it is."""
 
     @property
     def empty(self) -> Room:

@@ -24,7 +24,15 @@ class NodeDown:
 
 
 @dataclass(frozen=True)
-class NodeRested:
+class NodeHealthChanged:
+    """A node with a problem keeps its running jobs, and gets no new ones."""
+
+    node: str
+    problem: str | None
+
+
+@dataclass(frozen=True)
+class RefusalExpired:
     """Enough time has passed since Ray refused a slot here to ask again."""
 
     node: str
@@ -118,11 +126,19 @@ class Finalized:
     state: State
 
 
+@dataclass(frozen=True)
+class Dropped:
+    """The job was failed from outside, in whatever phase. Nothing of it runs any more."""
+
+    job: str
+
+
 Event = (
     Configured
     | NodeUp
     | NodeDown
-    | NodeRested
+    | NodeHealthChanged
+    | RefusalExpired
     | CardsOccupied
     | FeaturesChanged
     | Submitted
@@ -135,4 +151,5 @@ Event = (
     | Withdrawn
     | Ended
     | Finalized
+    | Dropped
 )

@@ -1,5 +1,7 @@
 """Why a job waits, and why a request can never be met, in words."""
 
+from itertools import islice
+
 from fetchml_ray.scheduling.capacity import Demand, Node
 from fetchml_ray.scheduling.jobs import Job, Line, Obstacle, Phase, Shape
 from fetchml_ray.scheduling.policy import scopes_of
@@ -41,6 +43,10 @@ def _obstacle(state: SchedulerState, line: Line) -> str:
             return f"waiting for a node with {describe(demand)}{features} to join"
         case Obstacle.DRAINED:
             return "waiting because its nodes are drained (`fetchml drain --undo` ends that)"
+        case Obstacle.SICK:
+            sick = (n for n in state.nodes.values() if n.problem and n.could_run(demand))
+            causes = "; ".join(f"{node.name}: {node.problem}" for node in islice(sick, 3))
+            return f"waiting because its nodes are set aside ({causes})"
         case Obstacle.RUNNING_LIMIT:
             return (
                 f"waiting because {line.scope} may run {counted(limit.running or 0, 'job')} at once"
@@ -57,6 +63,8 @@ def _obstacle(state: SchedulerState, line: Line) -> str:
 
 def _held_elsewhere(state: SchedulerState, demand: Demand) -> str:
     for node in state.nodes.values():
+        if node.problem and node.could_run(demand):
+            return f" ({node.name} is set aside: {node.problem})"
         if demand in node.refusing:
             return f" (other Ray work holds resources on {node.name})"
         if demand.cards and node.occupied and node.could_run(demand):

@@ -37,6 +37,8 @@ class Preparation(NamedTuple):
     ready: bool = False
     slow: str | None = None
     """The build or transfer under way. Without one the job is about to be ready."""
+    failing: bool = False
+    """It has failed here and is being tried again, so another node should be tried too."""
 
 
 @dataclass(slots=True, eq=False)
@@ -80,6 +82,7 @@ class Allocation:
 class Obstacle(Enum):
     NO_NODE = auto()
     DRAINED = auto()
+    SICK = auto()
     ROOM = auto()
     RUNNING_LIMIT = auto()
     GPU_LIMIT = auto()

@@ -10,12 +10,17 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from fetchml_ray.model.states import Reason
-from fetchml_ray.scheduling.capacity import Demand, Node, Room
+from fetchml_ray.scheduling.capacity import Demand, Node
 from fetchml_ray.scheduling.instructions import Instruction, Prepare, Start
-from fetchml_ray.scheduling.jobs import Job, Line, Obstacle, Phase, Preparation
+from fetchml_ray.scheduling.jobs import Allocation, Job, Line, Obstacle, Phase, Preparation
 from fetchml_ray.scheduling.packing import Place
 from fetchml_ray.scheduling.policy import Scope
-from fetchml_ray.scheduling.preemption import plan_claim, plan_preemption
+from fetchml_ray.scheduling.preemption import (
+    Preemption,
+    plan_claim,
+    plan_preemption,
+    victims_under_limits,
+)
 from fetchml_ray.scheduling.state import SchedulerState
 
 _MAX_PLANS = 32
@@ -35,10 +40,16 @@ class _Cursor:
         return self.line.jobs[self.at]
 
 
+def usable_nodes(state: SchedulerState) -> list[Node]:
+    """The nodes on which a job may start."""
+    nodes = state.nodes.values()
+    return [node for node in nodes if not node.problem and not state.policy.is_drained(node.name)]
+
+
 class PlacementPass:
     def __init__(self, state: SchedulerState) -> None:
         self.state = state
-        self.nodes = [n for n in state.nodes.values() if not state.policy.is_drained(n.name)]
+        self.nodes = usable_nodes(state)
         self.free = state.free.copy()
         self.usage = state.usage.copy()
         self.served = state.last_served.copy()
@@ -58,7 +69,7 @@ class PlacementPass:
         while heap:
             order, i = heapq.heappop(heap)
             cursor = cursors[i]
-            # A user's share only grows during a round, so a stale entry just goes back in.
+            # A user's share only grows during a pass, so a stale entry just goes back in.
             if order == self._order(cursor):
                 cursor.line.obstacle = self._serve(cursor)
                 if cursor.line.obstacle not in (None, Obstacle.PREEMPTING):
@@ -83,7 +94,7 @@ class PlacementPass:
         """Deals with the job at the cursor, and moves on unless the job blocks its line."""
         job, demand = cursor.job, cursor.line.shape.demand
         if obstacle := self._over_limit(cursor.line, demand.gpus or demand.cards):
-            return obstacle
+            return self._make_room_under_limit(cursor, demand.gpus or demand.cards, obstacle)
         nodes = [] if demand in self.full else self._willing(demand)
         open_nodes = [node for node in nodes if cursor.building[node.name] < _MAX_BUILDING]
         place = self._place(job, open_nodes)
@@ -93,7 +104,7 @@ class PlacementPass:
             self.full.add(demand)
             return self._make_room(cursor)
         if obstacle := self._over_limit(cursor.line, place.slot.gpus):
-            return obstacle
+            return self._make_room_under_limit(cursor, place.slot.gpus, obstacle)
         preparation = self._prepare(job, place.node)
         if preparation.ready:
             self._start(job, place)
@@ -114,9 +125,6 @@ class PlacementPass:
             if limit.gpus is None or not gpus:
                 continue
             if line.scope in self.closed or self.usage.gpus[line.scope] + gpus > limit.gpus:
-                # Smaller jobs behind it would keep the limit spent for ever.
-                if gpus <= limit.gpus:
-                    self.closed.add(line.scope)
                 return Obstacle.GPU_LIMIT
         return None
 
@@ -144,7 +152,7 @@ class PlacementPass:
         return job.preparations[node.name]
 
     def _keep(self, job: Job, place: Place) -> None:
-        """Takes the slot out of this round. What is not yet free shows as less than nothing."""
+        """Reserves the slot for the rest of this pass. Free amounts can be negative."""
         self.free[place.node.name] = self.free[place.node.name].minus(place.slot)
         self.usage.add(job.shape, place.slot)
         self.turns += 1
@@ -166,23 +174,16 @@ class PlacementPass:
     def _make_room(self, cursor: _Cursor) -> Obstacle:
         job, demand = cursor.job, cursor.line.shape.demand
         if not self._capable_of(demand):
-            exists = any(node.could_run(demand) for node in self.state.nodes.values())
-            return Obstacle.DRAINED if exists else Obstacle.NO_NODE
+            able = [node for node in self.state.nodes.values() if node.could_run(demand)]
+            if any(not self.state.policy.is_drained(node.name) for node in able):
+                return Obstacle.SICK
+            return Obstacle.DRAINED if able else Obstacle.NO_NODE
         self.short_of_room.append(job)
-        if self.plans >= _MAX_PLANS or any(
-            preparation.slow for preparation in job.preparations.values()
-        ):
+        if not self._may_plan(job):
             return Obstacle.ROOM
-        self.plans += 1
+        if plan := self._plan_preemption(job, []):
+            return Obstacle.PREEMPTING if self._preempt(cursor, plan) else Obstacle.ROOM
         nodes = [node for node in self._capable_of(demand) if demand not in node.refusing]
-        if plan := plan_preemption(self.state, job, [(n, self._soon_free(n)) for n in nodes]):
-            if not self._prepare(job, plan.place.node).ready:
-                return Obstacle.ROOM
-            for victim in plan.victims:
-                self.instructions += self.state.stop(victim, Reason.PREEMPTED)
-            self._keep(job, plan.place)
-            cursor.at += 1
-            return Obstacle.PREEMPTING
         place = plan_claim(self.state, job, nodes)
         job.claim = place.node.name if place else None
         if place:
@@ -190,11 +191,54 @@ class PlacementPass:
             self._keep(job, place)
         return Obstacle.ROOM
 
-    def _soon_free(self, node: Node) -> Room:
-        allocations = self.state.allocations_on[node.name].values()
-        return self.free[node.name].plus(
-            allocation.slot for allocation in allocations if allocation.stopping
-        )
+    def _make_room_under_limit(self, cursor: _Cursor, gpus: int, obstacle: Obstacle) -> Obstacle:
+        """Preempts jobs that count against the same limits, if that lets this one start."""
+        job, line = cursor.job, cursor.line
+        if not (gpus and self.closed.intersection(line.scopes)):
+            victims = victims_under_limits(self.state, job, gpus, self.usage)
+            if victims is not None and self._may_plan(job):
+                plan = self._plan_preemption(job, victims)
+                # A share by memory is known only now that there is a card.
+                fits = plan and victims_under_limits(
+                    self.state, job, plan.place.slot.gpus, self.usage
+                )
+                if plan and fits is not None:
+                    plan = plan._replace(victims=list(dict.fromkeys(plan.victims + fits)))
+                    if self._preempt(cursor, plan):
+                        return Obstacle.PREEMPTING
+        # Smaller jobs behind it would keep the limit spent for ever.
+        if obstacle is Obstacle.GPU_LIMIT and gpus <= (
+            self.state.policy.limit(line.scope).gpus or 0
+        ):
+            self.closed.add(line.scope)
+        return obstacle
+
+    def _may_plan(self, job: Job) -> bool:
+        """Counts one plan against this pass's budget. A job that waits for a build gets none."""
+        building = any(each.slow and not each.failing for each in job.preparations.values())
+        if building or self.plans >= _MAX_PLANS:
+            return False
+        self.plans += 1
+        return True
+
+    def _plan_preemption(self, job: Job, chosen: list[Allocation]) -> Preemption | None:
+        demand, rooms = job.shape.demand, []
+        for node in self._capable_of(demand):
+            if demand not in node.refusing:
+                held = self.state.allocations_on[node.name].values()
+                leaving = (each.slot for each in held if each.stopping or each in chosen)
+                rooms.append((node, self.free[node.name].plus(leaving)))
+        return plan_preemption(self.state, job, rooms, chosen)
+
+    def _preempt(self, cursor: _Cursor, plan: Preemption) -> bool:
+        """Stops the victims and keeps their place, once the job is ready to take it."""
+        if not self._prepare(cursor.job, plan.place.node).ready:
+            return False
+        for victim in plan.victims:
+            self.instructions += self.state.stop(victim, Reason.PREEMPTED)
+        self._keep(cursor.job, plan.place)
+        cursor.at += 1
+        return True
 
     def _prewarm(self) -> None:
         """Prepares the first job of each blocked line, then the second, on a node each."""

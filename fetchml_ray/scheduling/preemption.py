@@ -1,12 +1,13 @@
 """What to do for a job that fits nowhere: preempt for it, or stop backfilling past it."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from fetchml_ray.scheduling.capacity import Node, Room, Slot
 from fetchml_ray.scheduling.jobs import Allocation, Job
 from fetchml_ray.scheduling.packing import Place
-from fetchml_ray.scheduling.state import SchedulerState
+from fetchml_ray.scheduling.policy import scopes_of
+from fetchml_ray.scheduling.state import SchedulerState, Usage
 
 
 class Preemption(NamedTuple):
@@ -15,41 +16,79 @@ class Preemption(NamedTuple):
 
 
 def plan_preemption(
-    state: SchedulerState, job: Job, rooms: list[tuple[Node, Room]]
+    state: SchedulerState, job: Job, rooms: list[tuple[Node, Room]], chosen: list[Allocation]
 ) -> Preemption | None:
-    """The cheapest way in, given each node's room once the attempts now stopping are gone."""
-    plans = [plan for node, room in rooms if (plan := _preempt_on(state, job, node, room))]
+    """The cheapest place for the job, with `chosen` and whatever else must be stopped for it.
+
+    `rooms` has what is free on each node once `chosen` and the attempts now stopping are gone.
+    """
+    plans = []
+    for node, room in rooms:
+
+        def slots_without(
+            gone: list[Allocation], node: Node = node, room: Room = room
+        ) -> list[Slot]:
+            return node.slots(job.shape.demand, room.plus(each.slot for each in gone))
+
+        here = [each for each in state.allocations_on[node.name].values() if each not in chosen]
+        if (victims := _fewest_victims(state, job, here, slots_without)) is not None:
+            plans.append(Preemption(Place(node, slots_without(victims)[0]), chosen + victims))
 
     def cost(plan: Preemption) -> tuple[object, ...]:
-        dearest = max((state.rank(victim.job.shape) for victim in plan.victims), default=())
-        return dearest, len(plan.victims), plan.place.node.name not in job.preparations
+        highest = max((state.rank(victim.job.shape) for victim in plan.victims), default=())
+        return highest, len(plan.victims), plan.place.node.name not in job.preparations
 
     return min(plans, key=cost, default=None)
 
 
-def _preempt_on(state: SchedulerState, job: Job, node: Node, room: Room) -> Preemption | None:
-    def slots_without(allocations: list[Allocation]) -> list[Slot]:
-        return node.slots(
-            job.shape.demand, room.plus(allocation.slot for allocation in allocations)
-        )
+def victims_under_limits(
+    state: SchedulerState, job: Job, gpus: int, usage: Usage
+) -> list[Allocation] | None:
+    """The attempts to stop so that the job fits its queue's and user's limits, or None if none do."""
+    stopping = [each for each in state.allocations.values() if each.stopping]
+    limits = [(s, state.policy.limit(s)) for s in scopes_of(job.shape.queue, job.shape.user)]
 
+    def fits_without(gone: list[Allocation]) -> bool:
+        for scope, limit in limits:
+            freed = [
+                each.slot.gpus
+                for each in (*stopping, *gone)
+                if scope in scopes_of(each.job.shape.queue, each.job.shape.user)
+            ]
+            if limit.running is not None and usage.running[scope] - len(freed) >= limit.running:
+                return False
+            if (
+                gpus
+                and limit.gpus is not None
+                and usage.gpus[scope] - sum(freed) + gpus > limit.gpus
+            ):
+                return False
+        return True
+
+    return _fewest_victims(state, job, state.allocations.values(), fits_without)
+
+
+def _fewest_victims(
+    state: SchedulerState,
+    job: Job,
+    candidates: Iterable[Allocation],
+    is_enough: Callable[[list[Allocation]], object],
+) -> list[Allocation] | None:
     rank = state.rank(job.shape)
     victims = [
-        allocation
-        for allocation in state.allocations_on[node.name].values()
-        if allocation.job.preemptible
-        and not allocation.stopping
-        and state.rank(allocation.job.shape) < rank
+        each
+        for each in candidates
+        if each.job.preemptible and not each.stopping and state.rank(each.job.shape) < rank
     ]
-    if not slots_without(victims):
+    if not is_enough(victims):
         return None
     # Spare first those with the highest priority, then those with the most work to lose.
-    victims.sort(key=lambda h: (state.rank(h.job.shape), -h.started_at), reverse=True)
+    victims.sort(key=lambda each: (state.rank(each.job.shape), -each.started_at), reverse=True)
     for spared in list(victims):
-        rest = [allocation for allocation in victims if allocation is not spared]
-        if slots_without(rest):
+        rest = [each for each in victims if each is not spared]
+        if is_enough(rest):
             victims = rest
-    return Preemption(Place(node, slots_without(victims)[0]), victims)
+    return victims
 
 
 def plan_claim(state: SchedulerState, job: Job, nodes: Collection[Node]) -> Place | None:

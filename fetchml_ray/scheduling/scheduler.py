@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from fetchml_ray.model.states import LOSSES, OWN_FAILURES, Reason, State
 from fetchml_ray.scheduling import events as ev
-from fetchml_ray.scheduling.instructions import Finalize, Instruction, Launch
-from fetchml_ray.scheduling.jobs import Allocation, Job, Phase
-from fetchml_ray.scheduling.placement import PlacementPass
+from fetchml_ray.scheduling.instructions import Finalize, Instruction, Launch, Prepare
+from fetchml_ray.scheduling.jobs import Allocation, Job, Phase, Preparation
+from fetchml_ray.scheduling.placement import PlacementPass, usable_nodes
 from fetchml_ray.scheduling.state import SchedulerState
 
 
@@ -33,9 +33,12 @@ class Scheduler:
                 state.add_node(node)
             case ev.NodeDown(name) if name in state.nodes:
                 del state.nodes[name], state.free[name]
-                for known in state.jobs.values():
-                    known.preparations.pop(name, None)
-            case ev.NodeRested(name) if name in state.nodes:
+                self._forget_preparations(name)
+            case ev.NodeHealthChanged(name, problem) if name in state.nodes:
+                state.nodes[name].problem = problem
+                if problem:
+                    self._forget_preparations(name)
+            case ev.RefusalExpired(name) if name in state.nodes:
                 state.nodes[name].refusing.clear()
             case ev.CardsOccupied(name, cards) if name in state.nodes:
                 state.nodes[name].occupied = cards
@@ -52,6 +55,7 @@ class Scheduler:
             case ev.Preparing(id, attempt, name, preparation) if job := self._current(id, attempt):
                 if name in job.preparations:
                     job.preparations[name] = preparation
+                    self._prepare_elsewhere(job)
             case ev.PrepareFailed(id, attempt, reason, message) if job := self._current(
                 id, attempt
             ):
@@ -78,6 +82,31 @@ class Scheduler:
                 self._release_dependents(id, outcome)
             case ev.Finalized(id) if id in state.jobs:
                 self._queue(state.jobs[id])
+
+            case ev.Dropped(id) if id in state.jobs:
+                self._drop(state.jobs.pop(id))
+
+    def _forget_preparations(self, node: str) -> None:
+        for job in self.state.jobs.values():
+            job.preparations.pop(node, None)
+
+    def _prepare_elsewhere(self, job: Job) -> None:
+        """Tries one more node for a waiting job whose every preparation is failing."""
+        if job.phase is not Phase.WAITING or not all(p.failing for p in job.preparations.values()):
+            return
+        for node in usable_nodes(self.state):
+            if node.name not in job.preparations and node.could_run(job.shape.demand):
+                job.preparations[node.name] = Preparation()
+                self._out.append(Prepare(job.id, job.attempt, node.name))
+                return
+
+    def _drop(self, job: Job) -> None:
+        if job.phase is Phase.WAITING:
+            self.state.dequeue(job)
+        elif allocation := self.state.allocations.get(job.id):
+            self.state.release(allocation)
+        job.phase = Phase.FINALIZING
+        self._release_dependents(job.id, State.FAILED)
 
     def _current(self, id: str, attempt: int) -> Job | None:
         job = self.state.jobs.get(id)

@@ -1,5 +1,7 @@
 """The order of the queue, one rule at a time."""
 
+import pytest
+
 from fetchml_ray.model.states import Reason
 from fetchml_ray.scheduling.policy import Limit, QueuePolicy
 from fetchml_ray.system.units import GB, WHOLE
@@ -99,3 +101,33 @@ def test_fractions_are_packed_so_that_whole_gpus_stay_free():
         world.submit(id, gpus=0.5)
     world.submit("pair", gpus=2)
     assert "pair" in world.running
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        {"queues": {"q": QueuePolicy(limit=Limit(gpus=2 * WHOLE))}},
+        {"queues": {"q": QueuePolicy(limit=Limit(running=2))}},
+        {"per_user": Limit(gpus=2 * WHOLE)},
+    ],
+)
+def test_preemption_makes_room_under_a_limit(policy):
+    world = World(node("a", gpus=4), **policy)
+    world.submit("other", gpus=1, queue="r", user="v", preemptible=True)
+    world.submit("old", gpus=1, preemptible=True)
+    world.submit("new", gpus=1, preemptible=True)
+    world.submit("equal", gpus=1)
+    assert not world.stopped
+    world.submit("urgent", gpus=1, priority=1)
+    world.submit("bystander", queue="r", user="v")
+    assert world.stopped == {"new": Reason.PREEMPTED}
+    world.finish("new")
+    assert list(world.running) == ["other", "old", "bystander", "urgent"]
+
+
+def test_nothing_is_preempted_under_a_limit_if_the_job_would_still_not_fit():
+    world = World(node("a", gpus=2), per_user=Limit(gpus=2 * WHOLE))
+    world.submit("fixed", gpus=1, user="v")
+    world.submit("soft", gpus=1, preemptible=True)
+    world.submit("urgent", gpus=2, priority=1)
+    assert not world.stopped

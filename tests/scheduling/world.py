@@ -91,7 +91,7 @@ class World:
                     i for i in self.pending if not (isinstance(i, do.Start) and i.job == job)
                 ]
                 name, _ = self.held.pop(job)
-                self.tell(ev.Withdrawn(job, attempt), ev.NodeRested(name))
+                self.tell(ev.Withdrawn(job, attempt), ev.RefusalExpired(name))
             case do.Finalize(job, state):
                 self.tell(ev.Finalized(job, state))
 
