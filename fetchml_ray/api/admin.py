@@ -1,45 +1,41 @@
 """Routes about the driver and its nodes."""
 
-from aiohttp import web
+import asyncio
 
-from fetchml_ray.api.requests import DRIVER, body
-from fetchml_ray.control import commands, views
-from fetchml_ray.model.spec.fields import Label
-from fetchml_ray.model.strict import Document
+import anyio
+from fastapi import APIRouter, Request
+from starlette.requests import ClientDisconnect
 
-routes = web.RouteTableDef()
+from fetchml_ray.api.requests import Driver, JsonRoute
+from fetchml_ray.protocol import http
 
-
-class _Drain(Document):
-    node: Label | None = None
-    undo: bool = False
+router = APIRouter(route_class=JsonRoute)
 
 
-class _Close(Document):
-    force: bool = False
+@router.get("/v1/status")
+async def status(driver: Driver) -> http.Status:
+    """The driver, its queues and its nodes."""
+    return await driver.admin.status()
 
 
-@routes.get("/v1/status")
-async def status(request: web.Request) -> web.Response:
-    driver = request.app[DRIVER]
-    if driver.loaded:
-        driver.configuration.reload()
-    return web.json_response(views.status(driver))
+@router.post("/v1/drain")
+async def drain(asked: http.Drain, driver: Driver) -> http.Drained:
+    """Starts no more jobs on a node, or on any, or undoes that."""
+    return http.Drained(node=driver.admin.drain(asked.node, asked.undo))
 
 
-@routes.post("/v1/drain")
-async def drain(request: web.Request) -> web.Response:
-    asked, driver = await body(request, _Drain), request.app[DRIVER]
-    # A drained node that has left can still be named, to undo that.
-    known = asked.node is None or asked.node in driver.configuration.drained
-    node = asked.node if known else driver.crew.nodes.named(asked.node or "")
-    driver.configuration.drain(node, asked.undo)
-    return web.json_response({"node": node})
+@router.post("/v1/close")
+async def close(asked: http.Close, driver: Driver, request: Request) -> http.Closed:
+    """Answers once nothing runs. If the client goes away before that, the queue goes on."""
+    with anyio.CancelScope() as scope:
 
+        async def cancel_when_client_leaves() -> None:
+            await request.receive()
+            scope.cancel()
 
-@routes.post("/v1/close")
-async def close(request: web.Request) -> web.Response:
-    asked, driver = await body(request, _Close), request.app[DRIVER]
-    return web.json_response(
-        {"queued": await commands.close(driver.context, driver.configuration, asked.force)}
-    )
+        watching = asyncio.ensure_future(cancel_when_client_leaves())
+        try:
+            return http.Closed(queued=await driver.admin.close(asked.force))
+        finally:
+            watching.cancel()
+    raise ClientDisconnect

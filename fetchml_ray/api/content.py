@@ -1,68 +1,58 @@
 """Routes that take in code and data, by hash."""
 
-import asyncio
 import io
-import time
 from typing import Any
 
-from aiohttp import web
-from pydantic import Field
+import anyio
+from anyio import from_thread
+from fastapi import APIRouter, Request
 
-from fetchml_ray.api.requests import body, context_of
-from fetchml_ray.content.pack import unpack
-from fetchml_ray.control.disk import check_room
-from fetchml_ray.model.strict import Document
+from fetchml_ray.api.requests import Driver, JsonRoute
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.protocol import http
 from fetchml_ray.system.units import MB
 
-routes = web.RouteTableDef()
-_MAX_UPLOADS = 256
+router = APIRouter(route_class=JsonRoute)
 
 
-class _Digests(Document):
-    digests: list[str] = Field(min_length=1)
+_UPLOAD_STALL_S = 300
 
 
-@routes.get("/v1/limits")
-async def limits(request: web.Request) -> web.Response:
-    return web.json_response(
-        context_of(request).settings.model_dump(include={"max_code_size", "max_snapshot_size"})
-    )
+@router.get("/v1/limits")
+async def limits(driver: Driver) -> http.Limits:
+    """The largest code and snapshot that a job may have."""
+    return http.Limits(**driver.admin.settings().model_dump(include=set(http.Limits.model_fields)))
 
 
-@routes.post("/v1/content/missing")
-async def missing(request: web.Request) -> web.Response:
-    """The last hash is that of the tree. `gc` leaves them all alone until it is submitted."""
-    digests, context = (await body(request, _Digests)).digests, context_of(request)
-    async with context.admitting.together():
-        while len(context.uploading) >= _MAX_UPLOADS:
-            del context.uploading[next(iter(context.uploading))]
-        context.uploading[digests[-1]] = time.monotonic(), set(digests)
-        return web.json_response(await asyncio.to_thread(context.content.missing, digests))
+@router.post("/v1/content/missing")
+async def missing(asked: http.Digests, driver: Driver) -> list[str]:
+    """Which of these hashes are not stored. `gc` leaves them all alone until they are submitted."""
+    return await driver.content.begin_upload(asked.digests)
 
 
-@routes.post("/v1/content")
-async def upload(request: web.Request) -> web.Response:
-    context = context_of(request)
-    stream = io.BufferedReader(_Incoming(request), MB)
-
-    def admit(size: int) -> None:
-        check_room(context.home, context.settings, size)
-
-    await asyncio.to_thread(unpack, stream, context.content, admit)
-    return web.json_response({})
+@router.post("/v1/content")
+async def upload(request: Request, driver: Driver) -> http.Done:
+    """Stores blobs. The body has, for each, a line with its hash and size, and then its bytes."""
+    await driver.content.receive(io.BufferedReader(_Incoming(request), MB))
+    return http.Done()
 
 
 class _Incoming(io.RawIOBase):
-    """A request's body, for reading from another thread."""
+    """A request's body, for reading from a worker thread."""
 
-    def __init__(self, request: web.Request) -> None:
-        self._content, self._loop = request.content, asyncio.get_running_loop()
+    def __init__(self, request: Request) -> None:
+        self._chunks, self._left = request.stream(), memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        reading = self._content.read(len(buffer))
-        data = asyncio.run_coroutine_threadsafe(reading, self._loop).result(timeout=300)
-        buffer[: len(data)] = data
-        return len(data)
+        self._left = self._left or memoryview(from_thread.run(self._next))
+        size = min(len(buffer), len(self._left))
+        buffer[:size], self._left = self._left[:size], self._left[size:]
+        return size
+
+    async def _next(self) -> bytes:
+        with anyio.move_on_after(_UPLOAD_STALL_S):
+            return await anext(self._chunks, b"")
+        raise Refused(f"the upload stalled for {_UPLOAD_STALL_S} s; submit again")

@@ -1,73 +1,46 @@
-"""Routes that hand out a job's log and files. No path that they are given is ever followed."""
+"""Routes that hand out a job's log and files."""
 
-import asyncio
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import AsyncIterator, Callable
+from typing import Annotated
 
-from aiohttp import web
-from pydantic import Field
+from anyio.to_thread import run_sync
+from fastapi import APIRouter, Query, Response
+from fastapi.responses import StreamingResponse
 
-from fetchml_ray.api.requests import DRIVER, context_of, job_of, query
-from fetchml_ray.content.tree import is_relative
-from fetchml_ray.model.errors import NotFound
-from fetchml_ray.model.strict import Document
-from fetchml_ray.store.runs import Log
-from fetchml_ray.system.scan import FILE, read_beneath, scan_folder
+from fetchml_ray.api.requests import Driver, JobId, JsonRoute, with_file_names
+from fetchml_ray.protocol import http
+from fetchml_ray.system.scan import PathInfo
 from fetchml_ray.system.units import MB
 
-routes = web.RouteTableDef()
+router = APIRouter(route_class=JsonRoute)
 
 
-class _Range(Document):
-    stream: Literal["job", "build"] = "job"
-    offset: int = 0
-    """Below zero, it counts from the end."""
-    end: int | None = Field(None, ge=0)
+@router.get("/v1/jobs/{id}/log", response_class=StreamingResponse)
+async def log(job: JobId, asked: Annotated[http.LogRange, Query()], driver: Driver) -> Response:
+    """Bytes of the log of all attempts, or of the build."""
+    read, size = driver.queries.log(job, build=asked.stream == "build")
+    start, end, _ = slice(asked.offset, asked.end).indices(size)
+    return _send(read, start, end)
 
 
-class _File(Document):
-    path: str
+@router.get("/v1/jobs/{id}/files", response_model=dict[str, PathInfo])
+async def files(job: JobId, driver: Driver) -> Response:
+    """What is in the run folder, by path."""
+    return with_file_names(await driver.queries.files(job))
 
 
-@routes.get("/v1/jobs/{id}/log")
-async def log(request: web.Request) -> web.StreamResponse:
-    asked, context, job = query(request, _Range), context_of(request), job_of(request)
-    run, attempts = context.run_folder(job), len(context.ledger.get(job).manifest.attempts)
-    source = run.log(attempts) if asked.stream == "job" else Log([run.build_log])
-    start, end, _ = slice(asked.offset, asked.end).indices(source.size)
-    return await _send(request, source.read, start, end)
+@router.get("/v1/jobs/{id}/file", response_class=StreamingResponse)
+async def file(job: JobId, asked: Annotated[http.FilePath, Query()], driver: Driver) -> Response:
+    """One file of the run folder."""
+    read, size = driver.queries.file(job, asked.path)
+    return _send(read, 0, size)
 
 
-@routes.get("/v1/jobs/{id}/files")
-async def listing(request: web.Request) -> web.Response:
-    driver, job = request.app[DRIVER], job_of(request)
-    await driver.crew.mirrors.sync(job)
-    scan = await asyncio.to_thread(scan_folder, driver.context.run_folder(job).path)
-    return web.json_response(
-        {path: o for path, o in scan.found.items() if not path.startswith(".")}
-    )
+def _send(read: Callable[[int, int], bytes], start: int, end: int) -> Response:
+    async def chunks() -> AsyncIterator[bytes]:
+        at = start
+        while at < end and (data := await run_sync(read, at, min(MB, end - at))):
+            yield data
+            at += len(data)
 
-
-@routes.get("/v1/jobs/{id}/file")
-async def file(request: web.Request) -> web.StreamResponse:
-    path, run = query(request, _File).path, context_of(request).run_folder(job_of(request))
-    try:
-        found = read_beneath(run.path, path, 0, 0)[1] if is_relative(path) else None
-    except (OSError, UnicodeError):
-        found = None
-    if not found or found.kind != FILE:
-        raise NotFound(f"job {run.path.name} has no file {path!r:.200}")
-    return await _send(
-        request, lambda at, size: read_beneath(run.path, path, at, size)[0], 0, found.size
-    )
-
-
-async def _send(
-    request: web.Request, read: Callable[[int, int], bytes], start: int, end: int
-) -> web.StreamResponse:
-    response = web.StreamResponse(headers={"Content-Type": "application/octet-stream"})
-    await response.prepare(request)
-    while start < end and (data := await asyncio.to_thread(read, start, min(MB, end - start))):
-        await response.write(data)
-        start += len(data)
-    return response
+    return StreamingResponse(chunks(), media_type="application/octet-stream")

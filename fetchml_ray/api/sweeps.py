@@ -1,47 +1,34 @@
 """Routes about sweeps."""
 
-from aiohttp import web
-from pydantic import Field
+from fastapi import APIRouter
 
-from fetchml_ray.api.requests import DRIVER, body, context_of
-from fetchml_ray.control import sweep_commands, sweep_views
-from fetchml_ray.model.spec.fields import Text, Variable
-from fetchml_ray.model.strict import Document
+from fetchml_ray.api.requests import Driver, JsonRoute
+from fetchml_ray.protocol import http
 from fetchml_ray.protocol.submission import Submission
 
-routes = web.RouteTableDef()
+router = APIRouter(route_class=JsonRoute)
 
 
-class _Reopen(Document):
-    trials: int | None = None
-    """The new total, so that repeating the request adds nothing."""
-    secrets: dict[Variable, Text] = Field({}, repr=False)
+@router.post("/v1/sweeps")
+async def start_sweep(submission: Submission, driver: Driver) -> str:
+    """Starts a sweep, or finds the one with the same key, and returns its id."""
+    return await driver.sweeps.start(submission)
 
 
-def _id(request: web.Request) -> str:
-    return context_of(request).ledger.resolve(request.match_info["id"])
+@router.get("/v1/sweeps")
+async def list_sweeps(driver: Driver) -> list[http.SweepSummary]:
+    """Newest first."""
+    return driver.sweeps.listing()
 
 
-@routes.post("/v1/sweeps")
-async def start(request: web.Request) -> web.Response:
-    return web.json_response(
-        await sweep_commands.start(request.app[DRIVER], await body(request, Submission))
-    )
+@router.get("/v1/sweeps/{id}")
+async def show_sweep(id: str, driver: Driver) -> http.SweepView:
+    """The sweep with its trials, best first."""
+    return driver.sweeps.view(id)
 
 
-@routes.get("/v1/sweeps")
-async def listing(request: web.Request) -> web.Response:
-    sweeps = context_of(request).ledger.sweeps
-    return web.json_response([sweep_views.summary(sweeps.get(id)) for id in sweeps.ids()])
-
-
-@routes.get("/v1/sweeps/{id}")
-async def view(request: web.Request) -> web.Response:
-    return web.json_response(sweep_views.view(request.app[DRIVER], _id(request)))
-
-
-@routes.post("/v1/sweeps/{id}/reopen")
-async def reopen(request: web.Request) -> web.Response:
-    asked = await body(request, _Reopen)
-    sweep_commands.reopen(request.app[DRIVER], _id(request), asked.trials, asked.secrets)
-    return web.json_response({})
+@router.post("/v1/sweeps/{id}/reopen")
+async def reopen_sweep(id: str, asked: http.Reopen, driver: Driver) -> http.Done:
+    """Adds trials, or runs the failed ones again."""
+    driver.sweeps.reopen(id, asked.trials, asked.secrets)
+    return http.Done()

@@ -1,58 +1,36 @@
 """Routes about Jupyter workspaces."""
 
-from typing import Literal
+from typing import Annotated
 
-from aiohttp import web
+from fastapi import APIRouter, Query
 
-from fetchml_ray.api.requests import DRIVER, body, context_of, query
-from fetchml_ray.control import workspaces
-from fetchml_ray.model.errors import Refused
-from fetchml_ray.model.spec.fields import Label, Word
-from fetchml_ray.model.strict import Document
-from fetchml_ray.protocol.submission import Submission
+from fetchml_ray.api.requests import Driver, JsonRoute
+from fetchml_ray.protocol import http
 
-routes = web.RouteTableDef()
+router = APIRouter(route_class=JsonRoute)
 
 
-class _Owner(Document):
-    user: Label
+@router.get("/v1/workspaces")
+async def list_workspaces(
+    asked: Annotated[http.Owner, Query()], driver: Driver
+) -> list[http.Workspace]:
+    """One user's workspaces."""
+    return await driver.workspaces.listing(asked.user)
 
 
-class _Start(Document):
-    name: Word
-    submission: Submission
+@router.post("/v1/workspaces")
+async def start_workspace(asked: http.StartWorkspace, driver: Driver) -> str:
+    """Queues the workspace's next job, and returns its id."""
+    return await driver.workspaces.start(asked.name, asked.submission)
 
 
-class _Change(_Owner):
-    name: Label
-    action: Literal["stop", "trash", "purge", "restore"]
-
-
-@routes.get("/v1/workspaces")
-async def listing(request: web.Request) -> web.Response:
-    driver = request.app[DRIVER]
-    return web.json_response(
-        await workspaces.listing(driver.context, driver.crew, query(request, _Owner).user)
-    )
-
-
-@routes.post("/v1/workspaces")
-async def start(request: web.Request) -> web.Response:
-    asked, driver = await body(request, _Start), request.app[DRIVER]
-    if len(asked.submission.entries) != 1 or len(asked.submission.each_job()) != 1:
-        raise Refused("a workspace starts with exactly one job")
-    return web.json_response(
-        await workspaces.start(driver.context, driver.crew, asked.name, asked.submission)
-    )
-
-
-@routes.post("/v1/workspaces/change")
-async def change(request: web.Request) -> web.Response:
-    asked, context = await body(request, _Change), context_of(request)
+@router.post("/v1/workspaces/change")
+async def change_workspace(asked: http.ChangeWorkspace, driver: Driver) -> http.Done:
+    """Stops a workspace, moves it to the trash or out of it, or removes it."""
     if asked.action == "stop":
-        await workspaces.stop(context, asked.user, asked.name)
+        await driver.workspaces.stop(asked.user, asked.name)
     elif asked.action == "restore":
-        workspaces.restore(context, asked.user, asked.name)
+        driver.workspaces.restore(asked.user, asked.name)
     else:
-        await workspaces.remove(context, asked.user, asked.name, purge=asked.action == "purge")
-    return web.json_response({})
+        await driver.workspaces.remove(asked.user, asked.name, purge=asked.action == "purge")
+    return http.Done()

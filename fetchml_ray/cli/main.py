@@ -11,6 +11,7 @@ from fetchml_ray import __version__
 from fetchml_ray.cli import (
     cluster,
     ending,
+    events,
     getting,
     jupyter,
     listing,
@@ -33,7 +34,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-_JOBS = (running, ending, sweeping, listing, logs, getting, showing, records, watching)
+_JOBS = (running, ending, sweeping, listing, logs, getting, showing, events, records, watching)
 for module in (*_JOBS, status, cluster):
     app.add_typer(module.app)
 app.add_typer(jupyter.app, name="jupyter")

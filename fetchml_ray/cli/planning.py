@@ -13,9 +13,9 @@ from fetchml_ray.cli.terminal import progress, show_fields, show_json
 from fetchml_ray.client.client import Client
 from fetchml_ray.client.outbox import Outbox
 from fetchml_ray.content.blobs import BlobStore, chunks_of
-from fetchml_ray.control.drafting import Drafter
-from fetchml_ray.control.nodes import node_of
-from fetchml_ray.control.preview import preview
+from fetchml_ray.driver.jobs.preview import preview
+from fetchml_ray.driver.jobs.validate import Validator
+from fetchml_ray.driver.nodes.node import capacity_of
 from fetchml_ray.model import wording
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.settings import load_settings
@@ -66,9 +66,9 @@ def _plan_here(home: Home, spec: JobSpec) -> dict[str, Any]:
                     durable=False,
                 )
         submission = Submission.model_validate(outbox.submission())
-        (record,) = Drafter(store, home.runs, settings, submission).draft_all()
+        (record,) = Validator(store, home.runs, settings, submission).records()
         facts = probe(WorkFolder(Path(scratch), "plan"), settings.hardware())
-    node = node_of(facts, settings.total_cpu or os.cpu_count() or 1, facts.memory)
+    node = capacity_of(facts, settings.total_cpu or os.cpu_count() or 1, facts.memory)
     paths = offered_paths(
         [mount.source for mount in spec.mounts], settings.mount_roots, [home.path]
     )

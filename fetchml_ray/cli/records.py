@@ -97,3 +97,5 @@ def gc(
         *((f"caches on {n}", b) for n, b in freed["nodes"].items()),
     ]
     show_table(("WHERE", "FREED"), [(where, format_size(size)) for where, size in rows])
+    for node, problem in freed.get("problems", {}).items():
+        say(f"the caches on {node} were not trimmed: {problem}")

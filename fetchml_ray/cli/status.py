@@ -64,7 +64,7 @@ def show_status(found: dict[str, Any], connection: Connection) -> None:
     show_table(("QUEUE", *(key.upper().replace("_", " ") for key in keys)), queues)
     show()
     show_table(
-        ("NODE", "JOBS", "FREE CPUS", "FREE MEMORY", "RUNTIME", "GPUS"),
+        ("NODE", "STATE", "JOBS", "FREE CPUS", "FREE MEMORY", "RUNTIME", "GPUS"),
         map(_node_row, found["nodes"]),
     )
     if cards := [_gpu_row(node, gpu) for node in found["nodes"] for gpu in node["gpus"]]:
@@ -74,7 +74,8 @@ def show_status(found: dict[str, Any], connection: Connection) -> None:
 
 def _node_row(node: dict[str, Any]) -> tuple[object, ...]:
     return (
-        node["name"] + " (drained)" * node["drained"],
+        node["name"],
+        node.get("state"),
         node["running"],
         f"{node['cpus_free']:g} of {node['cpus']:g}",
         f"{format_size(node['memory_free'])} of {format_size(node['memory'])}",

@@ -87,7 +87,7 @@ def sweep(
     )
     assert spec.sweep
     if dry_run:
-        from fetchml_ray.sweeps.samplers import propose
+        from fetchml_ray.driver.sweeps.samplers import propose
 
         count = spec.sweep.total
         first = propose(

@@ -154,7 +154,7 @@ class Connection:
                 raise Unreachable(f"the driver{where} does not answer ({self._cause})")
             if waited > 10 and not told:
                 told = True
-                self.on_outage("the driver does not answer; still trying (`fetchml up` starts one)")
+                self.on_outage(f"the driver does not answer ({self._cause}); still trying")
             time.sleep(min(1, 0.05 + waited / 10))
             yield
 

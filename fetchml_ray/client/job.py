@@ -14,7 +14,7 @@ from fetchml_ray.client.download import download
 from fetchml_ray.client.following import Output, follow, job_path
 from fetchml_ray.client.tables import Table, as_html, as_text, job_table
 from fetchml_ray.model.errors import JobFailed, NotFound, Refused
-from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.model.manifest import JobEvent, Manifest
 from fetchml_ray.model.spec.command import Scalar
 from fetchml_ray.model.states import State
 from fetchml_ray.protocol.submission import MAX_JOBS_PER_SUBMISSION
@@ -58,6 +58,11 @@ class Job:
 
     def manifest(self) -> Manifest:
         return Manifest.model_validate(self._connection.get(job_path(self.id)))
+
+    def events(self) -> list[JobEvent]:
+        """What has happened to the job and why, oldest first."""
+        found = self._connection.get(f"{job_path(self.id)}/events")
+        return [JobEvent.model_validate(each) for each in found]
 
     def metrics(self) -> dict[str, float | None]:
         """The last value of each metric. None stands for NaN or infinity."""

@@ -1,1 +1,1 @@
-"""The only importer of ray: thin actors, and the embedded cluster."""
+"""The only importer of ray: the three actors, the handles on them, and the embedded cluster."""

@@ -9,23 +9,22 @@ import sqlite3
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import Any
 
+import anyio.to_thread
 import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from fetchml_ray.cluster.compat import HEAD_RESOURCE
 from fetchml_ray.cluster.loopback import restore_home
 from fetchml_ray.model.errors import FetchError, Refused
 from fetchml_ray.model.home import Endpoint, Home, ProcessId
-from fetchml_ray.system.units import MB
 
-_HEAD = "node:__internal_head__"
 _THREADS = 256
-_LOCK_PATIENCE = 15
-_REST = 10
+_LOCK_TIMEOUT_S = 15
+_SLEEP_S = 10
 
 
 def namespace(home: Home) -> str:
@@ -34,7 +33,9 @@ def namespace(home: Home) -> str:
 
 def create_driver(home: Home, host: str) -> Any:
     node_id = ray.get_runtime_context().get_node_id()
-    if not any(node["NodeID"] == node_id and _HEAD in node["Resources"] for node in ray.nodes()):
+    if not any(
+        node["NodeID"] == node_id and HEAD_RESOURCE in node["Resources"] for node in ray.nodes()
+    ):
         raise Refused("this machine is not the Ray cluster's head; start the driver there")
     options = {
         "name": "driver",
@@ -44,10 +45,12 @@ def create_driver(home: Home, host: str) -> Any:
         "num_cpus": 0,
         "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False),
     }
-    variables = {
-        name: value for name, value in os.environ.items() if name.startswith("FETCH_ML_GPU")
-    }
-    return ray.remote(Driver).options(**options).remote(str(home.path), host, variables)
+    return ray.remote(Driver).options(**options).remote(str(home.path), host, gpu_variables())
+
+
+def gpu_variables() -> dict[str, str]:
+    """What `fetchml up` was told about the head's GPUs, which a cluster of the user's own lacks."""
+    return {name: value for name, value in os.environ.items() if name.startswith("FETCH_ML_GPU")}
 
 
 class Driver:
@@ -65,22 +68,21 @@ class Driver:
         """Waits until the driver serves, or says why it cannot."""
         return self._problem.result()
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         """Between calls, Ray wakes the main thread 100 times a second: most of an idle driver's cost."""
-        time.sleep(_REST)
+        time.sleep(_SLEEP_S)
 
     def _main(self) -> None:
         log = logging.getLogger("fetchml")
         try:
             with (self._home.path / "driver.lock").open("a") as lock:
-                _take(lock.fileno(), self._home)
-                handler = RotatingFileHandler(self._home.path / "driver.log", "a", 8 * MB, 1)
-                handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-                log.addHandler(handler)
+                _take_lock(lock.fileno(), self._home)
                 asyncio.run(_serve(self._home, self._host, self._problem))
         except Exception as error:
             log.exception("the driver stopped")
             if not self._problem.done():
+                while causes := getattr(error, "exceptions", None):  # A task group wraps its error.
+                    error = causes[0]
                 known = isinstance(error, FetchError | OSError | sqlite3.Error)
                 self._problem.set_result(
                     f"the driver cannot start: {error if known else repr(error)}"
@@ -92,38 +94,47 @@ class Driver:
 
 async def _serve(home: Home, host: str, problem: "Future[str | None]") -> None:
     """As a method, it would make Ray run the actor's calls off the main thread."""
-    from fetchml_ray.api.server import serve
-    from fetchml_ray.cluster.machines import RayCluster
-    from fetchml_ray.control.driver import Driver as Control
+    from fetchml_ray.cluster.ray_cluster import RayCluster
 
+    cluster = RayCluster(namespace(home))
+
+    from fetchml_ray.api.server import listen, serve
+    from fetchml_ray.driver.app import run_driver
+    from fetchml_ray.driver.log import log_to
+    from fetchml_ray.runner.echo import show
+    from fetchml_ray.store.ledger import Ledger
+    from fetchml_ray.store.runs import RunFolders
+
+    log_to(home.path / "driver.log")
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+    anyio.to_thread.current_default_thread_limiter().total_tokens = _THREADS
     # A large submit makes millions of objects, and by default each 700 set off a collection.
     gc.freeze()
     gc.set_threshold(200_000)
-    cluster = RayCluster(namespace(home))
-    driver = Control(home, cluster)
-    await driver.start()
-    _, port = await serve(driver, host)
-    processes = ProcessId.of(os.getpid()), ProcessId.of(os.getppid())
-    home.publish(Endpoint(f"http://{host}:{port}", cluster.address, *processes))
-    problem.set_result(None)
-    await asyncio.gather(driver.run(), _keep_resting())
+    ledger = Ledger(home.ledger, RunFolders(home.runs))
+    async with run_driver(home, cluster, ledger, show) as services:
+        listener = listen(services, host)
+        processes = ProcessId.of(os.getpid()), ProcessId.of(os.getppid())
+        address = f"http://{host}:{listener.getsockname()[1]}"
+        home.publish(Endpoint(address, cluster.address, *processes))
+        problem.set_result(None)
+        await asyncio.gather(serve(services, home.token, listener), _keep_main_thread_asleep())
 
 
-async def _keep_resting() -> None:
-    """Whoever started the driver asks for `problem` first. A later call waits for one rest."""
-    await asyncio.sleep(_REST)
-    rest = ray.get_runtime_context().current_actor.rest.options(enable_task_events=False)
+async def _keep_main_thread_asleep() -> None:
+    """Whoever started the driver asks for `problem` first. A later call waits for one sleep."""
+    await asyncio.sleep(_SLEEP_S)
+    sleep = ray.get_runtime_context().current_actor.sleep.options(enable_task_events=False)
     while True:
         try:
-            await rest.remote()
+            await sleep.remote()
         except RayError:
-            await asyncio.sleep(_REST)
+            await asyncio.sleep(_SLEEP_S)
 
 
-def _take(lock: int, home: Home) -> None:
+def _take_lock(lock: int, home: Home) -> None:
     """A driver that has just been killed may take a moment to let go."""
-    end = time.monotonic() + _LOCK_PATIENCE
+    end = time.monotonic() + _LOCK_TIMEOUT_S
     while time.monotonic() < end:
         try:
             return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

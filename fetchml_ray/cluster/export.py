@@ -5,32 +5,31 @@ from typing import Any
 
 from ray.util import metrics
 
-from fetchml_ray.control.meters import BUCKETS, CATALOGUE, EXECUTION, PREFIX, Values
+from fetchml_ray.protocol.cluster import Sample
 
 
 class Export:
     def __init__(self) -> None:
+        self._metrics: dict[str, Any] = {}
         self._sent: dict[tuple[str, ...], float] = {}
-        self._metrics: dict[str, Any] = {
-            name: (metrics.Counter if kind.type == "counter" else metrics.Gauge)(
-                PREFIX + name, kind.meaning, kind.labels
-            )
-            for name, kind in CATALOGUE.items()
-            if name != EXECUTION
-        }
-        self._executions = metrics.Histogram(
-            PREFIX + EXECUTION, CATALOGUE[EXECUTION].meaning, list(BUCKETS)
-        )
 
-    def send(self, values: dict[str, Values], executions: Iterable[float]) -> None:
-        for name, series in values.items():
-            kind = CATALOGUE[name]
-            for key, value in series.items():
-                tags = dict(zip(kind.labels, key, strict=True))
-                if kind.type == "gauge":
-                    self._metrics[name].set(value, tags)
-                elif (added := value - self._sent.get((name, *key), 0)) > 0:
-                    self._metrics[name].inc(added, tags)
-                    self._sent[(name, *key)] = value
-        for seconds in executions:
-            self._executions.observe(seconds)
+    def send(self, samples: Iterable[Sample]) -> None:
+        for sample in samples:
+            metric, series = self._metric(sample), (sample.name, *sample.labels.values())
+            if sample.type == "histogram":
+                metric.observe(sample.value)
+            elif sample.type == "gauge":
+                metric.set(sample.value, sample.labels)
+            elif (added := sample.value - self._sent.get(series, 0)) > 0:
+                metric.inc(added, sample.labels)
+                self._sent[series] = sample.value
+
+    def _metric(self, sample: Sample) -> Any:
+        name, meaning = sample.name, sample.meaning
+        if name not in self._metrics:
+            if sample.type == "histogram":
+                self._metrics[name] = metrics.Histogram(name, meaning, list(sample.buckets))
+            else:
+                kind = metrics.Gauge if sample.type == "gauge" else metrics.Counter
+                self._metrics[name] = kind(name, meaning, tuple(sample.labels))
+        return self._metrics[name]

@@ -14,7 +14,7 @@ from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.home import Endpoint, Home
 from fetchml_ray.model.settings import load_settings
 
-_PATIENCE = 600
+_DRIVER_START_TIMEOUT_S = 600
 
 
 def up(home: Home, options: Options) -> None:
@@ -109,7 +109,7 @@ def _start_driver(home: Home, address: str, host: str) -> None:
     ray = _connect(home, address)
     from fetchml_ray.cluster.driver import create_driver
 
-    actor, end = create_driver(home, host), time.monotonic() + _PATIENCE
+    actor, end = create_driver(home, host), time.monotonic() + _DRIVER_START_TIMEOUT_S
     while True:
         try:
             problem = ray.get(actor.problem.remote(), timeout=max(1, end - time.monotonic()))

@@ -6,21 +6,23 @@ created, the cards that Ray would prefer are filled with shims: placement groups
 """
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
-from fetchml_ray.control.cluster import SlotRequest
+from fetchml_ray.cluster.compat import NODE_ID_LABEL
+from fetchml_ray.protocol.cluster import SlotRequest
 from fetchml_ray.scheduling.capacity import Slot
 from fetchml_ray.system.units import WHOLE
 
-_PATIENCE = 2
+_SHIM_TIMEOUT_S = 2
 
 
 def in_ray_units(share: int) -> float:
-    """Of one card. Ray truncates, and 0.57 is a hair less than 0.57 as a float."""
+    """A share of one card, as Ray counts it. Ray truncates, and 0.57 is a hair less than 0.57 as a float."""
     return 1 if share == WHOLE else (share + 0.01) / WHOLE
 
 
@@ -43,14 +45,14 @@ def shims_for(slot: Slot, cards: int, taken: Iterable[Slot]) -> list[tuple[int, 
 async def steering(request: SlotRequest, taken: list[Slot], namespace: str) -> AsyncIterator[None]:
     shims = []
     try:
-        for amount, give_back in shims_for(request.slot, len(request.gpu_ids), taken):
+        for amount, give_back in shims_for(Slot(*request.slot), len(request.gpu_titles), taken):
             shim = placement_group(
                 [{"GPU": in_ray_units(amount)}],
-                name=f"{namespace}-shim-{ray.ObjectRef.from_random().hex()[:12]}",
-                bundle_label_selector=[{"ray.io/node-id": request.node_id}],
+                name=f"{namespace}-shim-{os.urandom(6).hex()}",
+                bundle_label_selector=[{NODE_ID_LABEL: request.node_id}],
             )
             shims.append((shim, give_back))
-            await asyncio.to_thread(shim.wait, _PATIENCE)
+            await asyncio.to_thread(shim.wait, _SHIM_TIMEOUT_S)
         for shim, give_back in shims:
             if give_back:
                 await asyncio.to_thread(remove_placement_group, shim)
@@ -61,7 +63,7 @@ async def steering(request: SlotRequest, taken: list[Slot], namespace: str) -> A
 
 
 def remove_stray_shims(namespace: str) -> None:
-    """Those of a driver that crashed while it was steering."""
+    """Removes the shims of a driver that crashed while it was steering."""
     for group in ray.util.placement_group_table().values():
         if group["name"].startswith(f"{namespace}-shim-") and group["state"] != "REMOVED":
             remove_placement_group(ray.util.get_placement_group(group["name"]))

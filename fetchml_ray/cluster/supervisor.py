@@ -1,4 +1,8 @@
-"""The supervisor actor: it holds a job's Ray resources, and the job dies with it."""
+"""The supervisor actor: it holds a job's Ray resources, and the job dies with it.
+
+Ray stores this module's path with each live supervisor, and a newer driver calls `start` and `stop`
+on an older one. So neither the path nor those two methods may change.
+"""
 
 import os
 import sys
@@ -9,33 +13,42 @@ from typing import cast
 
 import ray
 
+from fetchml_ray.cluster.compat import exit_actor_saying
 from fetchml_ray.cluster.loopback import restore_home
 from fetchml_ray.model.states import Reason
 from fetchml_ray.protocol.attempt_folder import AttemptFolder
 from fetchml_ray.protocol.launch import Launch
-from fetchml_ray.runner.echo import echo_log
+from fetchml_ray.runner.echo import echo_log, show
 from fetchml_ray.runner.supervision import Supervision
 
 # Ray imports these if they are installed, in case it has to serialize their objects. None is ever
 # sent to a supervisor, and they would be a third of its memory and of its start. A new supervisor
-# runs these lines before Ray looks for them. The driver comes here through `slots`, and keeps them.
-if "fetchml_ray.cluster.slots" not in sys.modules:
+# runs these lines before Ray looks for them. The driver comes here through `supervisors`, and keeps them.
+if "fetchml_ray.cluster.supervisors" not in sys.modules:
     for _unwanted in ("pyarrow", "pydantic", "starlette"):
         sys.modules.setdefault(_unwanted, cast(ModuleType, None))
 
 
+_OUTCOME_TIMEOUT_S = 10
+
+
 class Supervisor:
-    def __init__(self, title: str) -> None:
-        self._title = title
+    def __init__(self, title: str, gpu_titles: dict[str, str], share: float) -> None:
+        self._gpu_ids = [str(id) for id in ray.get_gpu_ids()]
+        cards = [f"{share:g} of " * (share < 1) + gpu_titles.get(id, id) for id in self._gpu_ids]
+        self._title = ", ".join([title, *cards])
         self._lock = threading.Lock()
         self._folder: str | None = None
         self._supervision = Supervision()
+        self._echo: threading.Thread | None = None
+        self._said = ""
 
     def __repr__(self) -> str:
         return self._title
 
     def grant(self) -> tuple[int, list[str]]:
-        return os.getpid(), [str(id) for id in ray.get_gpu_ids()]
+        """Its process id, and the cards that Ray gave it."""
+        return os.getpid(), self._gpu_ids
 
     def start(self, encoded: str, secrets: dict[str, str]) -> None:
         """May be repeated. A launch for another attempt first makes sure that the last is gone."""
@@ -47,14 +60,27 @@ class Supervisor:
             self._supervision.abandon()
             self._folder, self._supervision = launch.folder, Supervision()
             self._supervision.start(launch, secrets)
-        log = AttemptFolder(Path(launch.folder)).log
-        threading.Thread(
-            target=echo_log, args=(log, self._supervision, secrets), daemon=True
-        ).start()
+            arguments = AttemptFolder(Path(launch.folder)).log, self._supervision, secrets
+            self._echo = threading.Thread(target=echo_log, args=arguments, daemon=True)
+            self._echo.start()
 
     def stop(self, reason: str) -> None:
         self._supervision.stop(Reason(reason))
 
-    def wait(self, timeout: float) -> str | None:
-        outcome = self._supervision.wait(timeout)
+    def outcome(self, folder: str) -> str | None:
+        """That of the attempt in this folder, if it was started here and has ended."""
+        outcome = self._supervision.wait(_OUTCOME_TIMEOUT_S) if folder == self._folder else None
         return outcome.encode() if outcome else None
+
+    def say(self, text: str) -> None:
+        """Adds a line to its log in the dashboard, after the end of its job's."""
+        if self._echo:
+            self._echo.join(1)
+        if text != self._said:
+            self._said = text
+            show(f"[fetchml: {text}]")
+
+    def finish(self, last_words: str) -> None:
+        """Exits, with these as the end of its log and as the reason on its page."""
+        self.say(last_words)
+        exit_actor_saying(last_words)

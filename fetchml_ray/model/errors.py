@@ -36,6 +36,18 @@ class Unreachable(FetchError):
     """The driver did not answer."""
 
 
+class TryAgain(Unreachable):
+    """The driver is recovering from a failed write to its ledger, and has stored nothing."""
+
+
+class BuildFailed(FetchError):
+    """Something that the job needs could not be made. The message ends with the tool's own words."""
+
+
+class BuildKilled(BuildFailed):
+    """The tool was killed. That says nothing about the job, so the build is worth another try."""
+
+
 def describe(path: KeyPath, problem: str) -> str:
     return f"{'.'.join(map(str, path))}: {problem}" if path else problem
 

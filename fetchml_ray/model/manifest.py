@@ -1,9 +1,10 @@
 """The record of a job. Stored records keep keys that this version does not know."""
 
+import time
 from datetime import datetime, timezone
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from fetchml_ray.model.spec.command import Scalar
 from fetchml_ray.model.spec.job import JobSpec
@@ -13,7 +14,7 @@ FORMAT_VERSION = 1
 
 
 def now() -> datetime:
-    return datetime.now(timezone.utc)
+    return datetime.fromtimestamp(time.time(), timezone.utc)
 
 
 class Stored(BaseModel):
@@ -86,8 +87,7 @@ class GpuRecord(Stored):
     found_by: str
 
 
-class Attempt(Stored):
-    number: int
+class _OnNode(Stored):
     node: str
     """Our name for the node, which outlasts a restart of Ray."""
     node_id: str
@@ -97,13 +97,50 @@ class Attempt(Stored):
     actor_id: str | None = None
     supervisor_pid: int | None = None
     gpus: list[GpuRecord] = []
-    reason: Reason | None = None
     exit_code: int | None = None
+
+
+class Task(_OnNode):
+    """The part of an attempt that runs on one node."""
+
+    rank: int = 0
+
+
+class Attempt(_OnNode):
+    """One try at running a job. The fields that it shares with a task describe rank 0."""
+
+    number: int
+    tasks: list[Task] = []
+    reason: Reason | None = None
     message: str | None = None
     prepared_in: float = 0
     placed_at: datetime
     started_at: datetime | None = None
     finished_at: datetime | None = None
+
+    @model_validator(mode="after")
+    def _has_a_task(self) -> "Attempt":
+        """Earlier releases recorded only the attempt's own fields."""
+        self.tasks = self.tasks or [
+            Task(**{key: getattr(self, key) for key in _OnNode.model_fields})
+        ]
+        return self
+
+    def update_task(self, rank: int, **fields: Any) -> None:
+        """Sets fields of one task, and for rank 0 those of the attempt as well."""
+        for target in (self.tasks[rank], *([self] if rank == 0 else [])):
+            for name, value in fields.items():
+                setattr(target, name, value)
+
+
+class JobEvent(Stored):
+    """One thing that happened to a job."""
+
+    at: datetime
+    kind: str
+    message: str
+    attempt: int | None = None
+    node: str | None = None
 
 
 class Results(Stored):

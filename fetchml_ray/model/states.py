@@ -43,6 +43,14 @@ class Reason(_Word):
     PREEMPTED = "preempted"
     SUPERVISOR_LOST = "supervisor_lost"
     NODE_LOST = "node_lost"
+    INTERNAL_ERROR = "internal_error"
+
+
+class NodeState(_Word):
+    READY = "ready"
+    DRAINING = "draining"
+    SICK = "sick"
+    UNREACHABLE = "unreachable"
 
 
 OWN_FAILURES = frozenset(

@@ -1,7 +1,7 @@
 """A launch and its outcome, as plain data. Importing dataclasses would slow every keeper's start."""
 
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fetchml_ray.model.states import Reason
 
@@ -44,7 +44,7 @@ class Launch(NamedTuple):
 
     @classmethod
     def decode(cls, text: str | bytes) -> "Launch":
-        return cls(**json.loads(text))
+        return cls(**_known_fields(cls._fields, text))
 
 
 class Outcome(NamedTuple):
@@ -54,11 +54,21 @@ class Outcome(NamedTuple):
     detail: str | None = None
     finished_at: float | None = None
     log_problem: str | None = None
+    """What the log lacks, if anything."""
+    watchdog_problem: str | None = None
+    """The error that kept the watchdog from checking the job, if there was one."""
+    cleanup_problem: str | None = None
+    """Why the container could not be removed. Until it is, the slot is not free."""
 
     def encode(self) -> str:
         return json.dumps(self._asdict())
 
     @classmethod
     def decode(cls, text: str | bytes) -> "Outcome":
-        data = json.loads(text)
+        data = _known_fields(cls._fields, text)
         return cls(**{**data, "reason": data["reason"] and Reason(data["reason"])})
+
+
+def _known_fields(names: tuple[str, ...], text: str | bytes) -> dict[str, Any]:
+    """Leaves out what a later version has added, so that jobs run on through an upgrade."""
+    return {name: value for name, value in json.loads(text).items() if name in names}

@@ -26,13 +26,13 @@ def echo_log(log: Path, supervision: Supervision, secrets: dict[str, str]) -> No
                 continue
             lines = data.replace(b"\r\n", b"\n")
             if start > done:
-                _show(f"[fetchml: {format_size(start - done)} skipped; `fetchml logs` has it all]")
+                show(f"[fetchml: {format_size(start - done)} skipped; `fetchml logs` has it all]")
                 lines = b"".join(lines.splitlines(keepends=True)[1:])
-            _show(redact(last_lines(lines, len(lines)), secrets))
+            show(redact(last_lines(lines, len(lines)), secrets))
             done = start + len(data)
 
 
-def _show(text: str) -> None:
-    """`ray logs` shows the one stream by default, and the dashboard the other."""
+def show(text: str) -> None:
+    """Prints to both streams: `ray logs` shows the one stream by default, and the dashboard the other."""
     for stream in (sys.stdout, sys.stderr):
         print(text, file=stream, flush=True)

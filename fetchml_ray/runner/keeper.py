@@ -26,8 +26,8 @@ from fetchml_ray.system.subreaper import adopt_orphans
 from fetchml_ray.system.text import last_lines
 from fetchml_ray.system.units import MB
 
-_START_PATIENCE = 300
-_EXIT_PATIENCE = 1
+_START_TIMEOUT_S = 300
+_EXIT_TIMEOUT_S = 1
 """For init to end the job by itself, before the container is removed from outside."""
 
 _FAULTS = {
@@ -54,24 +54,25 @@ class Keeper:
         self.watched = [sys.stdin.fileno(), self.status, self.log, self.woken]
         self.requests = b""
         self.client: subprocess.Popen[bytes] | None = None
-        self.deadline: float | None = time.monotonic() + _START_PATIENCE
+        self.deadline: float | None = time.monotonic() + _START_TIMEOUT_S
         self.started = self.stopping = self.ending = self.out_of_memory = False
         self.exit_code: int | None = None
         self.reason: Reason | None = None
         self.detail: str | None = None
+        self.watchdog_problem: str | None = None
 
     def run(self) -> Outcome:
         while not self.ending and (self.client is None or self._client_runs()):
             self._step()
         os.close(self.lifeline)
-        self.deadline = time.monotonic() + (_EXIT_PATIENCE if self.started else 0)
+        self.deadline = time.monotonic() + (_EXIT_TIMEOUT_S if self.started else 0)
         while self._client_runs() and time.monotonic() < self.deadline:
             self._step()
-        finished_at = time.time()
+        finished_at, problem = time.time(), None
         if self.launch.remove:
             # A client that ended well has removed its container itself.
             if not self.client or self.client.returncode != 0:
-                remove_container(self.launch.remove, self._client_runs)
+                problem = remove_container(self.launch.remove, self._client_runs)
         else:
             from fetchml_ray.system.processes import end_all
 
@@ -82,7 +83,17 @@ class Keeper:
             while True:
                 self.sink.write(os.read(self.log, MB))
         self._judge()
-        return Outcome(self.reason, self.exit_code, self.detail, finished_at, self.sink.close())
+        # An engine that could not even start the job has left nothing in its slot.
+        may_run = self.started or self._client_runs()
+        return Outcome(
+            self.reason,
+            self.exit_code,
+            self.detail,
+            finished_at,
+            log_problem=self.sink.close(),
+            watchdog_problem=self.watchdog_problem,
+            cleanup_problem=problem if may_run else None,
+        )
 
     def _client_runs(self) -> bool:
         if self.client is None:
@@ -111,7 +122,7 @@ class Keeper:
             elif self.started:
                 self._stop(Reason.TIMEOUT)
             else:
-                self._stop(Reason.START_FAILED, f"it did not start within {_START_PATIENCE} s")
+                self._stop(Reason.START_FAILED, f"it did not start within {_START_TIMEOUT_S} s")
 
     def _read_requests(self) -> None:
         data = os.read(sys.stdin.fileno(), MB)
@@ -122,6 +133,8 @@ class Keeper:
         for request in map(json.loads, lines):
             if "secrets" in request:
                 self._spawn(request["secrets"], request["cores"])
+            elif "watchdog_problem" in request:
+                self.watchdog_problem = request["watchdog_problem"]
             else:
                 self._stop(Reason(request["reason"]), request["detail"], request["now"])
 

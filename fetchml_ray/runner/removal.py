@@ -4,23 +4,36 @@ import subprocess
 import time
 from collections.abc import Callable
 
+from fetchml_ray.system.text import last_lines
+
 _MAX_FAILURES = 20
+_COMMAND_TIMEOUT_S = 30
+_TIMEOUT_S = 60
 
 
-def remove_container(remove: list[str], client_runs: Callable[[], bool]) -> None:
-    """Repeats the removal until the client has exited, then once more.
+def remove_container(remove: list[str], client_runs: Callable[[], bool]) -> str | None:
+    """Repeats the removal until the client has exited, then once more. Returns why it could not.
 
     Killing the client instead can leave a half-made container that podman no longer lists.
-    If podman keeps failing we stop, as the closed lifeline has ended the job by then.
     """
-    failures = 0
-    while failures < _MAX_FAILURES:
-        last = not client_runs()
-        try:
-            failed = subprocess.run(remove, capture_output=True, cwd="/").returncode != 0
-        except OSError:
-            failed = True
-        if last and not failed:
-            return
+    failures, end = 0, time.monotonic() + _TIMEOUT_S
+    while True:
+        last, problem = not client_runs(), _try_removal(remove)
+        if last and not problem:
+            return None
         failures += last
-        time.sleep(0.1 if failed else 0.01)
+        if failures >= _MAX_FAILURES or time.monotonic() > end:
+            return problem or "the command that started it does not exit"
+        time.sleep(0.1 if problem else 0.01)
+
+
+def _try_removal(remove: list[str]) -> str | None:
+    try:
+        done = subprocess.run(remove, capture_output=True, cwd="/", timeout=_COMMAND_TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        return f"removing it took over {_COMMAND_TIMEOUT_S:g} s"
+    except OSError as error:
+        return str(error)
+    if done.returncode:
+        return last_lines(done.stderr, 1) or f"removing it failed with code {done.returncode}"
+    return None

@@ -17,9 +17,7 @@ from fetchml_ray.runner.cores import choose_cores
 from fetchml_ray.runner.reaper import confirm_gone
 from fetchml_ray.runner.tunnels import open_tunnels
 from fetchml_ray.runner.watchdog import Watchdog
-from fetchml_ray.system.files import locked, read_range, write_whole
-from fetchml_ray.system.text import last_lines
-from fetchml_ray.system.units import MB
+from fetchml_ray.system.files import locked, write_whole
 
 
 class Supervision:
@@ -53,7 +51,9 @@ class Supervision:
         self._send({"reason": reason.value, "detail": detail, "now": now})
 
     def wait(self, timeout: float) -> Outcome | None:
-        self._ended.wait(timeout)
+        """The outcome, or None if the job still runs after the timeout or was never started."""
+        if self._begun:
+            self._ended.wait(timeout)
         return self._outcome
 
     def abandon(self) -> None:
@@ -77,20 +77,37 @@ class Supervision:
     def _follow(
         self, keeper: "subprocess.Popen[bytes]", launch: Launch, cores: list[int] | None
     ) -> None:
+        """Watches the job until its keeper reports or dies. It ends with an outcome in any case."""
         assert keeper.stdout
-        folder, reports = AttemptFolder(Path(launch.folder)), keeper.stdout.fileno()
-        keeper.wait()
-        watchdog = Watchdog(launch, cores)
+        try:
+            keeper.wait()
+            self._watch(keeper.stdout.fileno(), Watchdog(launch, cores))
+            with keeper.stdout:
+                report = keeper.stdout.read()
+            self._close_lifeline()
+            whole = report.endswith(b"\n")
+            outcome = (
+                Outcome.decode(report)
+                if whole
+                else confirm_gone(AttemptFolder(Path(launch.folder)))
+            )
+        except Exception as error:
+            self._close_lifeline()
+            problem = f"its supervisor failed ({error!r})"
+            outcome = Outcome(Reason.SUPERVISOR_LOST, detail=problem, cleanup_problem=problem)
+        self._end(outcome)
+
+    def _watch(self, reports: int, watchdog: Watchdog) -> None:
+        """Runs the watchdog until the keeper's output can be read. Its errors cost the job nothing."""
+        told = False
         while not select.select([reports], [], [], watchdog.interval)[0]:
-            if complaint := watchdog.check():
-                self.stop(*complaint, now=complaint[0] is Reason.OUT_OF_MEMORY)
-        with keeper.stdout:
-            report = keeper.stdout.read()
-        self._close_lifeline()
-        outcome = Outcome.decode(report) if report.endswith(b"\n") else confirm_gone(folder)
-        crash = last_lines(read_range(folder.path / "keeper.log", 0, MB), 1)
-        detail = f"its keeper crashed ({crash})" if crash else "its keeper was killed"
-        self._end(outcome or Outcome(Reason.SUPERVISOR_LOST, detail=detail))
+            try:
+                if complaint := watchdog.check():
+                    self.stop(*complaint, now=complaint[0] is Reason.OUT_OF_MEMORY)
+            except Exception as error:
+                if not told:
+                    self._send({"watchdog_problem": f"{error!r:.300}"})
+                told = True
 
     def _end(self, outcome: Outcome) -> None:
         self._tunnels.close()
@@ -101,8 +118,8 @@ class Supervision:
 def _spawn_keeper(folder: AttemptFolder, launch: Launch) -> "subprocess.Popen[bytes]":
     # The keeper takes over the lock, so that it is never free while a launch is under way.
     with locked(folder.lock) as lock, (folder.path / "keeper.log").open("ab") as errors:
-        if folder.launch.exists():
-            raise FileExistsError("this attempt was launched before")
+        if folder.launch.exists() or folder.outcome.exists():
+            raise FileExistsError("this attempt was launched or given up before")
         write_whole(folder.launch, launch.encode(), durable=False)
         return subprocess.Popen(
             [sys.executable, "-I", "-m", "fetchml_ray.runner.keeper", launch.folder],

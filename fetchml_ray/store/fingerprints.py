@@ -53,7 +53,8 @@ def _is_plain(file: Path) -> bool:
     return file.is_file() and not file.is_symlink()
 
 
-def freeze_results(run: RunFolder, results: Results, store: BlobStore) -> Tree:
+def results_tree(run: RunFolder, results: Results) -> Tree:
+    """A job's results folder as a tree, by the hashes that were taken when it ended."""
     stated, items = _stated(run, results), {}
     for path, output in run.outputs().items():
         area, _, inner = path.partition("/")
@@ -64,16 +65,23 @@ def freeze_results(run: RunFolder, results: Results, store: BlobStore) -> Tree:
         elif output.kind == scan.LINK and outputs.link_stays_inside(path, output.target):
             items[inner] = Item(LINK, output.target)
         elif output.kind == scan.FILE:
-            try:
-                if store.missing([stated[path]]):
-                    store.receive(stated[path], chunks_of(run.path / path))
-            except (Refused, FileNotFoundError, KeyError):
-                raise Refused(
-                    f"{path} of job {run.path.name} is no longer as that job left it"
-                ) from None
-            items[inner] = Item(
-                EXECUTABLE if output.mode & 0o100 else FILE, stated[path], output.size
-            )
-    tree = Tree(items)
+            if path not in stated:
+                raise _changed(run, path)
+            kind = EXECUTABLE if output.mode & 0o100 else FILE
+            items[inner] = Item(kind, stated[path], output.size)
+    return Tree(items)
+
+
+def store_results(run: RunFolder, tree: Tree, store: BlobStore) -> None:
+    """Copies the files of `results_tree` into the content store, and refuses any that changed."""
+    for path, item in tree.files():
+        try:
+            if store.missing([item.content]):
+                store.receive(item.content, chunks_of(run.path / "results" / path))
+        except (Refused, FileNotFoundError):
+            raise _changed(run, f"results/{path}") from None
     store.add(tree.encoded)
-    return tree
+
+
+def _changed(run: RunFolder, path: str) -> Refused:
+    return Refused(f"{path} of job {run.path.name} is no longer as that job left it")

@@ -3,87 +3,98 @@
 import json
 import os
 import sqlite3
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from fetchml_ray.model.errors import Refused, unknown
+from fetchml_ray.model.manifest import JobEvent
 from fetchml_ray.model.states import State, is_sweep
+from fetchml_ray.store.damage import DamagedRows, describe_damage
 from fetchml_ray.store.migrations import migrate
-from fetchml_ray.store.record import Record, Row
-from fetchml_ray.store.sweeps import SweepRecord, SweepTable
+from fetchml_ray.store.record import Record
+from fetchml_ray.store.runs import RunFolders
+from fetchml_ray.store.sweeps import SweepTable
 from fetchml_ray.system.units import MB
 
+KEY_LIFETIME_S = 30 * 86400
 WORKSPACES = "workspaces"
 _JOURNAL_ROOM = 16 * MB
 
 
+LedgerError = sqlite3.OperationalError
+"""The ledger could not be read or written, as on a full or failing disk."""
+
+
 class Ledger:
-    def __init__(self, path: Path) -> None:
-        self._db = sqlite3.connect(path, isolation_level=None)
-        self._db.execute("PRAGMA journal_mode = WAL")
-        self._db.execute("PRAGMA synchronous = FULL")
-        # The default of 2 MB would write the pages of a large submission several times over.
-        self._db.execute("PRAGMA cache_size = -16384")
-        migrate(self._db)
-        self.sweeps = SweepTable(self._db)
+    """Reads anything, and writes all but jobs' rows, which are `JobWriter`'s."""
+
+    def __init__(self, path: Path, runs: RunFolders) -> None:
+        try:
+            self.db = _connect(path)
+            migrate(self.db)
+            (has_held_jobs,) = self.db.execute("SELECT count(*) FROM sqlite_sequence").fetchone()
+        except sqlite3.DatabaseError as error:
+            raise Refused(
+                f"the ledger {path} cannot be opened ({error}); "
+                "free some space if the disk is full, or else put back a copy of it"
+            ) from None
+        if not has_held_jobs and any(runs.path.glob("*/logs")):
+            self.db.close()
+            raise Refused(
+                f"the ledger {path} is missing or empty, and {runs.path} holds jobs. Put back a copy "
+                "of the ledger, or move that folder away to start afresh. Nothing was removed."
+            )
+        self.damaged = DamagedRows(self.db, runs)
+        self.sweeps = SweepTable(self.db, self.damaged)
         _reserve(path.with_name(f"{path.name}-wal"))
 
     def close(self) -> None:
-        self._db.close()
+        self.db.close()
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Nested ones join the outermost. Never await inside one."""
-        if self._db.in_transaction:
-            yield
-            return
-        self._db.execute("BEGIN")
+        """Commits when the block ends without an error. Never await inside one."""
+        self.db.execute("BEGIN")
         try:
             yield
             self._commit()
         finally:
-            self._db.rollback()
+            self.db.rollback()
 
     def _commit(self) -> None:
-        self._db.commit()
-
-    def add(self, row: Row) -> int:
-        """Returns the job's number in order of arrival."""
-        query = "INSERT INTO jobs (id, state, queue, user, sweep, record) VALUES (?, ?, ?, ?, ?, ?)"
-        return self._db.execute(query, row).lastrowid or 0
+        self.db.commit()
 
     def get(self, id: str) -> Record:
-        return Record.model_validate_json(self._text(id))
-
-    def _text(self, id: str) -> str:
-        row = self._db.execute("SELECT record FROM jobs WHERE id = ?", (id,)).fetchone()
+        """The job's record. A row that cannot be read is set aside, and the job has failed."""
+        row = self.db.execute("SELECT record FROM jobs WHERE id = ?", (id,)).fetchone()
         if row is None:
             raise unknown(id)
-        return str(row[0])
+        return self._decode(id, row[0])
 
-    @contextmanager
-    def edit(self, id: str) -> Iterator[Record]:
-        """An edit that changes nothing writes nothing."""
-        with self.transaction():
-            record = Record.model_validate_json(before := self._text(id))
-            yield record
-            if (text := record.model_dump_json()) != before:
-                self._db.execute(
-                    "UPDATE jobs SET state = ?, owed = ?, record = ? WHERE id = ?",
-                    (record.manifest.state.value, record.owed, text, id),
-                )
+    def _decode(self, id: str, text: str) -> Record:
+        try:
+            return Record.model_validate_json(text)
+        except ValidationError as error:
+            return self.damaged.set_aside_job(id, describe_damage(error))
 
-    @contextmanager
-    def edit_sweep(self, id: str) -> Iterator[SweepRecord]:
-        with self.transaction():
-            sweep = self.sweeps.get(id)
-            yield sweep
-            self.sweeps.save(sweep)
+    def set_aside_unparsable(self) -> None:
+        """Finds rows that are not JSON, which would fail every query that looks inside rows."""
+        for (id,) in self.db.execute("SELECT id FROM jobs WHERE NOT json_valid(record)").fetchall():
+            self.get(id)
+        list(self.sweeps.all())
 
-    def remove(self, id: str) -> None:
-        self._db.execute(f"DELETE FROM {_table(id)} WHERE id = ?", (id,))
+    def events(self, id: str) -> list[tuple[int, JobEvent]]:
+        """Each with its number, from 1. A gap in the numbers stands for events that were not kept."""
+        rows = self.db.execute(
+            "SELECT number, event FROM events WHERE job = ? ORDER BY number", (id,)
+        )
+        return [(number, JobEvent.model_validate_json(text)) for number, text in rows]
 
     def needed_jobs(self) -> dict[str, str]:
         """Jobs whose files or outcome are still to be used, and by what."""
@@ -93,9 +104,9 @@ class Ledger:
             UNION ALL SELECT id, json_extract(record, '$.manifest.resumed_from') FROM jobs
             WHERE state IN ('queued', 'running')
         """
-        needed = {other: f"job {id}" for id, other in self._db.execute(query) if other}
-        for id in self.sweeps.ids(running=True):
-            after = self.sweeps.get(id).manifest.spec.get("after", ())
+        needed = {other: f"job {id}" for id, other in self.db.execute(query) if other}
+        for sweep in self.sweeps.all(running=True):
+            id, after = sweep.manifest.id, sweep.manifest.spec.get("after", ())
             needed |= dict.fromkeys([*self.sweeps.jobs(id), *after], f"sweep {id}")
         for name, workspace in (self.note(WORKSPACES) or {}).items():
             needed |= dict.fromkeys(workspace["jobs"], f"the Jupyter workspace {name}")
@@ -103,23 +114,33 @@ class Ledger:
 
     def content_in_use(self) -> tuple[set[str], set[str]]:
         """The trees and the locks of all kept jobs."""
+        self.set_aside_unparsable()
         query = """
             SELECT DISTINCT json_extract(
                 record, '$.manifest.code.tree', '$.manifest.snapshot.id', '$.manifest.environment.lock'
             ) FROM (SELECT record FROM jobs UNION ALL SELECT json_extract(record, '$.template') FROM sweeps)
         """
-        rows = [json.loads(row) for (row,) in self._db.execute(query)]
+        rows = [json.loads(row) for (row,) in self.db.execute(query)]
         recent = "SELECT json_extract(value, '$.lock') FROM notes WHERE name LIKE 'lock %'"
-        locks = {row[2] for row in rows} | {lock for (lock,) in self._db.execute(recent)}
+        locks = {row[2] for row in rows} | {lock for (lock,) in self.db.execute(recent)}
         return {tree for row in rows for tree in row[:2] if tree}, locks
 
     def state(self, id: str) -> State | None:
-        row = self._db.execute(f"SELECT state FROM {_table(id)} WHERE id = ?", (id,)).fetchone()
+        row = self.db.execute(f"SELECT state FROM {_table(id)} WHERE id = ?", (id,)).fetchone()
         return State(row[0]) if row else None
+
+    def ids(self) -> set[str]:
+        return {id for (id,) in self.db.execute("SELECT id FROM jobs")}
+
+    def owner(self, id: str) -> str:
+        """The user who submitted this job."""
+        if not (row := self.db.execute("SELECT user FROM jobs WHERE id = ?", (id,)).fetchone()):
+            raise unknown(id)
+        return str(row[0])
 
     def resolve(self, prefix: str) -> str:
         """The one id that starts this way."""
-        rows = self._db.execute(
+        rows = self.db.execute(
             f"SELECT id FROM {_table(prefix)} WHERE id >= ? AND id < ? LIMIT 6",
             (prefix, prefix + "~"),
         ).fetchall()
@@ -137,16 +158,19 @@ class Ledger:
 
     def unfinished(self) -> Iterator[tuple[int, Record]]:
         query = "SELECT arrival, id FROM jobs WHERE state IN ('queued', 'running') ORDER BY arrival"
-        for arrival, id in self._db.execute(query).fetchall():
+        for arrival, id in self.db.execute(query).fetchall():
             yield arrival, self.get(id)
 
-    def owed(self) -> list[str]:
-        return [id for (id,) in self._db.execute("SELECT id FROM jobs WHERE owed")]
+    def running(self) -> list[str]:
+        return [id for (id,) in self.db.execute("SELECT id FROM jobs WHERE state = 'running'")]
 
-    def uncollected(self) -> set[str]:
-        """The attempts, as `job.number`, whose folders on their nodes are still needed."""
-        ids = [id for (id,) in self._db.execute("SELECT id FROM jobs WHERE state = 'running'")]
-        return {f"{id}.{len(self.get(id).manifest.attempts)}" for id in ids + self.owed()}
+    def cleanup_pending(self) -> list[str]:
+        """Final jobs with a step of their finalization still to be repeated."""
+        return [id for (id,) in self.db.execute("SELECT id FROM jobs WHERE cleanup_pending")]
+
+    def with_files_on_nodes(self) -> list[str]:
+        """The jobs whose folders on their nodes may be the only copy of what they wrote."""
+        return [*self.running(), *self.cleanup_pending(), *self.damaged.problems()]
 
     def newest(
         self,
@@ -161,34 +185,49 @@ class Ledger:
             where["arrival < (SELECT arrival FROM jobs WHERE id = ?)"] = before
         # One query for each state can stop at the limit, where `IN` would sort them all.
         filters = [{**where, "state = ?": state.value} for state in set(states)] or [where]
-        rows: list[tuple[int, str]] = []
+        rows: list[tuple[int, str, str]] = []
         for tests in filters:
-            rows += self._db.execute(
-                f"SELECT arrival, record FROM jobs WHERE {' AND '.join(tests) or 1} "
+            rows += self.db.execute(
+                f"SELECT arrival, id, record FROM jobs WHERE {' AND '.join(tests) or 1} "
                 "ORDER BY arrival DESC LIMIT ?",
                 (*tests.values(), limit),
             )
-        return [Record.model_validate_json(text) for _, text in sorted(rows, reverse=True)[:limit]]
+        return [self._decode(id, text) for _, id, text in sorted(rows, reverse=True)[:limit]]
 
     def counts(self) -> dict[str, int]:
-        found = dict(self._db.execute("SELECT state, count(*) FROM jobs GROUP BY state"))
+        found = dict(self.db.execute("SELECT state, count(*) FROM jobs GROUP BY state"))
         return {state.value: found.get(state.value, 0) for state in State}
 
-    def submission(self, key: str) -> list[str] | None:
-        row = self._db.execute("SELECT ids FROM submissions WHERE key = ?", (key,)).fetchone()
+    def submission(self, user: str, key: str) -> list[str] | None:
+        """The jobs that this user submitted with this key, until it expires or they are removed."""
+        query = "SELECT ids FROM submission_keys WHERE user = ? AND key = ? AND at > ?"
+        row = self.db.execute(query, (user, key, time.time() - KEY_LIFETIME_S)).fetchone()
         ids = list(json.loads(row[0])) if row else None
-        # Once its jobs are removed, the key is free again.
         return ids if ids and any(map(self.state, ids)) else None
 
-    def add_submission(self, key: str, ids: list[str]) -> None:
-        self._db.execute("REPLACE INTO submissions VALUES (?, ?)", (key, json.dumps(ids)))
+    def add_submission(self, user: str, key: str, ids: list[str]) -> None:
+        now = time.time()
+        self.db.execute("DELETE FROM submission_keys WHERE at <= ?", (now - KEY_LIFETIME_S,))
+        row = (user, key, now, json.dumps(ids))
+        self.db.execute("REPLACE INTO submission_keys VALUES (?, ?, ?, ?)", row)
 
     def note(self, name: str) -> Any:
-        row = self._db.execute("SELECT value FROM notes WHERE name = ?", (name,)).fetchone()
+        row = self.db.execute("SELECT value FROM notes WHERE name = ?", (name,)).fetchone()
         return json.loads(row[0]) if row else None
 
     def set_note(self, name: str, value: Any) -> None:
-        self._db.execute("REPLACE INTO notes VALUES (?, ?)", (name, json.dumps(value)))
+        self.db.execute("REPLACE INTO notes VALUES (?, ?)", (name, json.dumps(value)))
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    db = sqlite3.connect(path, isolation_level=None)
+    # A damaged row must be readable, so that it can be set aside.
+    db.text_factory = partial(str, errors="replace")
+    db.execute("PRAGMA journal_mode = WAL")
+    db.execute("PRAGMA synchronous = FULL")
+    # The default of 2 MB would write the pages of a large submission several times over.
+    db.execute("PRAGMA cache_size = -16384")
+    return db
 
 
 def _reserve(journal: Path) -> None:

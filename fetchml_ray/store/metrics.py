@@ -44,7 +44,9 @@ class MetricLog:
     def __init__(self, run: RunFolder) -> None:
         self._points, self._file = run.path / "metrics.jsonl", run.path / "metrics-state.json"
         self.state = (
-            _State.model_validate_json(self._file.read_bytes()) if self._file.exists() else _State()
+            _State.model_validate(json.loads(self._file.read_bytes()))
+            if self._file.exists()
+            else _State()
         )
 
     def add(
@@ -72,7 +74,8 @@ class MetricLog:
             self.save()
 
     def save(self) -> None:
-        write_whole(self._file, self.state.model_dump_json(), durable=False)
+        # The cursor names files, and unlike pydantic's encoder this one takes names that are not UTF-8.
+        write_whole(self._file, json.dumps(self.state.model_dump()), durable=False)
 
     def read(self, offset: int = 0) -> Iterator[tuple[Reading, int]]:
         """Each reading, with the offset that follows it."""

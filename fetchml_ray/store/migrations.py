@@ -35,6 +35,58 @@ STEPS = [
     CREATE TABLE submissions (key TEXT PRIMARY KEY, ids TEXT NOT NULL) WITHOUT ROWID;
     CREATE TABLE notes (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
     """,
+    """
+    ALTER TABLE jobs RENAME COLUMN owed TO cleanup_pending;
+    ALTER TABLE sweeps RENAME COLUMN owed TO cleanup_pending;
+    UPDATE jobs SET record = json_remove(
+        json_set(
+            record,
+            '$.phase', CASE
+                WHEN state NOT IN ('queued', 'running') THEN 'done'
+                WHEN json_type(record, '$.verdict') = 'object' THEN 'finalizing'
+                WHEN json_type(record, '$.slot') = 'array' THEN 'running'
+                WHEN json_array_length(record, '$.manifest.attempts')
+                    > json_extract(record, '$.collected') THEN 'starting'
+                ELSE 'waiting'
+            END,
+            '$.running', json(CASE WHEN json_type(record, '$.slot') = 'array' THEN json_array(
+                json_object(
+                    'slot', json_extract(record, '$.slot'),
+                    'launch', json_extract(record, '$.launch') || ''
+                )
+            ) ELSE '[]' END),
+            '$.cleanup_pending', json(CASE WHEN cleanup_pending THEN 'true' ELSE 'false' END)
+        ),
+        '$.slot', '$.launch', '$.owed'
+    ) WHERE json_valid(record);
+    UPDATE sweeps SET record = json_remove(
+        json_set(
+            record,
+            '$.template.cleanup_pending', json(CASE WHEN cleanup_pending THEN 'true' ELSE 'false' END)
+        ),
+        '$.template.slot', '$.template.launch', '$.template.owed'
+    ) WHERE json_valid(record);
+    CREATE TABLE submission_keys (
+        user TEXT NOT NULL,
+        key TEXT NOT NULL,
+        at REAL NOT NULL,
+        ids TEXT NOT NULL,
+        PRIMARY KEY (user, key)
+    );
+    CREATE INDEX submission_keys_by_age ON submission_keys (at);
+    INSERT OR IGNORE INTO submission_keys
+        SELECT jobs.user, submissions.key, strftime('%s', 'now'), submissions.ids
+        FROM submissions, json_each(submissions.ids) AS member JOIN jobs ON jobs.id = member.value
+        GROUP BY submissions.key;
+    DROP TABLE submissions;
+    CREATE TABLE events (
+        job TEXT NOT NULL,
+        number INTEGER NOT NULL,
+        event TEXT NOT NULL,
+        PRIMARY KEY (job, number)
+    ) WITHOUT ROWID;
+    CREATE TABLE damaged (id TEXT PRIMARY KEY, problem TEXT NOT NULL, record BLOB);
+    """,
 ]
 
 

@@ -1,12 +1,35 @@
 """A job's row in the ledger: its manifest, and what the driver must remember to carry on."""
 
 from collections.abc import Callable
+from enum import Enum
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
 from fetchml_ray.model.manifest import Attempt, Manifest, Stored
 from fetchml_ray.model.states import Reason, State
+
+
+class Phase(str, Enum):
+    """Where a job is in its life. A new driver carries on from the stored phase."""
+
+    WAITING = "waiting"
+    """It holds no slot. It may be being prepared on some nodes."""
+    STARTING = "starting"
+    """It has a slot, and Ray is being asked for its supervisor."""
+    WITHDRAWING = "withdrawing"
+    """That supervisor is being removed again, without having run anything."""
+    RUNNING = "running"
+    FINALIZING = "finalizing"
+    """Nothing runs. Its files are being collected, before it ends or waits again."""
+    DONE = "done"
+
+
+class RunningTask(Stored):
+    """What a later driver needs in order to take over one task of the running attempt."""
+
+    slot: tuple[int, int, tuple[int, ...], int]
+    launch: str
 
 
 class Verdict(Stored):
@@ -30,6 +53,7 @@ class Row(NamedTuple):
 
 class Record(Stored):
     manifest: Manifest
+    phase: Phase = Phase.WAITING
     features: list[str] = []
     """What its node must offer."""
     reuse: bool = False
@@ -38,13 +62,11 @@ class Record(Stored):
     stop: Reason | None = None
     """Why the running attempt was told to stop."""
     verdict: Verdict | None = None
-    slot: tuple[int, int, tuple[int, ...], int] | None = None
-    """What the running attempt holds."""
-    launch: str | None = None
-    """Kept while the attempt runs, so that a later driver can repeat its `start`."""
+    running: list[RunningTask] = []
+    """By rank, while the phase is `running`."""
     collected: int = 0
     """The number of attempts whose results are in the run folder."""
-    owed: bool = False
+    cleanup_pending: bool = False
     """The job is final, and a step of its finalization is still to be done again."""
     recollect: bool = False
     """That step is collection, so the node keeps its copy."""
@@ -70,8 +92,3 @@ class Record(Stored):
     def uncollected_attempt(self) -> Attempt | None:
         attempts = self.manifest.attempts
         return attempts[-1] if len(attempts) > self.collected else None
-
-    @property
-    def open_attempt(self) -> Attempt | None:
-        attempts = self.manifest.attempts
-        return attempts[-1] if attempts and attempts[-1].finished_at is None else None

@@ -70,5 +70,15 @@ class RunFolder:
         write_whole(self.path / "outputs.json", json.dumps(document))
 
 
+@dataclass(frozen=True)
+class RunFolders:
+    """The folder that holds every job's run folder."""
+
+    path: Path
+
+    def of(self, job: str) -> RunFolder:
+        return RunFolder(self.path / job)
+
+
 def tail_of(log: Path) -> str:
     return last_lines(read_end(log, 64 * KB))

@@ -2,13 +2,18 @@
 
 import json
 import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from fetchml_ray.model.errors import Refused, unknown
+from pydantic import ValidationError
+
+from fetchml_ray.model.errors import NotFound, Refused, unknown
 from fetchml_ray.model.manifest import Manifest, Stored
 from fetchml_ray.model.spec.command import Scalar
 from fetchml_ray.model.spec.sweep import SweepSpec
 from fetchml_ray.model.states import Reason, State
+from fetchml_ray.store.damage import DamagedRows, describe_damage
 from fetchml_ray.store.record import Record, Verdict
 
 
@@ -58,8 +63,8 @@ def ranked(spec: SweepSpec, trials: list[Trial]) -> list[Trial]:
 
 
 class SweepTable:
-    def __init__(self, db: sqlite3.Connection) -> None:
-        self._db = db
+    def __init__(self, db: sqlite3.Connection, damaged: DamagedRows) -> None:
+        self._db, self._damaged = db, damaged
 
     def add(self, sweep: SweepRecord, key: str) -> None:
         own = sweep.manifest
@@ -69,29 +74,51 @@ class SweepTable:
     def save(self, sweep: SweepRecord) -> None:
         row = (
             sweep.manifest.state.value,
-            sweep.template.owed,
+            sweep.template.cleanup_pending,
             sweep.model_dump_json(),
             sweep.manifest.id,
         )
-        self._db.execute("UPDATE sweeps SET state = ?, owed = ?, record = ? WHERE id = ?", row)
+        self._db.execute(
+            "UPDATE sweeps SET state = ?, cleanup_pending = ?, record = ? WHERE id = ?", row
+        )
 
     def get(self, id: str) -> SweepRecord:
         if not (
             row := self._db.execute("SELECT record FROM sweeps WHERE id = ?", (id,)).fetchone()
         ):
             raise unknown(id)
-        return SweepRecord.model_validate_json(row[0])
+        try:
+            return SweepRecord.model_validate_json(row[0])
+        except ValidationError as error:
+            self._damaged.set_aside_sweep(id, describe_damage(error))
+            raise NotFound(f"the record of sweep {id} is damaged, and was set aside") from None
+
+    @contextmanager
+    def edit(self, id: str) -> Iterator[SweepRecord]:
+        """Saves the record when the block ends without an error."""
+        sweep = self.get(id)
+        yield sweep
+        self.save(sweep)
+
+    def remove(self, id: str) -> None:
+        self._db.execute("DELETE FROM sweeps WHERE id = ?", (id,))
+
+    def all(self, running: bool = False) -> Iterator[SweepRecord]:
+        """Newest first, without those that turn out to be damaged."""
+        for id in self.ids(running):
+            with suppress(NotFound):
+                yield self.get(id)
 
     def with_key(self, key: str) -> str | None:
         return next(
             (id for (id,) in self._db.execute("SELECT id FROM sweeps WHERE key = ?", (key,))), None
         )
 
-    def ids(self, running: bool = False, owed: bool = False) -> list[str]:
+    def ids(self, running: bool = False, cleanup_pending: bool = False) -> list[str]:
         """Newest first."""
-        test = "(state = 'running' OR NOT ?) AND (owed OR NOT ?)"
+        test = "(state = 'running' OR NOT ?) AND (cleanup_pending OR NOT ?)"
         query = f"SELECT id FROM sweeps WHERE {test} ORDER BY arrival DESC"
-        return [id for (id,) in self._db.execute(query, (running, owed))]
+        return [id for (id,) in self._db.execute(query, (running, cleanup_pending))]
 
     def jobs(self, id: str) -> list[str]:
         return [job for (job,) in self._db.execute("SELECT id FROM jobs WHERE sweep = ?", (id,))]
@@ -100,11 +127,12 @@ class SweepTable:
         """By number. Of a trial that was run again, the last job counts."""
         paths = ", ".join(f"'$.manifest.{name}'" for name in Trial._fields)
         rows = self._db.execute(
-            f"SELECT json_extract(record, {paths}) FROM jobs WHERE sweep = ? ORDER BY arrival",
+            f"SELECT json_extract(record, {paths}) FROM jobs "
+            "WHERE sweep = ? AND json_valid(record) ORDER BY arrival",
             (id,),
         )
         trials = (Trial(*json.loads(row)) for (row,) in rows)
-        return {each.trial: each._replace(state=State(each.state)) for each in trials}
+        return {each.trial: each._replace(state=State(each.state)) for each in trials if each.trial}
 
     def best(self, id: str) -> str:
         """Where one job is wanted, this one stands for the sweep."""

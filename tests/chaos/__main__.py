@@ -31,7 +31,7 @@ WEIGHTS = {
 }
 GUARD = {
     "runner/keeper.py": ("self._stop(Reason.SUPERVISOR_LOST, now=True)", "pass"),
-    "runner/reaper.py": ("if not folder.lock.exists():", "if True:"),
+    "runner/reaper.py": ("if not folder.path.exists():", "if True:"),
 }
 """Taken out, a job outlives its supervisor, and its slot is freed without the node's word."""
 

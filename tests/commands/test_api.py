@@ -5,14 +5,12 @@ import random
 import re
 from contextlib import closing
 from http.client import HTTPConnection
-from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import httpx
 import pytest
 
 from fetchml_ray import NotFound, Refused
-from fetchml_ray.api.server import make_app
 from fetchml_ray.content.blobs import digest_of
 from fetchml_ray.content.pack import pack
 from fetchml_ray.store.secrets import Secrets
@@ -28,14 +26,15 @@ def http(lab):
 
 
 def test_every_route_refuses_a_missing_or_wrong_token(lab, http):
-    routes = list(make_app(SimpleNamespace(context=SimpleNamespace(home=lab.home))).router.routes())
+    paths = http.get("/v1/openapi.json").json()["paths"]
+    routes = [(method, path) for path, methods in paths.items() for method in methods]
     assert len(routes) > 15
     del http.headers["Authorization"]
-    for route in routes:
-        path = re.sub(r"\{.*?\}", "a", route.resource.canonical)
+    for method, pattern in [*routes, ("get", "/v1/openapi.json"), ("get", "/unknown")]:
+        path = re.sub(r"\{.*?\}", "a", pattern)
         for token in (None, "Bearer", "Bearer wrong", f"Bearer {lab.home.token}x", lab.home.token):
             headers = {"Authorization": token} if token else {}
-            assert http.request(route.method, path, headers=headers).status_code == 401, path
+            assert http.request(method, path, headers=headers).status_code == 401, path
 
 
 def test_no_path_leads_out_of_a_run_folder(lab):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from fetchml_ray import Refused
-from fetchml_ray.control import drafting
+from fetchml_ray.driver.jobs import validate
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.protocol.submission import Submission
 from tests.lab import python, until
@@ -59,10 +59,10 @@ def test_remote_mode_takes_the_key_as_a_secret(lab, monkeypatch):
     ],
 )
 def test_a_missing_extra_is_named_with_its_install_command(tmp_path, monkeypatch, keys, extra):
-    monkeypatch.setattr(drafting, "find_spec", lambda _: None)
-    store = drafting.BlobStore(tmp_path)
+    monkeypatch.setattr(validate, "find_spec", lambda _: None)
+    store = validate.BlobStore(tmp_path)
     submission = Submission(
-        key="k", user="u", entries=[{"spec": keys, "tree": store.add(drafting.Tree({}).encoded)}]
+        key="k", user="u", entries=[{"spec": keys, "tree": store.add(validate.Tree({}).encoded)}]
     )
     with pytest.raises(Refused, match=rf"pip install 'fetchml-ray\[{extra}\]'"):
-        drafting.Drafter(store, tmp_path, Settings(), submission).draft_all()
+        validate.Validator(store, tmp_path, Settings(), submission).records()

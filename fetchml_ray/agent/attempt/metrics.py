@@ -1,17 +1,17 @@
-"""What an attempt has reported since it was last looked at, a bounded piece at a time."""
+"""Reading a task's metrics from its log and files, a bounded piece at a time."""
 
 import json
 import re
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 import regex
 
 from fetchml_ray.agent.attempt.outputs import in_job, list_outputs
 from fetchml_ray.agent.attempt.tfevents import scalars
 from fetchml_ray.protocol.attempt_folder import AttemptFolder
+from fetchml_ray.protocol.report import Cursor, Readings
 from fetchml_ray.system.files import read_range
 from fetchml_ray.system.scan import FILE, read_beneath
 from fetchml_ray.system.text import COLOURS
@@ -22,36 +22,15 @@ _FILE_PIECE = MB // 8
 """Nearly every byte of the metrics file is a point, and the driver stores a piece in one go."""
 _MAX_MATCHES = 5000
 """Of one pattern in one piece. Past that the log is a flood, and its last values stand for it."""
-_PATIENCE = 2
+_PATTERN_TIMEOUT_S = 2
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?\b(nan|inf)\b", re.IGNORECASE)
 
-Point = tuple[str, float, int | None]
 
-
-@dataclass(frozen=True)
-class Cursor:
-    attempt: int = 0
-    log: int = 0
-    file: int = 0
-    events: dict[str, int] = field(default_factory=dict)
-    """By path. Unlike the log and the metrics file, these last from one attempt to the next."""
-
-
-@dataclass
-class Harvest:
-    cursor: Cursor
-    points: list[Point] = field(default_factory=list)
-    more: bool = False
-    usage: dict[str, Any] = field(default_factory=dict)
-    too_slow: list[str] = field(default_factory=list)
-    unreadable: int = 0
-
-
-def harvest(
+def read_metrics(
     folder: AttemptFolder, cursor: Cursor, patterns: dict[str, str], search: bool, ended: bool
-) -> Harvest:
+) -> Readings:
     """`search` looks for new event files, which takes a walk through the job's folders."""
-    found = Harvest(cursor)
+    found = Readings(cursor)
     if patterns:
         text, used = _whole_lines(found, read_range(folder.log, cursor.log, _PIECE), _PIECE, ended)
         found.cursor = replace(found.cursor, log=cursor.log + used)
@@ -72,7 +51,7 @@ def harvest(
     return found
 
 
-def _whole_lines(found: Harvest, data: bytes, asked: int, ended: bool) -> tuple[str, int]:
+def _whole_lines(found: Readings, data: bytes, asked: int, ended: bool) -> tuple[str, int]:
     full = len(data) == asked
     found.more |= full
     if full or not ended:
@@ -80,14 +59,14 @@ def _whole_lines(found: Harvest, data: bytes, asked: int, ended: bool) -> tuple[
     return data.decode(errors="replace").replace("\r", "\n"), len(data)
 
 
-def _match(found: Harvest, text: str, patterns: dict[str, str]) -> None:
+def _match(found: Readings, text: str, patterns: dict[str, str]) -> None:
     for name, source in patterns.items():
         pattern = regex.compile(source, regex.MULTILINE)
         group = 2 if pattern.groupindex.get("step") == 1 else 1
         try:
             # Unlike `re`, this lets other threads run, and gives up on a pattern that backtracks.
             matches = deque(
-                pattern.finditer(text, concurrent=True, timeout=_PATIENCE), _MAX_MATCHES
+                pattern.finditer(text, concurrent=True, timeout=_PATTERN_TIMEOUT_S), _MAX_MATCHES
             )
         except TimeoutError:
             found.too_slow.append(name)
@@ -101,7 +80,7 @@ def _match(found: Harvest, text: str, patterns: dict[str, str]) -> None:
                     )
 
 
-def _parse(found: Harvest, line: str) -> None:
+def _parse(found: Readings, line: str) -> None:
     try:
         values = dict(json.loads(line))
         step = values.pop("step", None)
@@ -114,7 +93,7 @@ def _parse(found: Harvest, line: str) -> None:
         found.unreadable += 1
 
 
-def _read_events(found: Harvest, folder: AttemptFolder, search: bool) -> None:
+def _read_events(found: Readings, folder: AttemptFolder, search: bool) -> None:
     offsets = dict(found.cursor.events)
     with suppress(OSError):
         for path, output in list_outputs(folder, ended=False).found.items() if search else ():

@@ -5,8 +5,9 @@ import os
 import shutil
 from pathlib import Path
 
-from fetchml_ray.model.outputs import DELETED, Outputs
+from fetchml_ray.model.outputs import DELETED, Outputs, write_part
 from fetchml_ray.protocol.attempt_folder import WORKSPACE, AttemptFolder
+from fetchml_ray.protocol.calls import Span
 from fetchml_ray.system.files import draft_beside, remove_tree
 from fetchml_ray.system.scan import (
     FILE,
@@ -25,16 +26,15 @@ _NEARLY_FULL = 32 * MB
 _LAST_MINUTE_NS = 60 * 10**9
 _AREAS = {"results": "results", "workspace": WORKSPACE, "tracking": "tracking"}
 
-Span = tuple[str, PathInfo, int, int]
-"""An output's path and description, an offset and a size."""
-
 
 def in_job(path: str) -> str:
+    """Where an output lies within the job's own folder."""
     area, _, rest = path.partition("/")
     return f"{_AREAS[area]}/{rest}"
 
 
 def list_outputs(folder: AttemptFolder, ended: bool) -> Scan:
+    """Lists the job's results, its trackers' files and what it changed in its workspace."""
     listing = Scan()
     for area, place in _AREAS.items():
         scan = scan_folder(folder.job, place, unlock=ended)
@@ -76,8 +76,18 @@ def read_outputs(folder: AttemptFolder, spans: list[Span]) -> list[bytes | str]:
     return answers
 
 
-def link_output(folder: AttemptFolder, path: str, target: Path) -> None:
-    """On the head a file gets a second name in the run folder, and no byte is copied."""
+def link_outputs(folder: AttemptFolder, paths: list[str], run_folder: Path) -> list[str]:
+    """Gives each file a second name in the run folder. Returns those that must be copied instead."""
+    failed = []
+    for path in paths:
+        try:
+            _link_output(folder, path, run_folder / path)
+        except OSError:
+            failed.append(path)
+    return failed
+
+
+def _link_output(folder: AttemptFolder, path: str, target: Path) -> None:
     parent, _, name = in_job(path).rpartition("/")
     draft = draft_beside(target)
     with folder_beneath(folder.job, parent) as at:
@@ -119,18 +129,5 @@ def _linked(source: Path, target: Path) -> bool:
 
 
 def restore_bytes(folder: AttemptFolder, parts: list[tuple[Span, bytes]]) -> None:
-    for span, data in parts:
-        write_span(folder.job / in_job(span[0]), span, data)
-
-
-def write_span(file: Path, span: Span, data: bytes) -> bool:
-    """Returns whether that completed the file, which then also gets its mode and time."""
-    _, output, offset, size = span
-    with file.open("r+b" if offset else "wb") as stream:
-        stream.seek(offset)
-        stream.write(data)
-    if offset + size < output.size:
-        return False
-    file.chmod(output.mode)
-    os.utime(file, ns=(output.modified_ns, output.modified_ns))
-    return True
+    for (path, info, offset, _), data in parts:
+        write_part(folder.job / in_job(path), info, offset, data)

@@ -51,7 +51,9 @@ def stage_attempt(
         os.mkfifo(folder.control / name)
     for name in ("init.sh", "forward.py"):
         (folder.control / name).write_bytes((files("fetchml_ray.runner") / name).read_bytes())
+    # These are made now, so that the attempt can be ended on a disk that has filled up since.
     folder.log.touch()
+    folder.lock.touch()
     folder.baseline.write_text(json.dumps(scan_folder(folder.workspace).found))
 
 

@@ -5,7 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
-from fetchml_ray.agent.build.folder import BuildFailed
+from fetchml_ray.model.errors import BuildFailed
 from fetchml_ray.agent.build.folder import BuildFolder
 
 

@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fetchml_ray.model.errors import FetchError
+from fetchml_ray.model.errors import BuildFailed
+from fetchml_ray.model.errors import BuildKilled
 from fetchml_ray.system.files import read_range
 from fetchml_ray.system.files import remove_tree
 from fetchml_ray.system.files import size_of
@@ -22,18 +23,14 @@ _PRIVATE = ("RAY_", "FETCH_ML_", "VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "P
 _UNATTENDED = {"GIT_TERMINAL_PROMPT": "0", "NO_COLOR": "1", "UV_NO_WRAP": "1"}
 
 
-class BuildFailed(FetchError):
-    """The message ends with the tool's own explanation."""
-
-
 @dataclass(frozen=True)
 class BuildFolder:
-    """One build. It ends early once its `dropped` file appears."""
+    """The scratch folder and log of one build. Its tools are killed once a `dropped` file appears."""
 
     work: WorkFolder
     name: str
     job: str = ""
-    """The first of those that wait for it."""
+    """The first of the jobs that wait for it."""
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     log_name: str = "build.log"
@@ -113,5 +110,3 @@ class BuildFolder:
         return said.decode(errors="replace")
 
 
-class BuildKilled(BuildFailed):
-    """It says nothing about the job, so the build is worth another try."""

@@ -6,19 +6,13 @@ import tarfile
 from dataclasses import dataclass
 from typing import Any
 
-from fetchml_ray.agent.build.folder import BuildFailed
+from fetchml_ray.model.errors import BuildFailed
 from fetchml_ray.agent.build.folder import BuildFolder
 from fetchml_ray.agent.cache.entry import CacheEntry
+from fetchml_ray.protocol.calls import Image
 from fetchml_ray.protocol.facts import Engine
 from fetchml_ray.protocol.facts import NodeFacts
 from fetchml_ray.agent.probe.host_root import make_host_root
-
-
-@dataclass(frozen=True)
-class Image:
-    id: str
-    digest: str | None = None
-    size: int = 0
 
 
 def find_image(engine: Engine, reference: str) -> Image | None:

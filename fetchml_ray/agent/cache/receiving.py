@@ -1,10 +1,9 @@
 """A node's side of a transfer: blobs that arrive in pieces."""
 
-from fetchml_ray.agent.build.folder import BuildFailed, BuildFolder
+from fetchml_ray.agent.build.folder import BuildFolder
 from fetchml_ray.content.blobs import BlobStore, chunks_of
-
-Piece = tuple[str, int, bytes, bool]
-"""A blob's hash, an offset, the bytes there, and whether they are its last."""
+from fetchml_ray.model.errors import BuildFailed
+from fetchml_ray.protocol.calls import Piece
 
 
 def receive_pieces(store: BlobStore, build: BuildFolder, pieces: list[Piece]) -> None:

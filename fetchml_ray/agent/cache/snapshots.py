@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from fetchml_ray.agent.build.folder import BuildFailed
 from fetchml_ray.agent.cache.entry import CacheEntry
 from fetchml_ray.content.blobs import BlobStore, digest_of, digest_of_file
 from fetchml_ray.content.tree import EXECUTABLE, FOLDER, LINK, read_tree
+from fetchml_ray.model.errors import BuildFailed
 from fetchml_ray.system.scan import scan_folder
 
 

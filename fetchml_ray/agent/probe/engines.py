@@ -20,7 +20,9 @@ from fetchml_ray.system.files import remove_tree
 from fetchml_ray.system.text import last_lines
 from fetchml_ray.system.units import MB
 
-_PATIENCE = 60
+_TIMEOUT_S = 60
+CHECK_PREFIX = "check"
+"""Starts the id of the trivial job, which no real job's id does."""
 
 
 def check_podman(facts: NodeFacts) -> Engine:
@@ -43,29 +45,35 @@ def check_podman(facts: NodeFacts) -> Engine:
 
 def _tried(facts: NodeFacts, command: tuple[str, ...]) -> Engine:
     podman = _described(command)
+    try_sandbox(replace(facts, podman=podman))
+    return podman
+
+
+def try_sandbox(facts: NodeFacts) -> None:
+    """Runs a trivial job under podman, or without it as a plain process. Raises if that fails."""
+    runtime, what = ("podman", "podman") if facts.podman else ("process", "this node")
     spec = JobSpec(command=[facts.python.executable, "-S", "-c", "pass"], cache=False)
-    request = LaunchRequest(f"check{os.urandom(4).hex()}", 1, "", spec, "podman", max_log_size=MB)
-    folder = facts.work.attempt(request.job, 1)
-    facts = replace(facts, podman=podman)
-    stage_attempt(request, facts, facts.work.content, None)
-    supervision = Supervision()
+    request = LaunchRequest(f"{CHECK_PREFIX}{os.urandom(4).hex()}", 1, "", spec, runtime, MB)
+    folder, supervision = facts.work.attempt(request.job, 1), Supervision()
     try:
+        stage_attempt(request, facts, facts.work.content, None)
         supervision.start(plan_launch(request, facts), {})
-        outcome = supervision.wait(_PATIENCE)
+        outcome = supervision.wait(_TIMEOUT_S)
         if outcome is None:
-            raise FetchError(f"podman did not run a container within {_PATIENCE} s")
+            raise FetchError(f"{what} did not run a trivial job within {_TIMEOUT_S} s")
         if outcome.reason:
             said = outcome.detail or last_lines(folder.log.read_bytes(), 3)
-            raise FetchError(f"podman cannot run the sandbox ({said})")
+            raise FetchError(
+                f"{what} cannot run {'the sandbox' if facts.podman else 'a job'} ({said})"
+            )
     finally:
         supervision.abandon()
         remove_tree(folder.path)
-    return podman
 
 
 def _info(name: str, command: list[str]) -> Any:
     try:
-        done = subprocess.run(command, capture_output=True, timeout=_PATIENCE, cwd="/")
+        done = subprocess.run(command, capture_output=True, timeout=_TIMEOUT_S, cwd="/")
     except (OSError, subprocess.TimeoutExpired) as error:
         raise FetchError(f"`{name} info` fails ({error})") from None
     if done.returncode:

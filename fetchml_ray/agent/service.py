@@ -1,0 +1,183 @@
+"""The agent: it answers the calls of `protocol.calls` on one node, each in a thread of its own."""
+
+import threading
+import time
+from collections import defaultdict
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from fetchml_ray.agent.attempt import outputs
+from fetchml_ray.agent.attempt.leftovers import clear_builds_and_containers, discard
+from fetchml_ray.agent.attempt.ordering import Ordering, Superseded
+from fetchml_ray.agent.attempt.reports import Reporter
+from fetchml_ray.agent.attempt.stage import hand_over, stage_attempt
+from fetchml_ray.agent.build import images, interpreter
+from fetchml_ray.agent.build.folder import BuildFolder
+from fetchml_ray.agent.build.install import find_environment, install
+from fetchml_ray.agent.build.projects import build_projects
+from fetchml_ray.agent.build.resolve import resolve
+from fetchml_ray.agent.cache.entry import CacheEntry
+from fetchml_ray.agent.cache.eviction import trim_caches
+from fetchml_ray.agent.cache.receiving import receive_pieces
+from fetchml_ray.agent.cache.snapshots import find_snapshot, lay_out_snapshot
+from fetchml_ray.agent.probe.disk import check_disk, require_free
+from fetchml_ray.agent.probe.engines import CHECK_PREFIX, try_sandbox
+from fetchml_ray.agent.probe.machine import probe_for_home
+from fetchml_ray.agent.probe.mounts import offered_paths
+from fetchml_ray.agent.probe.occupied import occupied_cards
+from fetchml_ray.protocol import calls, wire
+from fetchml_ray.protocol.attempt_folder import AttemptFolder
+from fetchml_ray.protocol.cluster import NodeError
+from fetchml_ray.runner.reaper import confirm_gone, has_keeper
+from fetchml_ray.system.files import read_range
+
+
+class Agent:
+    def __init__(self, readers: Executor | None = None) -> None:
+        self._reporter = Reporter(readers or ThreadPoolExecutor(32))
+        self._ordering = Ordering()
+        self._clearing = threading.Lock()
+        self._builds_cleared = False
+        self._mount_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+
+    def handle(self, request: wire.Request) -> wire.Answer:
+        """Answers one call. An error is part of the answer, and is never raised."""
+        try:
+            call = wire.decode_call(request)
+            return wire.encode_answer(call, self.run(call, request["serial"]))
+        except Exception as error:
+            return wire.encode_error(error)
+
+    def run(self, call: calls.Call[Any], serial: int) -> Any:
+        match call:
+            case calls.Report():
+                return self._reporter.report(call)
+            case calls.ClearLeftovers():
+                return self._clear_leftovers(call, serial)
+            case calls.CheckMount():
+                return self._check_mount(call)
+            case calls.AttemptChange():
+                with self._ordering.changing(call.folder, serial):
+                    return _on_attempt(call)
+            case calls.AttemptCall():
+                return _on_attempt(call)
+            case calls.BuildCall():
+                return _on_build(call)
+        return _on_node(call)
+
+    def _check_mount(self, call: calls.CheckMount) -> bool:
+        """A stale network mount hangs whoever looks at it, so only one thread at a time does."""
+        if not (lock := self._mount_locks[call.path]).acquire(timeout=call.deadline_s / 2):
+            raise NodeError(f"looking at {call.path} hangs")
+        try:
+            return bool(offered_paths([call.path], call.roots, call.private))
+        finally:
+            lock.release()
+
+    def _clear_leftovers(self, call: calls.ClearLeftovers, serial: int) -> None:
+        keep = set(call.keep)
+        for folder in map(AttemptFolder, call.facts.work.attempts.glob("*")):
+            job = folder.path.name.partition(".")[0]
+            in_use = job in keep or (job.startswith(CHECK_PREFIX) and not call.builds_too)
+            if not in_use and not has_keeper(folder):
+                with suppress(Superseded), self._ordering.changing(folder.path, serial):
+                    if not confirm_gone(folder).cleanup_problem:
+                        discard(folder)
+        # Only once, since a repeat that comes late would find the builds of new jobs.
+        with self._clearing:
+            if call.builds_too and not self._builds_cleared:
+                self._builds_cleared = True
+                clear_builds_and_containers(call.facts)
+
+
+def _on_node(call: calls.Call[Any]) -> Any:
+    match call:
+        case calls.Probe(base, home_id, node_id, live, hardware, gpus):
+            return probe_for_home(base, home_id, node_id, live, hardware, gpus)
+        case calls.CheckDisk(work):
+            return check_disk(work)
+        case calls.TrySandbox(facts):
+            return try_sandbox(facts)
+        case calls.FindOccupiedGpus(work, cards):
+            return occupied_cards(work, cards)
+        case calls.FindCached(entry, job):
+            return CacheEntry(entry).find(job)
+        case calls.FindSnapshot(entry, job):
+            return find_snapshot(CacheEntry(entry), job)
+        case calls.FindBuilt(entry, job, facts):
+            return find_environment(facts, CacheEntry(entry), job)
+        case calls.FindImage(engine, reference):
+            return images.find_image(engine, reference)
+        case calls.FindPython(facts, version):
+            return interpreter.find_python(facts, version)
+        case calls.FindMissingContent(content, digests):
+            return content.missing(digests)
+        case calls.PublishTree(entry, size):
+            return CacheEntry(entry).publish({"bytes": size})
+        case calls.LayOutSnapshot(entry, content, tree, linked):
+            return lay_out_snapshot(CacheEntry(entry), content, tree, linked)
+        case calls.ReadClock():
+            return time.time()
+        case calls.TrimCaches(facts, active, since, cap, download_cap):
+            return trim_caches(facts, set(active), since, cap, download_cap)
+    raise NotImplementedError(type(call).__name__)
+
+
+def _on_attempt(call: calls.AttemptCall[Any]) -> Any:
+    folder = AttemptFolder(call.folder)
+    match call:
+        case calls.Stage():
+            if has_keeper(folder):
+                raise NodeError(f"the attempt {folder.path.name} is already running")
+            require_free(call.facts.work, call.min_free_disk)
+            return stage_attempt(call.request, call.facts, call.content, call.tree)
+        case calls.RestoreLayout():
+            return outputs.restore_layout(folder, call.outputs, call.link_from)
+        case calls.RestoreBytes():
+            return outputs.restore_bytes(folder, call.parts)
+        case calls.HandOver():
+            return hand_over(call.request, call.facts)
+        case calls.ConfirmGone():
+            return confirm_gone(folder)
+        case calls.ListOutputs():
+            return outputs.list_outputs(folder, call.ended)
+        case calls.ReadOutputs():
+            return outputs.read_outputs(folder, call.spans)
+        case calls.LinkOutputs():
+            return outputs.link_outputs(folder, call.paths, call.run_folder)
+        case calls.MarkActive():
+            return folder.sign_of_life.touch()
+        case calls.ReadAddress():
+            return read_range(folder.address, 0, 99).decode()
+        case calls.Discard():
+            return discard(folder)
+    raise NotImplementedError(type(call).__name__)
+
+
+def _on_build(call: calls.BuildCall[Any]) -> Any:
+    build = BuildFolder(call.build.work, call.build.name, call.build.job, call.build.secrets)
+    match call:
+        case calls.OpenBuild():
+            return build.open()
+        case calls.ReadBuildLog(_, offset):
+            return build.output(offset)
+        case calls.StopBuild():
+            return build.drop()
+        case calls.CloseBuild():
+            return build.close()
+        case calls.ReceiveContent(_, content, pieces):
+            return receive_pieces(content, build, pieces)
+        case calls.PullImage(_, engine, reference):
+            return images.pull_image(build, engine, reference)
+        case calls.ImportHostRoot(_, facts, engine, entry):
+            return images.import_host_root(build, facts, engine, CacheEntry(entry))
+        case calls.FetchPython(_, facts, version):
+            return interpreter.fetch_python(build, facts, version)
+        case calls.Resolve(_, facts, content, tree, declaration, base):
+            return resolve(build, facts, content, tree, declaration, base)
+        case calls.Install(_, facts, content, tree, lock, base):
+            return install(build, facts, content, tree, lock, base)
+        case calls.BuildProjects(_, facts, content, tree, entry, projects, target):
+            return build_projects(build, facts, CacheEntry(entry), content, tree, projects, target)
+    raise NotImplementedError(type(call).__name__)

@@ -1,0 +1,199 @@
+"""The driver's handles on supervisors: creating, calling, keeping for reuse and ending them."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import anyio
+import ray
+from ray.exceptions import ActorUnavailableError, RayActorError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from fetchml_ray.cluster import compat
+from fetchml_ray.cluster.steering import in_ray_units, remove_stray_shims, steering
+from fetchml_ray.cluster.supervisor import Supervisor
+from fetchml_ray.protocol.cluster import ClusterError, Grant, SlotRequest, SupervisorLost
+from fetchml_ray.scheduling.capacity import Slot
+from fetchml_ray.system.units import WHOLE
+
+_KEPT_FOR_S = 3
+"""How long a finished supervisor waits for the next trial of its sweep."""
+_EXIT_TIMEOUT_S = 5
+"""How long a supervisor gets to say its last words, before it is killed."""
+
+T = TypeVar("T")
+
+
+async def ask_ray(question: Callable[[], T]) -> T:
+    """Runs one of Ray's blocking calls in a thread, which a deadline leaves behind."""
+    try:
+        return await asyncio.to_thread(question)
+    except RayError as error:
+        raise ClusterError(_last_line(error)) from error
+
+
+@dataclass
+class _Handle:
+    request: SlotRequest
+    actor: Any = None
+    grant: Grant | None = None
+    running: bool = False
+    """Its process is known to have started."""
+    last_words: str = ""
+    expiry: asyncio.TimerHandle | None = None
+    """Set while it is idle."""
+
+
+class Supervisors:
+    def __init__(self, namespace: str) -> None:
+        self._namespace = namespace
+        self._class = ray.remote(Supervisor)
+        self._handles: dict[str, _Handle] = {}
+        self._steering: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
+        self._ending: set[asyncio.Future[None]] = set()
+
+    async def create_supervisor(self, request: SlotRequest) -> Grant:
+        if grant := await self._reuse(request):
+            return grant
+        if not Slot(*request.slot).cards:
+            return await self._create(request)
+        async with self._steering[request.node_id]:
+            taken = [Slot(*each.request.slot) for each in self._on(request.node_id)]
+            async with steering(request, taken, self._namespace):
+                return await self._create(request)
+
+    async def start_task(self, supervisor: str, launch: str, secrets: dict[str, str]) -> None:
+        await _call(await self._actor(supervisor), "start", launch, secrets)
+
+    async def stop_task(self, supervisor: str, reason: str) -> None:
+        await _call(await self._actor(supervisor), "stop", reason)
+
+    async def task_outcome(self, supervisor: str, folder: str) -> str | None:
+        outcome: str | None = await _call(await self._actor(supervisor), "outcome", folder)
+        return outcome
+
+    async def remove_supervisor(self, name: str, last_words: str, reusable: bool) -> None:
+        handle = self._handles.get(name)
+        if reusable and handle and handle.grant and handle.request.reuse:
+            if not handle.expiry:
+                handle.actor.say.remote(last_words)
+                handle.last_words = last_words
+                handle.expiry = asyncio.get_running_loop().call_later(
+                    _KEPT_FOR_S, self._expire, name
+                )
+            return
+        with suppress(SupervisorLost):
+            await _end(
+                await self._actor(name), last_words if not handle or handle.running else None
+            )
+        self._handles.pop(name, None)
+
+    async def keep_supervisors(self, names: Collection[str]) -> None:
+        for handle in [each for each in self._handles.values() if each.expiry]:
+            await self._end_idle(handle)
+        self._handles = {name: each for name, each in self._handles.items() if name in names}
+        for name in await ask_ray(ray.util.list_named_actors):
+            if name != "driver" and name not in names:
+                with suppress(SupervisorLost):
+                    await _end(await self._actor(name), None)
+        await ask_ray(lambda: remove_stray_shims(self._namespace))
+
+    def adopt(self, request: SlotRequest) -> None:
+        self._handles.setdefault(request.name, _Handle(request, running=True))
+
+    def _on(self, node_id: str) -> list[_Handle]:
+        return [each for each in self._handles.values() if each.request.node_id == node_id]
+
+    async def _actor(self, name: str) -> Any:
+        if (handle := self._handles.get(name)) and handle.actor:
+            return handle.actor
+        try:
+            return await ask_ray(lambda: ray.get_actor(name, self._namespace))
+        except ValueError:
+            raise SupervisorLost(f"there is no supervisor {name}") from None
+
+    async def _reuse(self, request: SlotRequest) -> Grant | None:
+        """Idle supervisors hold what the scheduler counts as free, so those not reused must go."""
+        idle = [each for each in self._on(request.node_id) if each.expiry]
+        for handle in idle:
+            if handle.expiry and (handle.request.reuse, handle.request.slot) == (
+                request.reuse,
+                request.slot,
+            ):
+                handle.expiry.cancel()
+                handle.expiry = None
+                return handle.grant
+        for handle in idle:
+            await self._end_idle(handle)
+        return None
+
+    def _expire(self, name: str) -> None:
+        ending = asyncio.ensure_future(self._end_idle(self._handles[name]))
+        self._ending.add(ending)
+        ending.add_done_callback(self._ending.discard)
+
+    async def _end_idle(self, handle: _Handle) -> None:
+        if handle.expiry:
+            handle.expiry.cancel()
+            handle.expiry = None
+            del self._handles[handle.request.name]
+            with anyio.CancelScope(shield=True), suppress(ClusterError):
+                await _end(handle.actor, handle.last_words)
+
+    async def _create(self, request: SlotRequest) -> Grant:
+        slot = Slot(*request.slot)
+        options = self._class.options(
+            name=request.name,
+            namespace=self._namespace,
+            lifetime="detached",
+            max_restarts=0,
+            max_concurrency=8,
+            num_cpus=slot.cpus / WHOLE,
+            num_gpus=in_ray_units(slot.share) * len(slot.cards),
+            memory=slot.memory or None,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(request.node_id, soft=False),
+        )
+        try:
+            actor = options.remote(request.title, request.gpu_titles, slot.share / WHOLE)
+        except (ValueError, RayError) as error:
+            # A name is taken until Ray has dealt with the death of a supervisor that was withdrawn.
+            raise ClusterError(_last_line(error)) from error
+        handle = self._handles[request.name] = _Handle(request, actor)
+        pid, ids = await _call(actor, "grant")
+        cards = tuple(list(request.gpu_titles).index(id) for id in ids)
+        handle.request, handle.running = request._replace(slot=slot._replace(cards=cards)), True
+        handle.grant = Grant(request.name, pid, cards, compat.actor_id(actor))
+        return handle.grant
+
+
+async def _call(actor: Any, method: str, *arguments: Any) -> Any:
+    """Only the actor's death is SupervisorLost. An error that it raised leaves it alive."""
+    while True:
+        try:
+            return await getattr(actor, method).remote(*arguments)
+        except ActorUnavailableError:
+            await anyio.sleep(0.1)
+        except RayActorError as error:
+            raise SupervisorLost(_last_line(error)) from error
+        except (RayError, AttributeError, TypeError) as error:  # An older one may lack the method.
+            raise ClusterError(_last_line(error)) from error
+
+
+async def _end(actor: Any, last_words: str | None) -> None:
+    """With last words it is asked to exit, so that its page in the dashboard has them."""
+    if last_words:
+        with anyio.move_on_after(_EXIT_TIMEOUT_S):
+            try:
+                await _call(actor, "finish", last_words)
+            except SupervisorLost:
+                return
+            except ClusterError:
+                pass
+    await ask_ray(lambda: ray.kill(actor))
+
+
+def _last_line(error: Exception) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[-1]

@@ -1,1 +1,0 @@
-"""The driver's work: admission, preparation, attempts, recovery and finalization."""

@@ -1,0 +1,1 @@
+"""The process on the head that runs the queues. `app` puts its parts together."""

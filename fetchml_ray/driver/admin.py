@@ -1,0 +1,158 @@
+"""The driver and its nodes as a whole: their status, draining them, and getting ready to stop."""
+
+import math
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+
+from fetchml_ray import __version__
+from fetchml_ray.driver.configuration import Configuration
+from fetchml_ray.driver.engine import Engine
+from fetchml_ray.driver.nodes.node import Node
+from fetchml_ray.driver.nodes.registry import NodeRegistry
+from fetchml_ray.driver.provision.provisioner import Provisioner
+from fetchml_ray.model.errors import Refused, TryAgain
+from fetchml_ray.model.home import Home
+from fetchml_ray.model.settings import Settings
+from fetchml_ray.model.states import NodeState, Reason
+from fetchml_ray.protocol import http
+from fetchml_ray.protocol.cluster import Cluster
+from fetchml_ray.scheduling.events import StopAsked
+from fetchml_ray.scheduling.jobs import Phase
+from fetchml_ray.scheduling.policy import Scope
+from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.system.units import WHOLE, counted
+
+_PORT_NOTE = "port"
+
+
+@dataclass(frozen=True)
+class AdminService:
+    home: Home
+    cluster: Cluster
+    ledger: Ledger
+    engine: Engine
+    configuration: Configuration
+    nodes: NodeRegistry
+    provisioner: Provisioner
+
+    def settings(self) -> Settings:
+        return self.configuration.settings()
+
+    def last_port(self) -> int | None:
+        """The port on which the last driver served."""
+        port: int | None = self.ledger.note(_PORT_NOTE)
+        return port
+
+    def remember_port(self, port: int) -> None:
+        if port != self.last_port():
+            with suppress(TryAgain), self.engine.deciding():
+                self.ledger.set_note(_PORT_NOTE, port)
+
+    async def status(self) -> http.Status:
+        with suppress(TryAgain):
+            await self.configuration.refresh()
+        state, settings = self.engine.state, self.settings()
+        queues = [
+            http.QueueStatus(
+                name=name,
+                default=name == settings.queue_named(None),
+                **queue.model_dump(),
+                running=state.usage.running[Scope(name)],
+                gpus=state.usage.gpus[Scope(name)] / WHOLE,
+                waiting=sum(
+                    len(line.jobs) for shape, line in state.lines.items() if shape.queue == name
+                ),
+            )
+            for name, queue in settings.queues.items()
+        ]
+        return http.Status(
+            version=__version__,
+            home=str(self.home.path),
+            driver_pid=os.getpid(),
+            **self.cluster.describe(),
+            jobs=self.ledger.counts(),
+            queues=queues,
+            nodes=[self._node(node) for node in self.nodes.nodes.values()],
+            problems=self._problems(),
+        )
+
+    def drain(self, node: str | None, undo: bool) -> str | None:
+        """Returns the node's whole name. One that is drained can be named even after it has left."""
+        if node is not None and node not in self.configuration.drained:
+            node = self.nodes.named(node)
+        self.configuration.drain(node, undo)
+        return node
+
+    async def close(self, force: bool) -> int:
+        """Starts nothing more, and waits until nothing runs. Returns how many jobs stay queued."""
+        running = list(self.engine.state.allocations)
+        if running and not force:
+            raise Refused(
+                f"{counted(len(running), 'job')} still running ({', '.join(running[:5])}); wait, cancel, "
+                "or add --force to stop them and queue them again for the next start"
+            )
+
+        def idle() -> bool:
+            self.engine.require_serving()
+            jobs = self.engine.state.jobs.values()
+            return all(job.phase in (Phase.WAITING, Phase.DEPENDING) for job in jobs)
+
+        with self.configuration.shutting_down():
+            self.engine.feed(*(StopAsked(id, Reason.PREEMPTED) for id in running))
+            await self.engine.until(idle, math.inf)
+        return len(self.engine.state.jobs)
+
+    def _problems(self) -> list[str]:
+        joining = self.nodes.joining.items()
+        problems = [
+            f"node {id[:8]} cannot run jobs: {each.problem}" for id, each in joining if each.problem
+        ]
+        for node in self.nodes.nodes.values():
+            if node.health.problem:
+                problems.append(f"node {node.name} is set aside: {node.health.problem}")
+        problems += filter(None, [self.configuration.problem, self.engine.problem])
+        problems += self.provisioner.problems.values()
+        for id, problem in self.ledger.damaged.problems().items():
+            problems.append(
+                f"the ledger's row for {id} is damaged ({problem}), and is kept in its table `damaged` "
+                f"until `fetchml rm {id}`"
+            )
+        return problems
+
+    def _node(self, node: Node) -> http.NodeStatus:
+        state, facts, capacity = self.engine.state, node.facts, node.capacity()
+        free, drained = (
+            state.free.get(node.name, capacity.empty),
+            state.policy.is_drained(node.name),
+        )
+        sick = NodeState.UNREACHABLE if node.health.unreachable else NodeState.SICK
+        return http.NodeStatus(
+            name=node.name,
+            state=sick
+            if node.health.problem
+            else NodeState.DRAINING
+            if drained
+            else NodeState.READY,
+            problem=node.health.problem,
+            node_id=node.machine.id,
+            hostname=facts.hostname,
+            head=node.machine.is_head,
+            work_dir=str(facts.work.path),
+            drained=drained,
+            running=len(state.allocations_on[node.name]),
+            cpus=capacity.cpus / WHOLE,
+            cpus_free=free.cpus / WHOLE,
+            memory=capacity.memory,
+            memory_free=free.memory,
+            gpus=[
+                http.GpuStatus(
+                    **asdict(gpu), free=free.gpus[at] / WHOLE, occupied=at in node.occupied
+                )
+                for at, gpu in enumerate(facts.gpus)
+            ],
+            gpus_found_by=facts.gpus_found_by,
+            podman=facts.podman.version if facts.podman else None,
+            docker=facts.docker.version if facts.docker else None,
+            podman_problem=facts.podman_problem,
+        )

@@ -1,0 +1,213 @@
+"""Putting the driver's parts together, and bringing them up from the ledger."""
+
+import math
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+import anyio
+
+from fetchml_ray.driver.admin import AdminService
+from fetchml_ray.driver.build_ahead import BuildService
+from fetchml_ray.driver.configuration import Configuration
+from fetchml_ray.driver.data.artifacts import ArtifactStore
+from fetchml_ray.driver.data.content import ContentStore
+from fetchml_ray.driver.data.gc import GarbageCollector
+from fetchml_ray.driver.engine import Engine
+from fetchml_ray.driver.jobs.admit import Admission
+from fetchml_ray.driver.jobs.attempt import Attempts
+from fetchml_ray.driver.jobs.finalize import Finalizer
+from fetchml_ray.driver.jobs.monitor import Monitors
+from fetchml_ray.driver.jobs.prepare import Preparer
+from fetchml_ray.driver.jobs.queries import JobQueries
+from fetchml_ray.driver.jobs.runner import JobRunner, Steps
+from fetchml_ray.driver.jobs.service import JobService
+from fetchml_ray.driver.jobs.transitions import Transitions
+from fetchml_ray.driver.log import log
+from fetchml_ray.driver.metrics import Metrics
+from fetchml_ray.driver.nodes.autoscale import Autoscaling
+from fetchml_ray.driver.nodes.feasibility import Feasibility
+from fetchml_ray.driver.nodes.registry import NodeRegistry
+from fetchml_ray.driver.provision.provisioner import Provisioner
+from fetchml_ray.driver.provision.request import RecentResults
+from fetchml_ray.driver.queue_page import QueuePage
+from fetchml_ray.driver.services import Services
+from fetchml_ray.driver.sweeps.runner import SweepRunner
+from fetchml_ray.driver.sweeps.service import SweepService
+from fetchml_ray.driver.tasks import Tasks, backoff_s, deadline
+from fetchml_ray.driver.trackers.relay import TrackerRelay
+from fetchml_ray.driver.trackers.runs import Trackers
+from fetchml_ray.driver.workspaces import WorkspaceService
+from fetchml_ray.model.home import Home
+from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.protocol.cluster import Cluster
+from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.store.runs import RunFolders
+from fetchml_ray.store.secrets import Secrets
+
+_TRIM_INTERVAL_S = 3600
+_HEAD_JOIN_TIMEOUT_S = 330
+
+
+@asynccontextmanager
+async def run_driver(
+    home: Home, cluster: Cluster, ledger: Ledger, show: Callable[[str], None]
+) -> AsyncIterator[Services]:
+    """Runs the driver for the length of the block. Jobs run on afterwards. `show` prints the queue."""
+    async with anyio.create_task_group() as group:
+        driver = Driver(home, cluster, ledger, Tasks(group), show)
+        await driver.start()
+        yield driver.services
+        group.cancel_scope.cancel()
+
+
+class Driver:
+    def __init__(
+        self,
+        home: Home,
+        cluster: Cluster,
+        ledger: Ledger,
+        tasks: Tasks,
+        show: Callable[[str], None],
+    ) -> None:
+        # Where a part calls one that is made after it, it gets a function that looks that one up.
+        runs, secrets = RunFolders(home.runs), Secrets(home.secrets)
+        engine = Engine(ledger, lambda each: jobs.record(each), lambda each: jobs.carry_out(each))
+        configuration = Configuration(home.settings, ledger, engine)
+        settings = configuration.settings
+        metrics = Metrics(lambda: engine.state, settings)
+
+        def on_final(manifest: Manifest) -> None:
+            metrics.job_ended(manifest.state)
+            sweeps.job_ended(manifest)
+
+        def jobs_in_use() -> list[str]:
+            return [*jobs.active, *provisioner.jobs, *ledger.with_files_on_nodes()]
+
+        transitions = Transitions(ledger, engine, on_final)
+        content, artifacts = ContentStore(home, ledger, settings), ArtifactStore(runs, metrics)
+        nodes = NodeRegistry(home, cluster, engine, tasks, settings, jobs_in_use)
+        provisioner = Provisioner(
+            nodes, content, RecentResults(ledger, engine), tasks, metrics, settings
+        )
+        trackers = Trackers(home, ledger, engine, transitions, secrets, settings)
+        relay = TrackerRelay(home.token, cluster, ledger, engine, transitions, trackers, secrets)
+        steps = Steps(
+            Preparer(
+                ledger,
+                transitions,
+                nodes,
+                provisioner,
+                content,
+                artifacts,
+                secrets,
+                trackers,
+                relay,
+                tasks,
+                settings,
+            ),
+            Attempts(cluster, ledger, engine, transitions, secrets, tasks, metrics, settings),
+            Monitors(
+                artifacts,
+                trackers,
+                tasks,
+                settings,
+                lambda job: sweeps.may_stop_early(job),
+                lambda job, reported: sweeps.job_reported(job, reported),
+            ),
+            Finalizer(ledger, transitions, nodes, artifacts, secrets, trackers, tasks),
+            unstarted=anyio.Semaphore(4),
+            cleanups=anyio.Semaphore(8),
+        )
+
+        def new_job_runner(job: str) -> JobRunner:
+            return JobRunner(job, steps, ledger, engine, transitions, nodes, secrets)
+
+        def new_sweep_runner(id: str) -> SweepRunner:
+            return SweepRunner(id, ledger, engine, transitions, jobs, runs, secrets)
+
+        jobs: JobService = JobService(
+            ledger, engine, transitions, artifacts, secrets, tasks, new_job_runner
+        )
+        feasibility = Feasibility(cluster, engine, nodes, settings)
+        admission = Admission(
+            home.runs, ledger, engine, transitions, content, secrets, feasibility, settings
+        )
+        queries = JobQueries(ledger, engine, jobs, nodes, artifacts, content.blobs)
+        sweeps: SweepService = SweepService(
+            ledger, engine, admission, queries, trackers, secrets, tasks, new_sweep_runner
+        )
+        self.services = Services(
+            admission,
+            jobs,
+            queries,
+            sweeps,
+            WorkspaceService(ledger, engine, admission, jobs, nodes, secrets),
+            BuildService(admission, nodes, provisioner, tasks),
+            content,
+            GarbageCollector(engine, nodes, content, settings, jobs_in_use),
+            trackers,
+            metrics,
+            AdminService(home, cluster, ledger, engine, configuration, nodes, provisioner),
+        )
+        self._cluster, self._ledger, self._tasks, self._engine = cluster, ledger, tasks, engine
+        self._configuration, self._nodes, self._secrets, self._relay = (
+            configuration,
+            nodes,
+            secrets,
+            relay,
+        )
+        self._regular_steps = (
+            (1, configuration.refresh),
+            (2, nodes.refresh),
+            (2, Autoscaling(cluster, engine).report),
+            (2, provisioner.pull_ahead),
+            (2, QueuePage(engine, queries, show).refresh),
+            (5, self._export_metrics),
+            (10, nodes.check_awaited_mounts),
+            (30, trackers.close_sweeps),
+            (30, relay.reopen),
+        )
+
+    async def start(self) -> None:
+        """Returns once the driver serves, and the head has joined or says why it cannot."""
+        await self._recover()
+        await self._nodes.refresh()
+        await self._engine.until(self._nodes.head_is_settled, _HEAD_JOIN_TIMEOUT_S, 0.05)
+        self._tasks.spawn(self._recover_after_failed_writes)
+        for seconds, step in self._regular_steps:
+            self._tasks.every(seconds, step)
+        self._tasks.every(_TRIM_INTERVAL_S, self.services.gc.trim_nodes, after=_TRIM_INTERVAL_S)
+
+    async def _recover(self) -> None:
+        """Picks up from the ledger: after a crash, a restart of Ray, an upgrade or a failed write."""
+        jobs, sweeps, ledger = self.services.jobs, self.services.sweeps, self._ledger
+        await sweeps.stop_runners()
+        await jobs.stop_runners()
+        with deadline("removing stray supervisors", 120):
+            await self._cluster.keep_supervisors(jobs.supervisors_in_use())
+        with self._engine.resuming() as decision:
+            decision.events.append(self._configuration.event())
+            # Every slot in use is booked before any node is offered to the queue.
+            jobs.take_over()
+            decision.events += self._nodes.announcements()
+        sweeps.take_over()
+        needing = *ledger.cleanup_pending(), *ledger.sweeps.ids(running=True)
+        self._secrets.keep_only(
+            {*self._engine.state.jobs, *needing, *ledger.sweeps.ids(cleanup_pending=True)}
+        )
+        log.info("the driver serves, with %d unfinished jobs", len(self._engine.state.jobs))
+
+    async def _recover_after_failed_writes(self) -> None:
+        failures = 0
+        while True:
+            await self._engine.until(lambda: self._engine.problem, math.inf, math.inf)
+            failures += 1
+            await anyio.sleep(backoff_s(failures, longest=5))
+            try:
+                await self._recover()
+                failures = 0
+            except Exception as error:
+                log.warning("the driver cannot recover yet: %s", error)
+
+    async def _export_metrics(self) -> None:
+        self._cluster.export(self.services.metrics.samples())

@@ -1,0 +1,66 @@
+"""`fetchml build`: making what a job would need, without running it."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import anyio
+
+from fetchml_ray.driver.jobs.admit import Admission
+from fetchml_ray.driver.jobs.for_scheduler import shape_of
+from fetchml_ray.driver.nodes.registry import NodeRegistry
+from fetchml_ray.driver.provision.builds import Waiter
+from fetchml_ray.driver.provision.provisioner import Provisioner
+from fetchml_ray.driver.tasks import Tasks
+from fetchml_ray.model.errors import FetchError, Refused
+from fetchml_ray.protocol.cluster import NodeLost
+from fetchml_ray.protocol.submission import Submission
+
+
+@dataclass(frozen=True)
+class BuildService:
+    admission: Admission
+    nodes: NodeRegistry
+    provisioner: Provisioner
+    tasks: Tasks
+
+    async def build(self, submission: Submission) -> AsyncIterator[dict[str, Any]]:
+        """Yields any number of `output`, then one `built` or `error`."""
+        said = bytearray()
+        task = self.tasks.spawn(partial(self._build, submission, said), errors_are_read=True)
+        try:
+            while not task.done.is_set() or said:
+                with anyio.move_on_after(0.25):
+                    await task.done.wait()
+                output, said[:] = said.decode(errors="replace"), b""
+                yield {"output": output}
+            yield {"built": await task.result()}
+        except FetchError as error:
+            yield {"error": str(error)}
+        finally:
+            task.cancel()
+
+    async def _build(self, submission: Submission, said: bytearray) -> list[dict[str, Any]]:
+        async with self.admission.checked(submission) as records:
+            if len(records) != 1:
+                raise Refused("a build is for exactly one job")
+            manifest, demand, built = records[0].manifest, shape_of(records[0]).demand, []
+            names = manifest.job_spec().environment.secrets
+            waiter = Waiter(
+                manifest.id, said.extend, {name: submission.secrets[name] for name in names}
+            )
+            for node in [n for n in self.nodes.nodes.values() if n.capacity().could_run(demand)]:
+                if node.health.problem:
+                    said.extend(f"{node.name} is left out: {node.health.problem}\n".encode())
+                    continue
+                try:
+                    await self.provisioner.provide(node, manifest, waiter)
+                except NodeLost:
+                    raise Refused("a node was lost during the build; try again") from None
+                built.append(
+                    {"node": node.name, **manifest.model_dump(include={"environment", "image"})}
+                )
+        if not built:
+            raise Refused("no node that could run this job is up")
+        return built

@@ -1,0 +1,127 @@
+"""What the queue runs under: the settings file as it changes, drained nodes, and a coming shutdown."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import anyio
+
+from fetchml_ray.driver.engine import Engine
+from fetchml_ray.driver.log import log
+from fetchml_ray.model.errors import Refused, TryAgain
+from fetchml_ray.model.settings import Limit as LimitSetting
+from fetchml_ray.model.settings import Settings, load_settings
+from fetchml_ray.scheduling.events import Configured
+from fetchml_ray.scheduling.policy import Limit, Policy, QueuePolicy
+from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.system.units import to_units
+
+_EVERY_NODE = "*"
+_SHUTDOWN_TIMEOUT_S = 30
+"""If the driver is still up this long after it was ready to stop, the queue goes on."""
+
+
+class Configuration:
+    def __init__(self, file: Path, ledger: Ledger, engine: Engine) -> None:
+        self._file, self._ledger, self._engine = file, ledger, engine
+        self._seen: tuple[int, int, int] | None = (0, 0, 0)
+        self._stop_expected_until: float | None = None
+        self.problem: str | None = None
+        """What is wrong with the file, while the last good settings stay in force."""
+        try:
+            self._settings = load_settings(file)
+        except Refused:
+            # A bad edit must not keep a crashed driver from coming back to its jobs.
+            if (stored := ledger.note("settings")) is None:
+                raise
+            self._settings = Settings.model_validate(stored, extra="ignore")
+
+    def settings(self) -> Settings:
+        return self._settings
+
+    @property
+    def drained(self) -> list[str]:
+        return list(self._ledger.note("drained") or ())
+
+    def event(self) -> Configured:
+        """Tells the scheduler how things stand."""
+        drained, stopping = self.drained, self._stop_expected_until is not None
+        return Configured(_policy(self._settings, drained, stopping or _EVERY_NODE in drained))
+
+    async def refresh(self) -> None:
+        """Reloads the file if it has changed, and gives up on a shutdown that did not come."""
+        if (self._stop_expected_until or math.inf) < anyio.current_time():
+            self._go_on()
+        try:
+            status = self._file.stat()
+            stamp = (status.st_ino, status.st_mtime_ns, status.st_size)
+        except FileNotFoundError:
+            stamp = None
+        if stamp == self._seen or self._engine.problem:
+            return
+        self._seen = stamp
+        try:
+            self._settings, self.problem = load_settings(self._file), None
+        except Refused as error:
+            self.problem = f"the last good settings stay in force, because of: {error}"
+            log.warning("%s", self.problem)
+            return
+        with self._engine.deciding() as decision:
+            self._ledger.set_note("settings", self._settings.model_dump())
+            decision.events.append(self.event())
+
+    def drain(self, node: str | None, undo: bool) -> None:
+        """With no node, it is every node. Undoing that also calls off a shutdown."""
+        drained = set(self.drained)
+        if not undo:
+            drained.add(node or _EVERY_NODE)
+        elif node and _EVERY_NODE in drained:
+            raise Refused("every node is drained; run `fetchml drain --undo` with no node")
+        elif node:
+            drained.discard(node)
+        else:
+            drained, self._stop_expected_until = set(), None
+        with self._engine.deciding() as decision:
+            self._ledger.set_note("drained", sorted(drained))
+            decision.events.append(self.event())
+
+    @contextmanager
+    def shutting_down(self) -> Iterator[None]:
+        """Starts no job during the block and for a while after it, unless the block is cut off."""
+        self._stop_expected_until = math.inf
+        try:
+            self._engine.feed(self.event())
+            yield
+        except BaseException:
+            self._go_on()
+            raise
+        self._stop_expected_until = anyio.current_time() + _SHUTDOWN_TIMEOUT_S
+        with suppress(TryAgain):
+            self._engine.feed(self.event())
+
+    def _go_on(self) -> None:
+        log.info("`fetchml down` did not go through, so the queue goes on")
+        self._stop_expected_until = None
+        with suppress(TryAgain):  # Recovery asks for `event` itself.
+            self._engine.feed(self.event())
+
+
+def _policy(given: Settings, drained: list[str], all_drained: bool) -> Policy:
+    return Policy(
+        queues={
+            name: QueuePolicy(queue.priority, _limit(queue), _limit(queue.per_user))
+            for name, queue in given.queues.items()
+        },
+        users={name: _limit(limit) for name, limit in given.users.items()},
+        per_user=_limit(given.per_user),
+        overall=Limit(given.max_running),
+        max_losses=given.max_losses,
+        prewarm=given.prewarm,
+        drained=frozenset(drained),
+        all_drained=all_drained,
+    )
+
+
+def _limit(limit: LimitSetting) -> Limit:
+    return Limit(limit.max_running, None if limit.max_gpus is None else to_units(limit.max_gpus))

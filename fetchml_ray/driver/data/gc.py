@@ -1,0 +1,64 @@
+"""Freeing disk space: content that no job needs, and on each node caches and leftovers."""
+
+from collections.abc import Callable
+
+import anyio
+
+from fetchml_ray.driver.data.content import ContentStore
+from fetchml_ray.driver.engine import Engine
+from fetchml_ray.driver.log import about
+from fetchml_ray.driver.nodes.node import Node
+from fetchml_ray.driver.nodes.registry import NodeRegistry
+from fetchml_ray.model.errors import FetchError
+from fetchml_ray.model.settings import Settings
+from fetchml_ray.protocol import calls
+from fetchml_ray.protocol.http import Freed
+from fetchml_ray.system.text import cell
+
+
+class GarbageCollector:
+    def __init__(
+        self,
+        engine: Engine,
+        nodes: NodeRegistry,
+        content: ContentStore,
+        settings: Callable[[], Settings],
+        jobs_in_use: Callable[[], list[str]],
+    ) -> None:
+        self._engine, self._nodes, self._content = engine, nodes, content
+        self._settings, self._jobs_in_use = settings, jobs_in_use
+        self._trimming = anyio.Lock()
+
+    async def collect(self, cap: int | None) -> Freed:
+        """`cap` takes the place of both settings for the nodes' caches."""
+        freed = await self.trim_nodes(cap)
+        freed.content = await self._content.collect_garbage()
+        return freed
+
+    async def trim_nodes(self, cap: int | None = None) -> Freed:
+        self._engine.require_serving()
+        settings, freed = self._settings(), Freed()
+        caps = (
+            (settings.max_cache_size, settings.max_download_cache_size)
+            if cap is None
+            else (cap, cap)
+        )
+
+        async def trim(node: Node) -> None:
+            try:
+                await node.call(calls.ClearLeftovers(node.facts, self._in_use(), builds_too=False))
+                since = await node.call(calls.ReadClock())
+                call = calls.TrimCaches(node.facts, self._in_use(), since, *caps)
+                freed.nodes[node.name] = await node.call(call)
+            except FetchError as error:
+                about(node=node.name).warning("its caches could not be trimmed: %s", error)
+                freed.problems[node.name] = cell(error)
+
+        async with self._trimming, anyio.create_task_group() as group:
+            for node in self._nodes.nodes.values():
+                group.start_soon(trim, node)
+        return freed
+
+    def _in_use(self) -> list[str]:
+        self._engine.require_serving()
+        return self._jobs_in_use()

@@ -1,0 +1,127 @@
+"""The scheduler and the ledger's transactions: what is decided is committed before it is done."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import anyio
+
+from fetchml_ray.driver.log import log
+from fetchml_ray.model.errors import TryAgain
+from fetchml_ray.scheduling.events import Event
+from fetchml_ray.scheduling.instructions import Instruction
+from fetchml_ray.scheduling.scheduler import Scheduler
+from fetchml_ray.scheduling.state import SchedulerState
+from fetchml_ray.store.ledger import Ledger, LedgerError
+
+T = TypeVar("T")
+
+
+@dataclass
+class Decision:
+    """One transaction: what the scheduler is told in it, and what is done once it is committed."""
+
+    events: list[Event] = field(default_factory=list)
+    after_commit: list[Callable[[], object]] = field(default_factory=list)
+
+
+class Engine:
+    """Every write to the ledger goes through `deciding`. If one fails, all stop until recovery."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        record: Callable[[Instruction], None],
+        carry_out: Callable[[Instruction], None],
+    ) -> None:
+        """`record` stores an instruction within the transaction, and `carry_out` acts after it."""
+        self._ledger, self._record, self._carry_out = ledger, record, carry_out
+        self._scheduler = Scheduler()
+        self._decision: Decision | None = None
+        self._changed = anyio.Event()
+        self.problem: str | None = "the driver is starting"
+        """Why nothing can be stored, until `resuming`."""
+        self.decisions = 0
+
+    @property
+    def state(self) -> SchedulerState:
+        """The scheduler's state, for reading."""
+        return self._scheduler.state
+
+    @contextmanager
+    def resuming(self) -> Iterator[Decision]:
+        """The decision that fills a new scheduler. Once it is committed, writes are taken again."""
+        self._scheduler, self.problem = Scheduler(), None
+        try:
+            with self.deciding() as decision:
+                yield decision
+        except Exception as error:
+            if not self.problem:
+                self._stop(error)
+            raise
+
+    def require_serving(self) -> None:
+        if self.problem:
+            raise TryAgain(f"{self.problem}; nothing was changed, so try again")
+
+    @contextmanager
+    def deciding(self) -> Iterator[Decision]:
+        """Commits the block's writes with what its events lead to, then acts. Never await in it.
+
+        A block within another joins it. Raises TryAgain if nothing could be stored.
+        """
+        if self._decision:
+            yield self._decision
+            return
+        self.require_serving()
+        decision = self._decision = Decision()
+        instructions: list[Instruction] = []
+        scheduled = False
+        try:
+            with self._ledger.transaction():
+                yield decision
+                if decision.events:
+                    scheduled = True
+                    instructions = self._scheduler.handle(decision.events)
+                    for instruction in instructions:
+                        self._record(instruction)
+        except Exception as error:
+            if not scheduled and not isinstance(error, LedgerError):
+                raise
+            self._stop(error)
+            self.require_serving()
+        finally:
+            self._decision = None
+        for action in decision.after_commit:
+            try:
+                action()
+            except Exception:
+                log.exception("a step after a commit failed")
+        for instruction in instructions:
+            self._carry_out(instruction)
+        self._notify()
+
+    def feed(self, *events: Event) -> None:
+        with self.deciding() as decision:
+            decision.events += events
+
+    async def until(self, check: Callable[[], T], timeout: float, interval: float = 1) -> T:
+        """Checks after each decision, and at the interval, until the answer is true or time is up."""
+        end = anyio.current_time() + timeout
+        while not (answer := check()) and (left := end - anyio.current_time()) > 0:
+            with anyio.move_on_after(min(left, interval)):
+                await self._changed.wait()
+        return answer
+
+    def _stop(self, error: Exception) -> None:
+        """The scheduler may be ahead of the ledger now, so it is dropped."""
+        log.error("a decision could not be stored, so the driver recovers", exc_info=error)
+        self.problem = f"the driver is recovering from a failed write to its ledger ({error})"
+        self._scheduler = Scheduler()
+        self._notify()
+
+    def _notify(self) -> None:
+        self.decisions += 1
+        self._changed.set()
+        self._changed = anyio.Event()

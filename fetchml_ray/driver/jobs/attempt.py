@@ -1,0 +1,264 @@
+"""An attempt, from getting its supervisor to the node's word that it is gone.
+
+The driver may die between any two steps, so each can be repeated.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import anyio
+
+from fetchml_ray.driver.engine import Engine
+from fetchml_ray.driver.jobs import messages
+from fetchml_ray.driver.jobs.launch_plan import gpu_records, plan_and_record
+from fetchml_ray.driver.jobs.monitor import Monitor
+from fetchml_ray.driver.jobs.prepare import Prepared
+from fetchml_ray.driver.jobs.transitions import Transitions, ending_reason
+from fetchml_ray.driver.metrics import Metrics
+from fetchml_ray.driver.nodes.node import Node
+from fetchml_ray.driver.tasks import Tasks, deadline, retrying
+from fetchml_ray.model.manifest import Attempt, Manifest, Task, now
+from fetchml_ray.model.settings import Settings
+from fetchml_ray.model.states import Reason
+from fetchml_ray.protocol.calls import ConfirmGone
+from fetchml_ray.protocol.cluster import (
+    Cluster,
+    ClusterError,
+    NodeError,
+    NodeLost,
+    SlotRequest,
+    SupervisorLost,
+)
+from fetchml_ray.protocol.launch import Launch, Outcome
+from fetchml_ray.scheduling import events, instructions
+from fetchml_ray.scheduling.capacity import Slot
+from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.store.record import Record, RunningTask
+from fetchml_ray.store.secrets import Secrets
+from fetchml_ray.system.text import cell
+
+_REFUSAL_BACKOFF_S = 5
+"""Before a node that did not grant a slot is asked for the like again."""
+_SUPERVISOR_TRIES = 3
+
+
+@dataclass(frozen=True)
+class Attempts:
+    cluster: Cluster
+    ledger: Ledger
+    engine: Engine
+    transitions: Transitions
+    secrets: Secrets
+    tasks: Tasks
+    metrics: Metrics
+    settings: Callable[[], Settings]
+
+    def record_start(self, start: instructions.Start, prepared: Prepared) -> None:
+        node = prepared.node
+        attempt = Attempt(
+            number=start.attempt,
+            node=node.name,
+            node_id=node.machine.id,
+            hostname=node.facts.hostname,
+            supervisor=supervisor_name(start.job, start.attempt),
+            placed_at=now(),
+        )
+        manifest = self.transitions.placed(start.job, attempt)
+        ends = [each.finished_at for each in manifest.attempts if each.finished_at]
+        waited = (attempt.placed_at - max([manifest.submitted_at, *ends])).total_seconds()
+        self.metrics.slot_requested(waited - prepared.seconds)
+
+    def record_launch(self, launch: instructions.Launch, prepared: Prepared) -> None:
+        def plan(manifest: Manifest) -> list[RunningTask]:
+            attempt, facts = manifest.attempts[-1], prepared.node.facts
+            manifest.environment, attempt.prepared_in = prepared.environment, prepared.seconds
+            attempt.update_task(0, gpus=gpu_records(facts, launch.slot))
+            planned = plan_and_record(manifest, prepared.request, facts, launch.slot)
+            return [RunningTask(slot=launch.slot, launch=planned.encode())]
+
+        self.transitions.launched(launch.job, plan)
+
+    async def acquire(self, record: Record, node: Node) -> None:
+        """Asks the cluster for the supervisor, and tells the scheduler what came of it."""
+        job, attempt = record.manifest.id, record.manifest.attempts[-1]
+        request = _slot_request(
+            record, attempt.tasks[0], node, self.engine.state.allocations[job].slot
+        )
+        try:
+            with deadline("the request for its slot", self.settings().slot_deadline):
+                grant = await self.cluster.create_supervisor(request)
+            if node.agent.lost:
+                raise NodeLost("its node was lost")
+        except ClusterError as error:
+            self.metrics.slot_timeouts.inc()
+            with self.engine.deciding() as decision:
+                self.transitions.note(job, "not_granted", str(error), attempt.number, node.name)
+                decision.events.append(events.NotGranted(job, attempt.number))
+        else:
+            self.transitions.granted(job, 0, grant)
+
+    async def withdraw(self, record: Record) -> None:
+        """Removes a supervisor that ran nothing, and puts the job back in the queue."""
+        job, attempt = record.manifest.id, record.manifest.attempts[-1]
+        for task in attempt.tasks:
+            await self._remove(task.supervisor, f"job {job} gave its slot back before it started")
+        self.transitions.withdrawn(job)
+        self.tasks.spawn(partial(self._ask_again_later, attempt.node))
+
+    async def run(
+        self, record: Record, node: Node | None, monitor: Monitor, stop_asked: anyio.Event
+    ) -> None:
+        """Starts or takes over the attempt, and frees its slot once nothing of it is left."""
+        job, attempt = record.manifest.id, record.manifest.attempts[-1]
+        (task,), (running,) = attempt.tasks, record.running
+        outcome, reusable = None, False
+        if node and node.machine.id == task.node_id:
+            self.cluster.adopt(_slot_request(record, task, node, Slot(*running.slot)))
+            with suppress(NodeLost):
+                # A job that was cancelled before an earlier driver got this far must not start.
+                started = not record.stop and await self._start(job, task, running.launch)
+                relay = self.tasks.spawn(partial(self._relay_stop, job, task, stop_asked))
+                try:
+                    await monitor.follow(node)
+                finally:
+                    relay.cancel()
+                # A start or a stop that is still on its way must not reach another job.
+                reusable = started and (
+                    not stop_asked.is_set() or (relay.done.is_set() and await relay.result())
+                )
+                outcome = monitor.outcome or await self._ask_outcome(
+                    job, task, node, attempt.number
+                )
+        gone = bool(outcome and not outcome.cleanup_problem)
+        reusable = (
+            reusable
+            and gone
+            and outcome is not None
+            and outcome.reason is not Reason.SUPERVISOR_LOST
+        )
+        await self._remove(task.supervisor, self._last_words(job, outcome), reusable)
+        if not (outcome and gone):
+            confirmed = await self._confirm_gone(job, attempt.number, node)
+            outcome = outcome._replace(cleanup_problem=None) if outcome else confirmed
+        ended = self.transitions.ended(job, await self._whose_fault(outcome, task, node))
+        if ended.started_at and ended.finished_at:
+            self.metrics.attempt_ended(
+                max(0, (ended.finished_at - ended.started_at).total_seconds())
+            )
+
+    async def abandon(
+        self, job: str, number: int, supervisors: list[str], node: Node | None
+    ) -> None:
+        """Ends whatever there is of an attempt, without reading or writing the job's record."""
+        for name in supervisors:
+            await self._remove(name, f"job {job} failed: the driver could not handle it")
+        await self._confirm_gone(job, number, node)
+
+    async def _start(self, job: str, task: Task, launch: str) -> bool:
+        """Returns whether it worked at the first try. If not, the node's report tells whether it runs."""
+        known, errors = self.secrets.get(job), list[BaseException]()
+        secrets = {name: known[name] for name in Launch.decode(launch).secrets}
+        try:
+            async for trying in retrying(_SUPERVISOR_TRIES, errors.append):
+                with trying, deadline("starting it"):
+                    if self.ledger.get(job).stop:
+                        return False
+                    await self.cluster.start_task(task.supervisor, launch, secrets)
+        except SupervisorLost:
+            return False
+        except ClusterError as error:
+            self.transitions.note(
+                job, "error", f"its supervisor's start failed: {error}", node=task.node
+            )
+        return not errors
+
+    async def _relay_stop(self, job: str, task: Task, stop_asked: anyio.Event) -> bool:
+        """Passes a request to stop on. Returns whether the supervisor took it at the first try."""
+        await stop_asked.wait()
+        reason, errors = self.ledger.get(job).stop or Reason.CANCELLED, list[BaseException]()
+        try:
+            async for trying in retrying(_SUPERVISOR_TRIES, errors.append):
+                with trying, deadline("stopping it"):
+                    await self.cluster.stop_task(task.supervisor, reason.value)
+        except SupervisorLost:
+            return False
+        except ClusterError as error:
+            message = f"its supervisor does not take the stop, so it is killed: {error}"
+            self.transitions.note(job, "error", message, node=task.node)
+            await self._remove(task.supervisor, f"job {job}: {message}")
+        return not errors
+
+    async def _ask_outcome(self, job: str, task: Task, node: Node, number: int) -> Outcome | None:
+        with suppress(ClusterError), deadline("asking its supervisor", 15):
+            text = await self.cluster.task_outcome(task.supervisor, str(node.folder(job, number)))
+            return Outcome.decode(text) if text else None
+        return None
+
+    async def _remove(self, supervisor: str, last_words: str, reusable: bool = False) -> None:
+        async for trying in retrying():
+            with trying, deadline("removing a supervisor"):
+                await self.cluster.remove_supervisor(supervisor, last_words, reusable)
+
+    async def _confirm_gone(self, job: str, number: int, node: Node | None) -> Outcome:
+        """Tries until the node confirms it or is lost. Meanwhile the node gets no new job."""
+        if node is None:
+            return Outcome(Reason.NODE_LOST)
+
+        async def confirm() -> Outcome:
+            outcome = await node.call(ConfirmGone(node.folder(job, number)))
+            if outcome.cleanup_problem:
+                raise NodeError(outcome.cleanup_problem)
+            return outcome
+
+        def stuck(error: BaseException) -> None:
+            node.health.slot_stuck(job, cell(error))
+            self.transitions.note(
+                job, "error", f"it cannot be cleared away: {error}", number, node.name
+            )
+
+        try:
+            return await retrying(on_error=stuck)(confirm)
+        except NodeLost:
+            return Outcome(Reason.NODE_LOST)
+        finally:
+            node.health.slot_stuck(job, None)
+
+    async def _whose_fault(self, outcome: Outcome, task: Task, node: Node | None) -> Outcome:
+        """An attempt that a sick node could not start or keep costs the job no retry."""
+        if not node or outcome.reason not in (Reason.START_FAILED, Reason.SUPERVISOR_LOST):
+            return outcome
+        if node.machine.id != task.node_id and outcome.reason is Reason.SUPERVISOR_LOST:
+            return Outcome(Reason.NODE_LOST, detail="Ray was restarted")
+        if problem := await node.health.check(sandbox=True):
+            detail = f"its node {node.name} was set aside: {problem}"
+            return outcome._replace(reason=Reason.NODE_LOST, detail=detail)
+        return outcome
+
+    def _last_words(self, job: str, outcome: Outcome | None) -> str:
+        """What the supervisor's page and log in Ray's dashboard end with."""
+        record, outcome = self.ledger.get(job), outcome or Outcome(Reason.SUPERVISOR_LOST)
+        reason, manifest = ending_reason(record, outcome), record.manifest
+        how = (
+            f"ended ({reason}): {messages.cause(manifest, reason, outcome)}"
+            if reason
+            else "succeeded"
+        )
+        return f"job {job}, attempt {len(manifest.attempts)}, {how}"
+
+    async def _ask_again_later(self, node: str) -> None:
+        await anyio.sleep(_REFUSAL_BACKOFF_S)
+        self.engine.feed(events.RefusalExpired(node))
+
+
+def supervisor_name(job: str, attempt: int) -> str:
+    return f"{job}.{attempt}"
+
+
+def _slot_request(record: Record, task: Task, node: Node, slot: Slot) -> SlotRequest:
+    manifest = record.manifest
+    reuse = manifest.sweep if record.reuse else None
+    cards = {gpu.ray_id: f"GPU {gpu.index} ({gpu.model})" for gpu in node.facts.gpus}
+    title = f"{manifest.name} ({reuse or manifest.id}) on {node.name}"
+    return SlotRequest(task.supervisor, title, node.machine.id, slot, cards, reuse)

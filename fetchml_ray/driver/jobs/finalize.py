@@ -1,0 +1,233 @@
+"""How a job leaves an attempt, or the queue.
+
+It collects, closes trackers, writes the manifest, publishes the state, and only then deletes the
+node's copy. Each step may be run twice. One that fails for a final job is repeated later.
+"""
+
+import errno
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
+from itertools import count
+from typing import Any
+
+import anyio
+from anyio.to_thread import run_sync
+
+from fetchml_ray.driver.data.artifacts import ArtifactStore
+from fetchml_ray.driver.data.collect import Collected
+from fetchml_ray.driver.jobs.messages import failure_message
+from fetchml_ray.driver.jobs.monitor import Monitor
+from fetchml_ray.driver.jobs.prepare import discard
+from fetchml_ray.driver.jobs.transitions import Transitions
+from fetchml_ray.driver.nodes.registry import NodeRegistry
+from fetchml_ray.driver.tasks import Task, Tasks, backoff_s
+from fetchml_ray.driver.trackers.runs import PENDING, Trackers, is_pending
+from fetchml_ray.model.manifest import Attempt, Manifest, Phases, Results, now
+from fetchml_ray.model.states import State
+from fetchml_ray.protocol.cluster import ClusterError, NodeLost
+from fetchml_ray.scheduling.instructions import Finalize
+from fetchml_ray.store.fingerprints import take_hashes
+from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.store.record import Record
+from fetchml_ray.store.runs import tail_of
+from fetchml_ray.store.secrets import Secrets
+from fetchml_ray.system.text import redact
+
+_TRACKER_WAIT_S = 3
+_COLLECTION_TRIES = 8
+"""About two minutes. Then a job becomes final with partial results, and collection goes on."""
+
+OnError = Callable[[str, Exception], None]
+
+
+@dataclass
+class Ending:
+    """What has been found out about how a job ended, before it is stored."""
+
+    results: Results | None
+    tail: str = ""
+    finished: datetime = field(default_factory=now)
+    metrics: dict[str, float | None] | None = None
+    peaks: dict[str, float] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+    tracking: dict[str, Any] | None = None
+    recollect: bool = False
+    written: bool = True
+
+    def conclude(self, record: Record) -> Manifest:
+        """Writes the verdict and these findings into the record."""
+        manifest, verdict, attempt = record.manifest, record.verdict, record.uncollected_attempt
+        assert verdict
+        manifest.state, manifest.reason, manifest.message = (
+            verdict.state,
+            verdict.reason,
+            verdict.message,
+        )
+        manifest.results, manifest.metrics = self.results, self.metrics or manifest.metrics
+        manifest.tracking = self.tracking or manifest.tracking
+        for name, peak in self.peaks.items():
+            manifest.usage[name] = max(peak, manifest.usage.get(name, 0))
+        if attempt and verdict.state is State.FAILED:
+            manifest.message = failure_message(manifest, self.tail)
+        elif verdict.state is State.CANCELLED:
+            stopped = attempt and attempt.reason is verdict.reason and attempt.message
+            manifest.message = stopped or "it was cancelled while it was queued"
+        if verdict.state.final:
+            manifest.exit_code = attempt.exit_code if attempt else None
+            manifest.finished_at, manifest.phases = self.finished, _phases(manifest, self.finished)
+            for notice in self.notices:
+                manifest.notice(notice)
+            record.recollect = self.recollect
+            record.cleanup_pending = self.recollect or not self.written or is_pending(manifest)
+        return manifest
+
+
+@dataclass(frozen=True)
+class Finalizer:
+    ledger: Ledger
+    transitions: Transitions
+    nodes: NodeRegistry
+    artifacts: ArtifactStore
+    secrets: Secrets
+    trackers: Trackers
+    tasks: Tasks
+
+    async def finalize(
+        self, job: str, monitor: Monitor | None, on_error: OnError
+    ) -> Task[Manifest] | None:
+        """Publishes the job's verdict. Returns its trackers' teardown, if that is still going on."""
+        record = self.ledger.get(job)
+        attempt, ending = record.uncollected_attempt, Ending(record.manifest.results)
+        if attempt and monitor:
+            collected = await self._collect_for_verdict(job, attempt, monitor, on_error)
+            ending.results = await self.artifacts.summarize(job, collected)
+            ending.recollect, ending.notices = collected.retry, monitor.notices(final=True)
+            ending.metrics, ending.peaks = (
+                monitor.metrics.state.latest,
+                monitor.usage.get("peak", {}),
+            )
+            log = self.artifacts.run_folder(job).attempt_log(attempt.number)
+            ending.tail = redact(await run_sync(tail_of, log), self.secrets.get(job))
+        closing = None
+        if ending.conclude(self.ledger.get(job)).state.final:
+            if ending.results:
+                ending.recollect |= not await self._hash(job, ending.results, on_error)
+            ending.finished = now()
+            closing = await self._tear_down(job, ending)
+        written = ending.conclude(self.ledger.get(job))
+        ending.written = await self._write_manifest(written, on_error)
+        # An error that was recorded on the job meanwhile is not in that file.
+        ending.written &= written == ending.conclude(self.ledger.get(job))
+        self.transitions.finalized(job, ending.conclude)
+        if attempt and not ending.recollect:
+            self._discard(job, attempt)
+        return closing
+
+    async def clean_up(
+        self, job: str, monitor: Monitor | None, closing: Task[Manifest] | None, on_error: OnError
+    ) -> None:
+        """Repeats what was left open for a final job, as by a full disk or a tracker's outage."""
+        manifest, recollect = self.ledger.get(job).manifest, False
+        if monitor:
+            collected = await self._collect(manifest.attempts[-1], monitor, on_error)
+            manifest.results = await self.artifacts.summarize(job, collected)
+            manifest.metrics = monitor.metrics.state.latest
+            recollect = not await self._hash(job, manifest.results, on_error) or collected.retry
+        if is_pending(manifest):
+            closed = await (closing.result() if closing else self.trackers.tear_down(manifest))
+            manifest.tracking, manifest.metrics = closed.tracking, closed.metrics
+        manifest.notices = self.ledger.get(job).manifest.notices
+        written = await self._write_manifest(manifest, on_error)
+        self.transitions.cleaned_up(
+            manifest, recollect, recollect or not written or is_pending(manifest)
+        )
+        if monitor and not recollect:
+            self._discard(job, manifest.attempts[-1])
+
+    async def _collect_for_verdict(
+        self, job: str, attempt: Attempt, monitor: Monitor, on_error: OnError
+    ) -> Collected:
+        """A job is queued again only with all of its files, unless its node is lost."""
+        for tries in count(1):
+            collected, record = (
+                await self._collect(attempt, monitor, on_error),
+                self.ledger.get(job),
+            )
+            assert record.verdict
+            final = record.verdict.state.final
+            if record.cancel and not final:
+                self.transitions.finalizing(Finalize(job, State.CANCELLED, record.cancel))
+                final = True
+            node_failed = "results/" in collected.problems and tries < _COLLECTION_TRIES
+            if not collected.retry or (final and (record.cancel or not node_failed)):
+                break
+            await anyio.sleep(backoff_s(tries))
+        return collected
+
+    async def _collect(self, attempt: Attempt, monitor: Monitor, on_error: OnError) -> Collected:
+        try:
+            if not (node := await self.nodes.reach(attempt.tasks[0])):
+                raise NodeLost
+            return await monitor.collect(node)
+        except NodeLost:
+            return Collected(
+                dict.fromkeys(("log", "results/"), "the node was lost, so this is as last synced")
+            )
+        except (ClusterError, OSError) as error:
+            on_error("collecting its results", error)
+            return Collected({"results/": f"it could not be collected ({error})"}, retry=True)
+
+    async def _hash(self, job: str, results: Results, on_error: OnError) -> bool:
+        """Returns False if it is worth another try."""
+        try:
+            await run_sync(take_hashes, self.artifacts.run_folder(job), results)
+        except OSError as error:
+            on_error("hashing its results", error)
+            return error.errno not in (errno.ENOSPC, errno.EDQUOT)
+        return True
+
+    async def _tear_down(self, job: str, ending: Ending) -> Task[Manifest] | None:
+        manifest = ending.conclude(self.ledger.get(job))
+        if not manifest.tracking:
+            return None
+        closing = self.tasks.spawn(partial(self.trackers.tear_down, manifest), errors_are_read=True)
+        with anyio.move_on_after(_TRACKER_WAIT_S), suppress(Exception):  # `clean_up` records it.
+            closed = await closing.result()
+            ending.tracking, ending.metrics = closed.tracking, closed.metrics
+            return None
+        ending.tracking = {
+            name: {**entry, "teardown": PENDING} for name, entry in manifest.tracking.items()
+        }
+        return closing
+
+    async def _write_manifest(self, manifest: Manifest, on_error: OnError) -> bool:
+        try:
+            await run_sync(self.artifacts.run_folder(manifest.id).write_manifest, manifest)
+        except OSError as error:
+            on_error("writing its manifest", error)
+            return False
+        return True
+
+    def _discard(self, job: str, attempt: Attempt) -> None:
+        for task in attempt.tasks:
+            if node := self.nodes.nodes.get(task.node):
+                self.tasks.spawn(partial(discard, node, job, attempt.number))
+
+
+def _phases(manifest: Manifest, finished: datetime) -> Phases:
+    spans = [
+        (a.started_at, a.finished_at) for a in manifest.attempts if a.started_at and a.finished_at
+    ]
+    run = sum((end - start).total_seconds() for start, end in spans)
+    finalized = (finished - spans[-1][1]).total_seconds() if manifest.exit_code is not None else 0
+    queued = (finished - manifest.submitted_at).total_seconds() - run - finalized
+    prepared = sum(attempt.prepared_in for attempt in manifest.attempts)
+    return Phases(
+        queued=round(queued, 3),
+        prepared=round(prepared, 3),
+        run=round(run, 3),
+        finalized=round(finalized, 3),
+    )

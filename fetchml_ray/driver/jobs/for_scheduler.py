@@ -1,0 +1,67 @@
+"""Stored records, in the scheduler's terms."""
+
+from fetchml_ray.driver.nodes.node import name_words
+from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.model.states import LOSSES, OWN_FAILURES, State
+from fetchml_ray.scheduling.capacity import Demand
+from fetchml_ray.scheduling.events import Submitted
+from fetchml_ray.scheduling.jobs import Job, Shape
+from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.store.record import Record
+from fetchml_ray.system.units import to_units
+
+
+def shape_of(record: Record) -> Shape:
+    manifest, granted = record.manifest, record.manifest.resources
+    demand = Demand(
+        cpus=to_units(granted.cpus),
+        memory=granted.memory or 0,
+        gpus=to_units(granted.gpus),
+        gpu_memory=granted.gpu_memory or 0,
+        gpu_names=name_words(granted.gpu_type or ""),
+        features=frozenset(record.features),
+    )
+    return Shape(manifest.queue, manifest.user, manifest.priority, demand, _setup(manifest))
+
+
+def _setup(manifest: Manifest) -> str:
+    """Equal for jobs that wait for the same builds."""
+    image, snapshot = manifest.image, manifest.snapshot
+    tracking = manifest.spec.get("tracking")
+    return f"{manifest.environment.inputs} {image and image.reference} {snapshot and snapshot.id} {tracking}"
+
+
+def job_of(arrival: int, record: Record) -> Job:
+    manifest = record.manifest
+    reasons = [attempt.reason for attempt in manifest.attempts if attempt.finished_at]
+    return Job(
+        id=manifest.id,
+        arrival=arrival,
+        shape=shape_of(record),
+        preemptible=manifest.spec.get("preemptible", False),
+        retries=manifest.spec.get("retries", 0),
+        attempts=len(reasons),
+        failures=sum(reason in OWN_FAILURES for reason in reasons),
+        losses=sum(reason in LOSSES for reason in reasons),
+        cancel=record.cancel,
+    )
+
+
+def submitted(ledger: Ledger, arrival: int, record: Record) -> Submitted:
+    """The event that queues the job, behind those that it is to run after."""
+    job = job_of(arrival, record)
+    # A job that has run was already released by those before it, which may since be removed.
+    states = {
+        id: ledger.state(id)
+        for id in ([] if job.attempts else record.manifest.spec.get("after", ()))
+    }
+    job.after = tuple(id for id, state in states.items() if state and not state.final)
+    failed = (id for id, state in states.items() if state in (State.FAILED, State.CANCELLED))
+    return Submitted(job, next(failed, None))
+
+
+def submitted_alike(first: Submitted, id: str, arrival: int) -> Submitted:
+    """The event for a new job that was made from the same record as `first`."""
+    job = first.job
+    own = Job(id, arrival, job.shape, job.preemptible, job.retries, after=job.after)
+    return Submitted(own, first.failed_dependency)

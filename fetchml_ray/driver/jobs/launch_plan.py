@@ -1,0 +1,68 @@
+"""Planning an attempt's launch, and recording in the manifest what it really gets."""
+
+from dataclasses import replace
+
+from fetchml_ray.launch.plan import choose_runtime, plan_launch
+from fetchml_ray.model.manifest import GpuRecord, Manifest
+from fetchml_ray.model.settings import Settings
+from fetchml_ray.protocol.facts import NodeFacts
+from fetchml_ray.protocol.launch import Launch
+from fetchml_ray.protocol.launch_request import LaunchRequest, Provisioned
+from fetchml_ray.scheduling.capacity import Slot
+from fetchml_ray.system.units import WHOLE
+
+
+def launch_request(
+    manifest: Manifest, number: int, facts: NodeFacts, provisioned: Provisioned, settings: Settings
+) -> LaunchRequest:
+    """All but the GPUs, which are known only once the slot is granted."""
+    spec = manifest.job_spec()
+    runtime, _ = choose_runtime(spec, facts)
+    return LaunchRequest(
+        manifest.id,
+        number,
+        manifest.user,
+        spec,
+        runtime,
+        settings.max_log_size,
+        (),
+        provisioned,
+        manifest.name,
+    )
+
+
+def plan_and_record(
+    manifest: Manifest, request: LaunchRequest, facts: NodeFacts, slot: Slot
+) -> Launch:
+    """Plans the launch in this slot, and writes its runtime, command and notices into the manifest."""
+    launch = plan_launch(
+        replace(request, gpus=tuple(facts.gpus[card] for card in slot.cards)), facts
+    )
+    manifest.runtime, manifest.command = request.runtime, list(map(_storable, launch.command))
+    for notice in choose_runtime(request.spec, facts)[1]:
+        manifest.notice(notice)
+    if manifest.environment.kind == "node":
+        manifest.environment.python = facts.python.version
+        manifest.environment.packages = facts.packages
+    return launch
+
+
+def gpu_records(facts: NodeFacts, slot: Slot) -> list[GpuRecord]:
+    return [
+        GpuRecord(
+            index=gpu.index,
+            share=slot.share / WHOLE,
+            uuid=gpu.uuid,
+            vendor=gpu.vendor,
+            model=gpu.model,
+            memory=gpu.memory,
+            logical=gpu.logical,
+            found_by=gpu.found_by,
+        )
+        for gpu in (facts.gpus[card] for card in slot.cards)
+    ]
+
+
+def _storable(argument: str) -> str:
+    """A checkpoint's name may not be UTF-8, which a manifest must be."""
+    return argument.encode(errors="backslashreplace").decode()

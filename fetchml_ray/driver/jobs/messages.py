@@ -1,0 +1,100 @@
+"""What happens to a job, in words."""
+
+import signal
+
+from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.model.states import LOSSES, OWN_FAILURES, Reason, State
+from fetchml_ray.model.wording import outcome as outcome_line
+from fetchml_ray.protocol.launch import Outcome
+from fetchml_ray.system.text import printable
+from fetchml_ray.system.units import counted, format_duration, format_size
+
+_QUOTING = (Reason.EXIT_CODE, Reason.OUT_OF_MEMORY, Reason.TIMEOUT, Reason.STALLED)
+_MAX_LINE = 300
+
+
+def started(manifest: Manifest) -> str:
+    gpus = (f", {g.share:g} of GPU {g.index} ({g.model})" for g in manifest.attempts[-1].gpus)
+    return f"it started with the runtime {manifest.runtime}{''.join(gpus)}"
+
+
+def stopping(reason: Reason) -> str:
+    why = {
+        Reason.PREEMPTED: "to make room for another job, or for a shutdown",
+        Reason.EARLY_STOPPED: "since other trials are doing better",
+    }
+    return f"it was told to stop, {why.get(reason, 'since it is cancelled')}"
+
+
+def concluded(manifest: Manifest) -> str:
+    """For a job that has just become final, or has been queued again."""
+    if manifest.state is State.QUEUED:
+        own = sum(attempt.reason in OWN_FAILURES for attempt in manifest.attempts)
+        spent = f"retry {own} of {manifest.spec.get('retries', 0)}"
+        return (
+            f"it is queued again ({spent if manifest.reason in OWN_FAILURES else 'no retry spent'})"
+        )
+    kept = manifest.results
+    files = (
+        f"; {counted(kept.files, 'file')} kept{'' if kept.complete else ', some partial'}"
+        if kept
+        else ""
+    )
+    return (outcome_line(manifest.model_dump(include={"message"})) or "it succeeded") + files
+
+
+def notices(outcome: Outcome) -> list[str]:
+    found = [outcome.log_problem] if outcome.log_problem else []
+    if problem := outcome.watchdog_problem:
+        found.append(
+            f"its watchdog failed ({problem}), so limits without a cgroup may not have held"
+        )
+    return list(map(printable, found))
+
+
+def cause(manifest: Manifest, reason: Reason | None, outcome: Outcome) -> str | None:
+    """Why the last attempt ended, or None if it succeeded."""
+    detail, memory = outcome.detail and printable(outcome.detail), manifest.resources.memory
+    match reason:
+        case None:
+            return None
+        case Reason.EXIT_CODE:
+            return f"it exited with code {outcome.exit_code}{_signal(outcome.exit_code or 0)}"
+        case Reason.OUT_OF_MEMORY:
+            limit = f"its limit is {format_size(memory)}" if memory else "the node had none left"
+            return f"it ran out of memory ({detail or limit}); ask for more, or use less"
+        case Reason.TIMEOUT:
+            return f"it passed its timeout of {format_duration(manifest.spec['timeout'])}"
+        case Reason.STALLED:
+            return f"it wrote no output, metric or file for {format_duration(manifest.spec['stall_timeout'])}"
+        case Reason.EARLY_STOPPED:
+            return "it was stopped early, since other trials were doing better"
+        case Reason.START_FAILED:
+            return f"it could not start: {detail}"
+        case Reason.PREEMPTED:
+            return "it was stopped to make room, and queued again"
+        case Reason.SUPERVISOR_LOST:
+            return detail or "its supervisor died"
+        case Reason.NODE_LOST:
+            return detail or f"its node {manifest.attempts[-1].node} was lost"
+    return "it was cancelled"
+
+
+def failure_message(manifest: Manifest, tail: str) -> str:
+    """Why the job failed, with the end of its log where that tells more."""
+    attempt = manifest.attempts[-1]
+    message = attempt.message or str(attempt.reason)
+    if attempt.reason in LOSSES:
+        losses = sum(each.reason in LOSSES for each in manifest.attempts)
+        return f"{message}, and it has now been lost {losses} times (max_losses)"
+    if attempt.reason not in _QUOTING or not tail.strip():
+        return message
+    lines = [
+        line if len(line) <= _MAX_LINE else "..." + line[-_MAX_LINE:] for line in tail.split("\n")
+    ]
+    return f"{message}. The end of its log:\n" + "\n".join(f"  {line}" for line in lines)
+
+
+def _signal(code: int) -> str:
+    names = {128 + number: number.name for number in signal.Signals if number < 32}
+    return f" (usually {names[code]})" if code in names else ""

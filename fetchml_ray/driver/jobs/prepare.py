@@ -1,0 +1,232 @@
+"""Making a job ready on a node while it is still queued, so that no slot waits for it."""
+
+import errno
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import anyio
+from anyio.to_thread import run_sync
+
+from fetchml_ray.driver.data.artifacts import ArtifactStore
+from fetchml_ray.driver.data.checkpoints import newest_checkpoint
+from fetchml_ray.driver.data.content import ContentStore
+from fetchml_ray.driver.engine import Engine
+from fetchml_ray.driver.jobs.launch_plan import launch_request
+from fetchml_ray.driver.jobs.transitions import Transitions
+from fetchml_ray.driver.log import about
+from fetchml_ray.driver.nodes.node import Node
+from fetchml_ray.driver.nodes.registry import NodeRegistry
+from fetchml_ray.driver.provision.builds import Waiter
+from fetchml_ray.driver.provision.provisioner import Provisioner
+from fetchml_ray.driver.provision.trees import LARGE
+from fetchml_ray.driver.tasks import Task, Tasks, backoff_s, retrying
+from fetchml_ray.driver.trackers.relay import TrackerRelay
+from fetchml_ray.driver.trackers.runs import Trackers, trackers_of
+from fetchml_ray.model.errors import BuildFailed, Refused, TryAgain
+from fetchml_ray.model.manifest import EnvironmentRecord, Results, SnapshotRecord
+from fetchml_ray.model.settings import Settings
+from fetchml_ray.model.states import Reason
+from fetchml_ray.protocol import calls
+from fetchml_ray.protocol.cluster import ClusterError
+from fetchml_ray.protocol.launch_request import LaunchRequest
+from fetchml_ray.scheduling import events
+from fetchml_ray.scheduling.jobs import Preparation
+from fetchml_ray.store.fingerprints import results_tree, store_results
+from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.store.secrets import Secrets
+from fetchml_ray.system.text import cell
+
+_TRACKER_WAIT_S = 0.5
+"""How long a job keeps its place in line while its tracker's run is made."""
+_TRIES = 5
+"""On nodes that are well, before the error counts as the job's own."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    node: Node
+    request: LaunchRequest
+    environment: EnvironmentRecord
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Preparer:
+    """The steps that make one attempt ready on one node."""
+
+    ledger: Ledger
+    transitions: Transitions
+    nodes: NodeRegistry
+    provisioner: Provisioner
+    content: ContentStore
+    artifacts: ArtifactStore
+    secrets: Secrets
+    trackers: Trackers
+    relay: TrackerRelay
+    tasks: Tasks
+    settings: Callable[[], Settings]
+
+    async def prepare(
+        self, job: str, number: int, node: Node, report: Callable[[str | None], None]
+    ) -> Prepared:
+        """`report` is told of each slow step, and None once the rest is quick."""
+        began, run = anyio.current_time(), self.artifacts.run_folder(job)
+        manifest, secrets = self.ledger.get(job).manifest, self.secrets.get(job)
+        spec, folder = manifest.job_spec(), node.folder(job, number)
+        await run_sync(run.create)
+        # It is not cancelled with this preparation, so that teardown finds whatever it made.
+        opening = trackers_of(manifest) and self.tasks.spawn(partial(self.trackers.set_up, job))
+        if manifest.snapshot and not manifest.snapshot.id:
+            report("freezing the results that it reads")
+            await self._freeze(job, manifest.snapshot)
+        waiter = Waiter(
+            job, run.log_build, {name: secrets[name] for name in spec.environment.secrets}
+        )
+        provisioned = await self.provisioner.provide(
+            node, manifest, waiter, report, self.transitions.pinned
+        )
+        if opening:
+            with anyio.move_on_after(_TRACKER_WAIT_S):
+                await opening.done.wait()
+            if not opening.done.is_set():
+                report("waiting for its tracker")
+                await opening.done.wait()
+        if spec.tracking.mlflow:
+            provisioned.relay = await self.relay.for_job(job)
+        earlier, outputs = await self.artifacts.to_resume_from(manifest)
+        provisioned.checkpoint = newest_checkpoint(spec, outputs)
+        # Another job's files are always copied, since a link would let this job change them.
+        link = earlier == run and node.machine.is_head
+        size = manifest.code.bytes + (0 if link else sum(each.size for each in outputs.values()))
+        report("filling its workspace" if size > LARGE else None)
+        settings, tree = self.settings(), manifest.code.tree
+        request = launch_request(manifest, number, node.facts, provisioned, settings)
+        await node.call(
+            calls.Stage(folder, request, node.facts, node.content, tree, settings.min_free_disk)
+        )
+        if outputs:
+            await self.artifacts.restore(earlier, outputs, node, folder, link)
+        if spec.sandbox.requested:
+            await node.call(calls.HandOver(folder, request, node.facts))
+        if spec.resources.any_gpu:
+            await self.nodes.check_gpus(node)
+        return Prepared(node, request, manifest.environment, anyio.current_time() - began)
+
+    async def _freeze(self, job: str, snapshot: SnapshotRecord) -> None:
+        """Makes a snapshot of the results of the job that this one reads."""
+        source = self.ledger.get(self.ledger.one_job(snapshot.job or "")).manifest
+        run = self.artifacts.run_folder(source.id)
+        tree = await run_sync(results_tree, run, source.results or Results())
+        async with self.content.lease(blobs={tree.id, *(item.content for _, item in tree.files())}):
+            await run_sync(store_results, run, tree, self.content.blobs)
+            snapshot.id, snapshot.files, snapshot.bytes = tree.id, tree.file_count, tree.size
+            self.transitions.snapshot_taken(job, snapshot)
+
+
+class Preparations:
+    """One job's preparations, on as many nodes as the scheduler asks for.
+
+    A failure is the node's if the node then fails its check, or if another node can prepare the
+    job. Only if neither is so does the job fail.
+    """
+
+    def __init__(self, job: str, preparer: Preparer, engine: Engine) -> None:
+        self._job, self._preparer, self._engine = job, preparer, engine
+        self._started: dict[str, tuple[Node, int, Task[None]]] = {}
+        self._failing: dict[Node, str] = {}
+        self.ready: dict[str, Prepared] = {}
+
+    def begin(self, number: int, name: str) -> None:
+        node = self._preparer.nodes.nodes[name]
+        if name in self._started:  # The node left or was set aside, and is back.
+            self._started[name][2].cancel()
+        self.ready.pop(name, None)
+        self._started[name] = (
+            node,
+            number,
+            self._preparer.tasks.spawn(partial(self._run, number, node)),
+        )
+
+    def drop(self, keep: str | None = None) -> None:
+        """Forgets them all, and undoes them except on the node that the job runs on."""
+        for name, (node, number, task) in self._started.items():
+            task.cancel()
+            if name != keep:
+                self._preparer.tasks.spawn(partial(discard, node, self._job, number))
+        self._started, self._failing, self.ready = {}, {}, {}
+
+    def cancel(self) -> None:
+        for _, _, task in self._started.values():
+            task.cancel()
+
+    async def _run(self, number: int, node: Node) -> None:
+        job, shown = self._job, Preparation()
+
+        def tell(kind: str, message: str | None, event: events.Event) -> None:
+            with self._engine.deciding() as decision:
+                if message:
+                    self._preparer.transitions.note(job, kind, message, number, node.name)
+                decision.events.append(event)
+
+        def report(slow: str | None) -> None:
+            nonlocal shown
+            if slow != shown.slow and (slow or not shown.failing):
+                shown = shown._replace(slow=slow)
+                tell("preparing", slow, events.Preparing(job, number, node.name, shown))
+
+        def fail(reason: Reason, message: str) -> None:
+            tell("error", message, events.PrepareFailed(job, number, reason, message))
+
+        tries = 0
+        while True:
+            tries += 1
+            try:
+                self.ready[node.name] = await self._preparer.prepare(job, number, node, report)
+            except TryAgain:
+                return None
+            except (BuildFailed, Refused) as error:
+                return fail(Reason.ENVIRONMENT_FAILED, str(error))
+            except (ClusterError, OSError) as error:
+                problem = cell(error)
+                if node.agent.lost:
+                    return None
+                if fault := await node.health.check():
+                    message = f"it is to go elsewhere, since this node is set aside: {fault}"
+                    return self._preparer.transitions.note(job, "error", message, number, node.name)
+                head_is_full = isinstance(error, OSError) and error.errno == errno.ENOSPC
+                if tries >= _TRIES and not head_is_full and self._fails_everywhere():
+                    return fail(
+                        Reason.START_FAILED, f"it could not be prepared on {node.name}: {problem}"
+                    )
+                if isinstance(error, ClusterError):
+                    self._failing[node] = problem
+                shown = Preparation(slow=f"trying again after an error ({problem})", failing=True)
+                tell("error", shown.slow, events.Preparing(job, number, node.name, shown))
+                self._blame_failing_nodes()
+                await anyio.sleep(backoff_s(tries, longest=60))
+            except Exception as error:
+                about(job, node.name).exception("it could not be prepared")
+                return fail(Reason.INTERNAL_ERROR, f"it could not be prepared: {error!r}")
+            else:
+                node.health.job_prepared()
+                self._failing.pop(node, None)
+                self._blame_failing_nodes()
+                return tell(
+                    "", None, events.Preparing(job, number, node.name, Preparation(ready=True))
+                )
+
+    def _fails_everywhere(self) -> bool:
+        known = self._engine.state.jobs.get(self._job)
+        return bool(known and all(each.failing for each in known.preparations.values()))
+
+    def _blame_failing_nodes(self) -> None:
+        for node, problem in list(self._failing.items()) if self.ready else ():
+            node.health.job_failed_here_only(self._job, problem)
+
+
+async def discard(node: Node, job: str, number: int) -> None:
+    """Removes an attempt's folder from its node. If that keeps failing, the hourly trim does it."""
+    with suppress(ClusterError):
+        await retrying(tries=3)(node.call, calls.Discard(node.folder(job, number)))

@@ -1,0 +1,54 @@
+"""A dry run: the plan that a job would get, made by the code that makes real ones."""
+
+from typing import Any
+
+from fetchml_ray.driver.jobs.for_scheduler import shape_of
+from fetchml_ray.driver.jobs.launch_plan import launch_request, plan_and_record
+from fetchml_ray.driver.nodes.feasibility import beyond_cluster
+from fetchml_ray.launch.identity import needs_root_image
+from fetchml_ray.launch.plan import choose_runtime
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.settings import Settings
+from fetchml_ray.protocol.facts import NodeFacts
+from fetchml_ray.protocol.launch_request import Provisioned
+from fetchml_ray.scheduling.capacity import Node
+from fetchml_ray.store.record import Record
+from fetchml_ray.system.units import WHOLE
+
+_LATER = "KEY"
+"""Stands for what is known only once the job is prepared, such as its environment's key."""
+
+
+def preview(
+    record: Record, nodes: list[tuple[Node, NodeFacts]], settings: Settings
+) -> dict[str, Any]:
+    """The launch on the first node that could run the job."""
+    manifest, demand = record.manifest, shape_of(record).demand
+    if problem := beyond_cluster(nodes, demand):
+        raise Refused(problem)
+    node, facts = next((node, facts) for node, facts in nodes if node.could_run(demand))
+    slot = node.slots(demand, node.empty, heed_occupied=False)[0]
+    spec = manifest.job_spec()
+    engine = facts.engine(choose_runtime(spec, facts)[0])
+    later = str(facts.work.caches / _LATER)
+    provisioned = Provisioned(
+        image=spec.image,
+        root_image=_LATER if engine and needs_root_image(spec, engine) else None,
+        environment=later if manifest.environment.inputs and not spec.image else None,
+        interpreter=facts.base_python.folders,
+        snapshot=later if spec.snapshot else None,
+        snapshot_id=(manifest.snapshot.id or _LATER) if manifest.snapshot else None,
+        seccomp=spec.sandbox.seccomp,
+    )
+    launch = plan_and_record(
+        manifest, launch_request(manifest, 1, facts, provisioned, settings), facts, slot
+    )
+    return {
+        **manifest.model_dump(
+            mode="json", include={"name", "queue", "resources", "code", "notices"}
+        ),
+        "environment": manifest.environment.model_dump(include={"kind", "file"}),
+        "node": node.name,
+        "gpus": slot.gpus / WHOLE,
+        "launch": launch._asdict(),
+    }

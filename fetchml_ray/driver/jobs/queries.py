@@ -1,0 +1,199 @@
+"""What the driver tells about jobs. Nothing here changes one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+from anyio.to_thread import run_sync
+
+from fetchml_ray.content.blobs import BlobStore
+from fetchml_ray.content.tree import is_relative
+from fetchml_ray.driver.data.artifacts import ArtifactStore
+from fetchml_ray.driver.engine import Engine
+from fetchml_ray.driver.jobs.compare import compare
+from fetchml_ray.driver.jobs.service import JobService
+from fetchml_ray.driver.nodes.registry import NodeRegistry
+from fetchml_ray.model.errors import NotFound, Refused
+from fetchml_ray.model.manifest import JobEvent, Manifest, now
+from fetchml_ray.model.states import State
+from fetchml_ray.protocol import http
+from fetchml_ray.scheduling.explain import why_waiting
+from fetchml_ray.store.fingerprints import verify
+from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.store.metrics import MetricLog
+from fetchml_ray.store.record import Phase, Record
+from fetchml_ray.store.runs import Log
+from fetchml_ray.system.files import size_of
+from fetchml_ray.system.scan import FILE, PathInfo, read_beneath, scan_folder
+from fetchml_ray.system.units import counted
+
+Read = Callable[[int, int], bytes]
+"""Takes an offset and a size."""
+
+
+@dataclass(frozen=True)
+class JobQueries:
+    ledger: Ledger
+    engine: Engine
+    jobs: JobService
+    nodes: NodeRegistry
+    artifacts: ArtifactStore
+    content: BlobStore
+
+    def id_of(self, prefix: str) -> str:
+        """The job with this prefix, or the best trial of the sweep with it."""
+        return self.ledger.one_job(prefix)
+
+    def manifest(self, job: str) -> Manifest:
+        return self._live(self.ledger.get(job))
+
+    def listing(self, asked: http.Listing) -> list[http.JobSummary]:
+        sweep = asked.sweep and self.ledger.resolve(asked.sweep)
+        records = self.ledger.newest(
+            asked.limit, asked.before, asked.state, queue=asked.queue, user=asked.user, sweep=sweep
+        )
+        return [http.JobSummary.of(self._live(record)) for record in records]
+
+    def usage(self) -> list[http.JobUsage]:
+        rows = []
+        for job in self.jobs.active:
+            if monitor := self.jobs.monitor(job):
+                manifest = self.manifest(job)
+                node = manifest.attempts[-1].node if manifest.attempts else ""
+                rows.append(
+                    http.JobUsage.of(manifest, node=node, usage=monitor.usage.get("now", {}))
+                )
+        return rows
+
+    def events(self, job: str) -> list[JobEvent]:
+        """What has happened to the job, oldest first, and last what it is waiting for now."""
+        manifest, stored = self.manifest(job), self.ledger.events(job)
+        text = f"{manifest.user} submitted it to the queue {manifest.queue}"
+        found, expected = [JobEvent(at=manifest.submitted_at, kind="submitted", message=text)], 1
+        for number, event in stored:
+            if number > expected:
+                text = f"{counted(number - expected, 'event')} here were not kept"
+                found.append(JobEvent(at=event.at, kind="skipped", message=text))
+            found.append(event)
+            expected = number + 1
+        if manifest.state.final and not stored:
+            text = "it ended before events were recorded; `fetchml show` has its attempts"
+            found.append(
+                JobEvent(at=manifest.finished_at or now(), kind=manifest.state.value, message=text)
+            )
+        elif not manifest.state.final and manifest.message:
+            found.append(JobEvent(at=now(), kind="now", message=manifest.message))
+        return found
+
+    async def news(self, job: str, seen: http.Watch) -> http.News:
+        """Returns once the job has something that the client has not seen, or at the timeout."""
+        run = self.artifacts.run_folder(job)
+
+        def current() -> http.News:
+            found = self.manifest(job)
+            return http.News(
+                state=found.state,
+                message=found.message,
+                notices=found.notices,
+                attempts=[attempt.message for attempt in found.attempts],
+                mark=str(hash((found.state, found.message, len(found.attempts)))),
+                log_bytes=run.log(len(found.attempts)).size,
+                build_bytes=size_of(run.build_log),
+            )
+
+        def if_new() -> http.News | None:
+            news = current()
+            same = all(
+                getattr(news, key) == getattr(seen, key)
+                for key in ("mark", "log_bytes", "build_bytes")
+            )
+            return None if same and not news.state.final else news
+
+        return await self.engine.until(if_new, seen.timeout, interval=0.1) or current()
+
+    async def ended(self, prefixes: list[str], timeout: float) -> dict[str, State]:
+        """The states of those that are final, once one is, or at the timeout."""
+        known, ids = self.engine.state.jobs, {}
+        for at, given in enumerate(prefixes):
+            ids[given] = given if given in known else self.ledger.resolve(given)
+            if at % 500 == 499:
+                await anyio.sleep(0)
+
+        def final() -> dict[str, State]:
+            active = self.engine.state.jobs
+            states = {given: self.ledger.state(id) for given, id in ids.items() if id not in active}
+            return {given: state for given, state in states.items() if state and state.final}
+
+        return await self.engine.until(final, timeout)
+
+    def log(self, job: str, build: bool) -> tuple[Read, int]:
+        """A way to read the log of all attempts, or of the build, and its size."""
+        run, attempts = self.artifacts.run_folder(job), len(self.ledger.get(job).manifest.attempts)
+        source = Log([run.build_log]) if build else run.log(attempts)
+        return source.read, source.size
+
+    async def files(self, job: str) -> dict[str, PathInfo]:
+        """What is in the run folder, after bringing a running job's results up to date."""
+        if monitor := self.jobs.monitor(job):
+            await monitor.sync()
+        scan = await run_sync(scan_folder, self.artifacts.run_folder(job).path)
+        return {path: info for path, info in scan.found.items() if not path.startswith(".")}
+
+    def file(self, job: str, path: str) -> tuple[Read, int]:
+        """A way to read one regular file of the run folder, and its size. No link is followed."""
+        root = self.artifacts.run_folder(job).path
+        try:
+            found = read_beneath(root, path, 0, 0)[1] if is_relative(path) else None
+        except (OSError, UnicodeError):
+            found = None
+        if not found or found.kind != FILE:
+            raise NotFound(f"job {job} has no file {path!r:.200}")
+        return lambda offset, size: read_beneath(root, path, offset, size)[0], found.size
+
+    async def history(
+        self, job: str, asked: http.History
+    ) -> dict[str, list[tuple[int, float | None]]]:
+        run = self.artifacts.run_folder(job)
+        return await run_sync(lambda: MetricLog(run).history(asked.points, asked.name))
+
+    async def diff(self, job: str, other: str) -> dict[str, Any]:
+        a, b = (self.ledger.get(id).manifest for id in (job, other))
+        return await run_sync(compare, self.content, a, b)
+
+    async def verify(self, job: str) -> http.Verified:
+        manifest = self.ledger.get(job).manifest
+        if not manifest.state.final:
+            raise Refused(f"job {job} is {manifest.state}; its results are hashed when it ends")
+        if not (results := manifest.results):
+            return http.Verified(files=0, problems={})
+        problems = await run_sync(verify, self.artifacts.run_folder(job), results)
+        return http.Verified(files=results.files, problems=problems)
+
+    def _live(self, record: Record) -> Manifest:
+        """What a job waits for changes too often to store, so it is worked out when asked."""
+        manifest, state = record.manifest, self.engine.state
+        if monitor := self.jobs.monitor(manifest.id):
+            manifest.metrics, manifest.usage = (
+                monitor.metrics.state.latest,
+                monitor.usage.get("peak", {}),
+            )
+            manifest.notices += monitor.notices(final=False)
+        if record.phase in (Phase.STARTING, Phase.WITHDRAWING):
+            manifest.attempts.pop()
+        if record.phase is Phase.FINALIZING:
+            manifest.message = (
+                "collecting its results" if record.uncollected_attempt else "finalizing it"
+            )
+        elif record.stop:
+            manifest.message = f"stopping ({record.stop})"
+        elif manifest.state is State.QUEUED:
+            job = state.jobs.get(manifest.id)
+            manifest.message = (
+                job and why_waiting(state, job)
+            ) or "waiting for the driver to recover"
+        node = self.nodes.nodes.get(manifest.attempts[-1].node) if manifest.attempts else None
+        if manifest.state is State.RUNNING and node and node.health.problem:
+            said = f"its node {node.name} is set aside: {node.health.problem}"
+            manifest.message = f"{manifest.message}; {said}" if manifest.message else said
+        return manifest

@@ -1,0 +1,238 @@
+"""One job's whole life, and its errors.
+
+The runner reads the job's stored phase and does that phase's step, until the job is done. So a new
+driver takes a job over just by starting a runner for it.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import anyio
+
+from fetchml_ray.driver.engine import Engine
+from fetchml_ray.driver.jobs.attempt import Attempts, supervisor_name
+from fetchml_ray.driver.jobs.finalize import Finalizer
+from fetchml_ray.driver.jobs.monitor import Monitor, Monitors
+from fetchml_ray.driver.jobs.prepare import Preparations, Preparer
+from fetchml_ray.driver.jobs.transitions import Transitions, WrongPhase
+from fetchml_ray.driver.log import about
+from fetchml_ray.driver.nodes.registry import NodeRegistry
+from fetchml_ray.driver.tasks import Task, backoff_s
+from fetchml_ray.driver.trackers.runs import is_pending
+from fetchml_ray.model.errors import FetchError, TryAgain
+from fetchml_ray.model.manifest import Attempt, Manifest
+from fetchml_ray.scheduling import instructions as do
+from fetchml_ray.store.ledger import Ledger, LedgerError
+from fetchml_ray.store.record import Phase, Record
+from fetchml_ray.store.secrets import Secrets
+
+_TRIES = 3
+"""Of a step that raises, before the job fails."""
+_LONGEST_CLEANUP_PAUSE_S = 300
+_MAX_ERRORS_RECORDED = 20
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The steps of a job's life. They keep nothing about any one job."""
+
+    preparer: Preparer
+    attempts: Attempts
+    monitors: Monitors
+    finalizer: Finalizer
+    unstarted: anyio.Semaphore
+    """Limits how many jobs that never ran are finalized at once, as after a mass cancel."""
+    cleanups: anyio.Semaphore
+
+
+class JobRunner:
+    def __init__(
+        self,
+        job: str,
+        steps: Steps,
+        ledger: Ledger,
+        engine: Engine,
+        transitions: Transitions,
+        nodes: NodeRegistry,
+        secrets: Secrets,
+    ) -> None:
+        self._job, self._steps, self._ledger, self._engine = job, steps, ledger, engine
+        self._transitions, self._nodes, self._secrets = transitions, nodes, secrets
+        self._preparations = Preparations(job, steps.preparer, engine)
+        self._step_scope = anyio.CancelScope()
+        self._stop_asked = anyio.Event()
+        self._attempt: Attempt | None = None
+        """As last read, in case the record can no longer be."""
+        self._closing: Task[Manifest] | None = None
+        self._cleanups = 0
+        self._errors: set[str] = set()
+        self._fatal: str | None = None
+        self.monitor: Monitor | None = None
+
+    def record(self, instruction: do.Instruction) -> None:
+        """Stores what must be committed before the instruction is carried out."""
+        if self._fatal:
+            return
+        try:
+            match instruction:
+                case do.Prepare(job, number, node):
+                    self._transitions.note(job, "preparing", "preparing its folder", number, node)
+                case do.Start(node=node):
+                    self._steps.attempts.record_start(instruction, self._preparations.ready[node])
+                case do.Launch(job):
+                    node = self._engine.state.allocations[job].node
+                    self._steps.attempts.record_launch(instruction, self._preparations.ready[node])
+                case do.Withdraw(job):
+                    self._transitions.withdrawing(job)
+                case do.Stop(job, _, reason):
+                    self._transitions.stopping(job, reason)
+                case do.Finalize():
+                    self._transitions.finalizing(instruction)
+        except LedgerError:
+            raise
+        except Exception as error:
+            self._give_up(f"storing {type(instruction).__name__.lower()}", error)
+
+    def carry_out(self, instruction: do.Instruction) -> None:
+        """Acts on an instruction that is committed. Most only tell the loop of a new phase."""
+        if self._fatal:
+            return None
+        try:
+            match instruction:
+                case do.Prepare(_, number, node):
+                    return self._preparations.begin(number, node)
+                case do.Stop():
+                    return self._stop_asked.set()
+                case do.Launch(job):
+                    self._stop_asked = anyio.Event()
+                    self._preparations.drop(keep=self._engine.state.allocations[job].node)
+                case do.Finalize():
+                    self._preparations.drop()
+            self._step_scope.cancel()
+        except Exception as error:
+            self._give_up(f"carrying out {type(instruction).__name__.lower()}", error)
+
+    async def run(self) -> None:
+        """Goes on until nothing is left to do for the job, or the driver must recover."""
+        failures, finished = 0, False
+        try:
+            while not finished:
+                if self._fatal:
+                    await self._fail(self._fatal)
+                try:
+                    with anyio.CancelScope() as self._step_scope:
+                        finished = await self._step(self._ledger.get(self._job))
+                    failures = 0
+                except TryAgain:
+                    raise
+                except Exception as error:
+                    if self._is_removed():
+                        return
+                    failures += 1
+                    self._on_error("handling it", error)
+                    if failures >= _TRIES and self._job in self._engine.state.jobs:
+                        self._give_up("handling it", error)
+                    else:
+                        await anyio.sleep(backoff_s(failures, _LONGEST_CLEANUP_PAUSE_S))
+        finally:
+            self._preparations.cancel()
+
+    async def _step(self, record: Record) -> bool:
+        """Does the work of the job's phase. Returns whether the runner is finished."""
+        steps, attempts = self._steps, record.manifest.attempts
+        self._attempt = attempts[-1] if attempts else self._attempt
+        match record.phase:
+            case Phase.WAITING:
+                self.monitor = None
+                await anyio.sleep_forever()
+            case Phase.STARTING:
+                await steps.attempts.acquire(
+                    record, self._preparations.ready[attempts[-1].node].node
+                )
+            case Phase.WITHDRAWING:
+                await steps.attempts.withdraw(record)
+            case Phase.RUNNING:
+                if record.stop:
+                    self._stop_asked.set()
+                monitor, node = (
+                    self._monitor_of(record),
+                    await self._nodes.reach(attempts[-1].tasks[0]),
+                )
+                await steps.attempts.run(
+                    self._ledger.get(self._job), node, monitor, self._stop_asked
+                )
+            case Phase.FINALIZING if record.uncollected_attempt:
+                self._closing = await steps.finalizer.finalize(
+                    self._job, self._monitor_of(record), self._on_error
+                )
+            case Phase.FINALIZING:
+                async with steps.unstarted:
+                    self._closing = await steps.finalizer.finalize(self._job, None, self._on_error)
+            case Phase.DONE:
+                return await self._clean_up(record)
+        return False
+
+    async def _clean_up(self, record: Record) -> bool:
+        if self._job in self._engine.state.jobs:
+            raise WrongPhase("its record is final, and it is still in the queue")
+        if not is_pending(record.manifest):
+            self._secrets.drop(self._job)
+        if not record.cleanup_pending:
+            return True
+        if self._cleanups:
+            await anyio.sleep(backoff_s(self._cleanups + 1, _LONGEST_CLEANUP_PAUSE_S))
+        self._cleanups += 1
+        closing, self._closing = self._closing, None
+        monitor = (
+            self._monitor_of(record) if record.recollect and record.manifest.attempts else None
+        )
+        async with self._steps.cleanups:
+            await self._steps.finalizer.clean_up(self._job, monitor, closing, self._on_error)
+        return False
+
+    def _monitor_of(self, record: Record) -> Monitor:
+        if not self.monitor or self.monitor.number != len(record.manifest.attempts):
+            self.monitor = self._steps.monitors.of(record.manifest, self._on_error)
+        return self.monitor
+
+    def _is_removed(self) -> bool:
+        return not self._ledger.state(self._job) and self._job not in self._engine.state.jobs
+
+    def _on_error(self, doing: str, error: Exception) -> None:
+        """Records each distinct error on the job, once. It never raises."""
+        text = _describe(doing, error)
+        if (
+            isinstance(error, TryAgain)
+            or text in self._errors
+            or len(self._errors) >= _MAX_ERRORS_RECORDED
+        ):
+            return
+        self._errors.add(text)
+        expected = isinstance(error, FetchError | OSError)
+        about(self._job).warning("%s", text, exc_info=None if expected else error)
+        with suppress(Exception):  # The log has it.
+            if expected and doing.startswith("collecting"):
+                self._transitions.note(self._job, "error", text)
+            else:
+                self._transitions.noticed(self._job, text)
+
+    def _give_up(self, doing: str, error: Exception) -> None:
+        about(self._job).error("it fails, since %s failed", doing, exc_info=error)
+        self._fatal = f"{_describe(doing, error)}; driver.log in the home says more"
+        self._step_scope.cancel()
+
+    async def _fail(self, message: str) -> None:
+        """Ends whatever runs of the job, and makes it final. Its files are collected afterwards."""
+        self._preparations.drop()
+        if held := self._engine.state.allocations.get(self._job):
+            number = held.job.attempt
+            tasks = self._attempt.tasks if self._attempt and self._attempt.number == number else []
+            names = [task.supervisor for task in tasks] or [supervisor_name(self._job, number)]
+            node = await self._nodes.reach(tasks[0]) if tasks else self._nodes.nodes.get(held.node)
+            await self._steps.attempts.abandon(self._job, number, names, node)
+        self._transitions.failed(self._job, message)
+        self._fatal = None
+
+
+def _describe(doing: str, error: Exception) -> str:
+    return f"{doing} failed ({error if isinstance(error, FetchError | OSError) else repr(error)})"

@@ -1,0 +1,204 @@
+"""All jobs: giving each active one its runner, taking them over, cancelling and removing them."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeVar
+
+import anyio
+
+from fetchml_ray.driver.data.artifacts import ArtifactStore
+from fetchml_ray.driver.engine import Engine
+from fetchml_ray.driver.jobs.for_scheduler import job_of, submitted
+from fetchml_ray.driver.jobs.monitor import Monitor
+from fetchml_ray.driver.jobs.runner import JobRunner
+from fetchml_ray.driver.jobs.transitions import Transitions
+from fetchml_ray.driver.log import about
+from fetchml_ray.driver.tasks import Task, Tasks
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.states import Reason, is_sweep
+from fetchml_ray.scheduling import events, jobs
+from fetchml_ray.scheduling.capacity import Slot
+from fetchml_ray.scheduling.instructions import Instruction
+from fetchml_ray.store.ledger import Ledger, LedgerError
+from fetchml_ray.store.record import Phase, Record
+from fetchml_ray.store.secrets import Secrets
+
+_BATCH = 50
+"""Jobs that a large request handles before it lets other requests have a turn."""
+
+T = TypeVar("T")
+
+
+class JobService:
+    def __init__(
+        self,
+        ledger: Ledger,
+        engine: Engine,
+        transitions: Transitions,
+        artifacts: ArtifactStore,
+        secrets: Secrets,
+        tasks: Tasks,
+        new_runner: Callable[[str], JobRunner],
+    ) -> None:
+        self._ledger, self._engine, self._transitions = ledger, engine, transitions
+        self._artifacts, self._secrets = artifacts, secrets
+        self._tasks, self._new_runner = tasks, new_runner
+        self._runners: dict[str, JobRunner] = {}
+        self._running: dict[str, Task[None]] = {}
+
+    @property
+    def active(self) -> list[str]:
+        """The jobs that have a runner. One that only waits its turn is a row, and has none."""
+        return list(self._runners)
+
+    def monitor(self, job: str) -> Monitor | None:
+        """That of the job's attempt, while it runs or is being collected."""
+        runner = self._runners.get(job)
+        return runner.monitor if runner and job in self._engine.state.jobs else None
+
+    def record(self, instruction: Instruction) -> None:
+        self._runner(instruction.job).record(instruction)
+
+    def carry_out(self, instruction: Instruction) -> None:
+        self._runner(instruction.job).carry_out(instruction)
+        self._start(instruction.job)
+
+    def supervisors_in_use(self) -> set[str]:
+        records = map(self._ledger.get, self._ledger.running())
+        running = (record for record in records if record.phase is Phase.RUNNING)
+        return {task.supervisor for each in running for task in each.manifest.attempts[-1].tasks}
+
+    def take_over(self) -> None:
+        """Tells a new scheduler of every unfinished job, within the caller's decision."""
+        with self._engine.deciding() as decision:
+            to_run = self._ledger.cleanup_pending()
+            for arrival, record in self._ledger.unfinished():
+                id = record.manifest.id
+                try:
+                    if event := self._event_for(arrival, record):
+                        decision.events.append(event)
+                    to_run += [id] * (record.phase in (Phase.RUNNING, Phase.FINALIZING))
+                except LedgerError:
+                    raise
+                except Exception as error:
+                    about(id).exception("it cannot be taken over")
+                    self._transitions.failed(id, f"the driver could not take it over ({error!r})")
+                    to_run.append(id)
+            decision.after_commit += [partial(self._start, id) for id in to_run]
+
+    async def stop_runners(self) -> None:
+        """Ends the driver's work on every job. The jobs themselves run on."""
+        tasks = list(self._running.values())
+        for task in tasks:
+            task.cancel()
+        for task in tasks:
+            await task.done.wait()
+        self._runners.clear()
+        self._running.clear()
+
+    async def resolve(self, prefixes: list[str]) -> list[str]:
+        """The whole ids, each once."""
+        ids: list[str] = []
+        for batch in _batches(prefixes, 10 * _BATCH):
+            ids += map(self._ledger.resolve, batch)
+            await anyio.sleep(0)
+        return list(dict.fromkeys(ids))
+
+    async def cancel(self, ids: list[str], by: str, force: bool) -> list[str]:
+        """Returns the jobs that were still to end, once the request is stored for each."""
+        self._engine.require_serving()
+        for batch in _batches([] if force else ids, 10 * _BATCH):
+            for id in batch:
+                if (owner := self._ledger.owner(id)) != by and id in self._engine.state.jobs:
+                    raise Refused(f"job {id} belongs to {owner}; add --force to cancel it")
+            await anyio.sleep(0)
+        # From the back of the queue, so that none starts or fails because another has gone.
+        known, asked = self._engine.state.jobs, set[str]()
+        active = sorted((known[id] for id in ids if id in known), key=_cancelled_first)
+        self._engine.require_serving()
+        for some in _batches(active, _BATCH):
+            with self._engine.deciding():
+                asked.update(
+                    job.id
+                    for job in some
+                    if self._transitions.cancel_requested(job.id, Reason.CANCELLED, by)
+                )
+            await anyio.sleep(0)
+        return [id for id in ids if id in asked]
+
+    async def remove(self, prefixes: list[str], by: str, force: bool) -> list[str]:
+        """Removes ended jobs and sweeps with their files: all of them, or none."""
+        ledger = self._ledger
+        damaged = [id for id in prefixes if is_sweep(id) and id in ledger.damaged.problems()]
+        ids = await self.resolve([id for id in prefixes if id not in damaged])
+        trials = (job for id in filter(is_sweep, ids) for job in ledger.sweeps.jobs(id))
+        ids, needed = list(dict.fromkeys([*ids, *trials])), ledger.needed_jobs()
+        for id in ids:
+            record = ledger.sweeps.get(id).template if is_sweep(id) else ledger.get(id)
+            _check_removable(record, by, force, needed.get(id))
+        with self._engine.deciding():
+            for id in ids:
+                ledger.sweeps.remove(id) if is_sweep(id) else self._transitions.removed(id)
+            for id in damaged:
+                ledger.damaged.forget(id)
+        for id in ids:
+            if task := self._running.get(id):
+                task.cancel()
+                await task.done.wait()
+            self._secrets.drop(id)
+            await self._artifacts.remove(id)
+        return ids + damaged
+
+    def _event_for(self, arrival: int, record: Record) -> events.Event | None:
+        job = job_of(arrival, record)
+        match record.phase:
+            case Phase.DONE:  # Its row was damaged, and has just been set aside.
+                return None
+            case Phase.FINALIZING:
+                job.phase = jobs.Phase.FINALIZING
+                return events.Submitted(job)
+            case Phase.RUNNING:
+                node, slot = record.manifest.attempts[-1].node, Slot(*record.running[0].slot)
+                return events.Adopted(job, node, slot, record.stop is not None)
+            case Phase.STARTING | Phase.WITHDRAWING:
+                # A task is started only after its launch is committed, so this one never ran.
+                record = self._transitions.withdrawn(job.id)
+        return submitted(self._ledger, arrival, record)
+
+    def _runner(self, job: str) -> JobRunner:
+        if job not in self._runners:
+            self._runners[job] = self._new_runner(job)
+        return self._runners[job]
+
+    def _start(self, job: str) -> None:
+        async def run() -> None:
+            try:
+                await runner.run()
+            finally:
+                del self._runners[job], self._running[job]
+
+        if job not in self._running:
+            runner = self._runner(job)
+            self._running[job] = self._tasks.spawn(run)
+
+
+def _cancelled_first(job: jobs.Job) -> tuple[bool, int]:
+    return job.phase not in (jobs.Phase.WAITING, jobs.Phase.DEPENDING), -job.arrival
+
+
+def _check_removable(record: Record, by: str, force: bool, needed_by: str | None) -> None:
+    job = record.manifest
+    if not job.state.final:
+        raise Refused(f"job {job.id} is {job.state}; cancel it first")
+    if job.user != by and not force:
+        raise Refused(f"job {job.id} belongs to {job.user}; add --force to remove it")
+    if record.cleanup_pending and not force:
+        raise Refused(
+            f"job {job.id} still has results to collect or a tracker to close; add --force"
+        )
+    if needed_by:
+        raise Refused(f"job {job.id} is still needed by {needed_by}")
+
+
+def _batches(items: list[T], size: int) -> Iterator[list[T]]:
+    return (items[at : at + size] for at in range(0, len(items), size))

@@ -1,0 +1,253 @@
+"""Every change to a job's record, with the event that says why. No other module writes one.
+
+Each method is one decision of the engine, or joins the one that is open.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime, timezone
+from typing import Any
+
+from fetchml_ray.driver.engine import Engine
+from fetchml_ray.driver.jobs import messages
+from fetchml_ray.driver.log import about
+from fetchml_ray.model.manifest import Attempt, JobEvent, Manifest, SnapshotRecord, now
+from fetchml_ray.model.states import LOSSES, Reason, State
+from fetchml_ray.protocol.cluster import Grant
+from fetchml_ray.protocol.launch import Outcome
+from fetchml_ray.scheduling import events, instructions
+from fetchml_ray.store.job_writer import JobWriter
+from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.store.record import Phase, Record, Row, RunningTask, Verdict
+from fetchml_ray.system.text import printable
+
+_NEXT = {
+    Phase.WAITING: {Phase.STARTING, Phase.FINALIZING},
+    Phase.STARTING: {Phase.RUNNING, Phase.WITHDRAWING, Phase.WAITING},
+    Phase.WITHDRAWING: {Phase.WAITING},
+    Phase.RUNNING: {Phase.FINALIZING},
+    Phase.FINALIZING: {Phase.FINALIZING, Phase.WAITING, Phase.DONE},
+    Phase.DONE: set[Phase](),
+}
+"""The phases that may follow each. Only `failed` goes outside this, from any phase to done."""
+_MAX_EVENT_TEXT = 2000
+_MAX_NOTICES = 100
+
+
+class WrongPhase(Exception):
+    """The change cannot follow the job's stored phase."""
+
+
+class Transitions:
+    def __init__(
+        self, ledger: Ledger, engine: Engine, on_final: Callable[[Manifest], None]
+    ) -> None:
+        self._ledger, self._engine, self._on_final = ledger, engine, on_final
+        self._writer = JobWriter(ledger)
+
+    # Waiting
+
+    def submitted(self, rows: list[Row]) -> list[int]:
+        """Adds new jobs, and returns their numbers in order of arrival."""
+        with self._engine.deciding():
+            return [self._writer.add(row) for row in rows]
+
+    def cancel_requested(self, job: str, reason: Reason, by: str) -> bool:
+        """Returns whether the job was still to end."""
+        with self._engine.deciding() as decision, self._writer.edit(job) as record:
+            if record.phase is Phase.DONE or (record.verdict and record.verdict.state.final):
+                return False
+            if not record.cancel:
+                record.cancel = reason
+                self.note(job, "cancel_requested", f"{by} asked to cancel it")
+            decision.events.append(events.StopAsked(job, reason))
+        return True
+
+    def pinned(self, found: Manifest) -> None:
+        """Stores the image and lock that `found` has, or corrects it to those stored first.
+
+        The trials of a sweep all get those of the first.
+        """
+        with self._edit(found.id) as record:
+            if found.sweep and self._ledger.state(found.sweep):
+                with self._ledger.sweeps.edit(found.sweep) as sweep:
+                    _agree(sweep.manifest, found)
+            _agree(record.manifest, found)
+
+    def snapshot_taken(self, job: str, snapshot: SnapshotRecord) -> None:
+        with self._edit(job) as record:
+            record.manifest.snapshot = snapshot
+
+    def tracker_changed(self, job: str, name: str, entry: dict[str, Any]) -> None:
+        with self._edit(job) as record:
+            record.manifest.tracking.setdefault(name, {}).update(entry)
+
+    # An attempt
+
+    def placed(self, job: str, attempt: Attempt) -> Manifest:
+        with self._edit(job, Phase.STARTING) as record:
+            record.manifest.attempts.append(attempt)
+            self._note_attempt(
+                job, attempt, "placed", "it has a slot, and its supervisor is starting"
+            )
+        return record.manifest
+
+    def granted(self, job: str, rank: int, grant: Grant) -> None:
+        with self._engine.deciding() as decision, self._writer.edit(job) as record:
+            attempt = record.manifest.attempts[-1]
+            attempt.update_task(
+                rank, supervisor=grant.name, supervisor_pid=grant.pid, actor_id=grant.actor_id
+            )
+            decision.events.append(events.Granted(job, attempt.number, grant.cards))
+
+    def withdrawing(self, job: str) -> None:
+        with self._edit(job, Phase.WITHDRAWING):
+            pass
+
+    def withdrawn(self, job: str) -> Record:
+        """The attempt never ran, so it leaves the record."""
+        with self._engine.deciding() as decision, self._edit(job, Phase.WAITING) as record:
+            attempt = record.manifest.attempts.pop()
+            self._note_attempt(job, attempt, "withdrawn", "it gave its slot back before it started")
+            decision.events.append(events.Withdrawn(job, attempt.number))
+        return record
+
+    def launched(self, job: str, plan: Callable[[Manifest], list[RunningTask]]) -> None:
+        """`plan` writes into the manifest what the tasks get, and returns their launches."""
+        with self._edit(job, Phase.RUNNING) as record:
+            manifest, attempt = record.manifest, record.manifest.attempts[-1]
+            record.running, attempt.started_at = plan(manifest), now()
+            manifest.started_at = manifest.started_at or attempt.started_at
+            manifest.state, manifest.reason, manifest.message = State.RUNNING, None, None
+            self._note_attempt(job, attempt, "started", messages.started(manifest))
+
+    def stopping(self, job: str, reason: Reason) -> None:
+        with self._edit(job) as record:
+            record.stop = reason
+            self._note_attempt(
+                job, record.manifest.attempts[-1], "stopping", messages.stopping(reason)
+            )
+
+    def ended(self, job: str, outcome: Outcome) -> Attempt:
+        """Nothing of the attempt is left, or its node is lost. This frees its slot."""
+        with self._engine.deciding() as decision, self._edit(job, Phase.FINALIZING) as record:
+            manifest, attempt = record.manifest, record.manifest.attempts[-1]
+            attempt.reason = ending_reason(record, outcome)
+            attempt.message = messages.cause(manifest, attempt.reason, outcome)
+            attempt.update_task(0, exit_code=outcome.exit_code)
+            at = outcome.finished_at
+            attempt.finished_at = datetime.fromtimestamp(at, timezone.utc) if at else now()
+            for notice in messages.notices(outcome):
+                manifest.notice(f"attempt {attempt.number}: {notice}")
+            record.running, record.stop = [], None
+            self._note_attempt(job, attempt, "ended", attempt.message or "it exited with code 0")
+            decision.events.append(events.Ended(job, attempt.number, attempt.reason))
+        return attempt
+
+    # The end
+
+    def finalizing(self, order: instructions.Finalize) -> None:
+        with self._edit(order.job, Phase.FINALIZING) as record:
+            message = order.message and printable(order.message)
+            record.verdict = Verdict(state=order.state, reason=order.reason, message=message)
+
+    def finalized(self, job: str, conclude: Callable[[Record], object]) -> None:
+        """Publishes the verdict, which `conclude` writes into the record with what was collected."""
+        with self._engine.deciding() as decision, self._writer.edit(job) as record:
+            assert record.verdict
+            manifest, state = record.manifest, record.verdict.state
+            _move(record, Phase.DONE if state.final else Phase.WAITING)
+            conclude(record)
+            record.verdict, record.collected = None, len(manifest.attempts)
+            self.note(job, state.value if state.final else "requeued", messages.concluded(manifest))
+            decision.events.append(events.Finalized(job, state))
+            if state.final:
+                decision.after_commit.append(lambda: self._on_final(manifest))
+
+    def cleaned_up(self, manifest: Manifest, recollect: bool, pending: bool) -> None:
+        """Stores how far the repeated steps of a final job have come."""
+        with self._edit(manifest.id) as record:
+            record.manifest, record.recollect, record.cleanup_pending = manifest, recollect, pending
+            if not pending:
+                self.note(manifest.id, "cleaned_up", "the steps that were still open are done")
+
+    def failed(self, job: str, message: str) -> None:
+        """Ends a job that the driver cannot handle. Nothing of it may run any more."""
+        with self._engine.deciding() as decision:
+            decision.events.append(events.Dropped(job))
+            if not self._ledger.state(job):
+                return
+            with self._writer.edit(job) as record:
+                if record.phase is not Phase.DONE:
+                    _fail(record, printable(message))
+                    self.note(job, "failed", message)
+            decision.after_commit.append(lambda: self._on_final(record.manifest))
+
+    def removed(self, job: str) -> None:
+        with self._engine.deciding():
+            self._writer.remove(job)
+
+    # At any time
+
+    def note(
+        self, job: str, kind: str, message: str, attempt: int | None = None, node: str | None = None
+    ) -> None:
+        """Adds an event to the job's history, and to the driver's log."""
+        text = printable(message)[:_MAX_EVENT_TEXT]
+        with self._engine.deciding() as decision:
+            event = JobEvent(at=now(), kind=kind, message=text, attempt=attempt, node=node)
+            self._writer.add_event(job, event)
+            decision.after_commit.append(lambda: about(job, node).info("%s: %s", kind, text))
+
+    def noticed(self, job: str, text: str) -> None:
+        """Records an error on the job, where `show` and `run` print it."""
+        with self._edit(job) as record:
+            if len(record.manifest.notices) < _MAX_NOTICES:
+                record.manifest.notice(printable(text)[:_MAX_EVENT_TEXT])
+            self.note(job, "error", text)
+
+    def _note_attempt(self, job: str, attempt: Attempt, kind: str, message: str) -> None:
+        self.note(job, kind, message, attempt.number, attempt.node)
+
+    @contextmanager
+    def _edit(self, job: str, phase: Phase | None = None) -> Iterator[Record]:
+        with self._engine.deciding(), self._writer.edit(job) as record:
+            if phase:
+                _move(record, phase)
+            yield record
+
+
+def ending_reason(record: Record, outcome: Outcome) -> Reason | None:
+    """A job that was told to stop was going to end anyway, so losing it costs it nothing."""
+    return record.cancel or (record.stop if outcome.reason in LOSSES else None) or outcome.reason
+
+
+def _move(record: Record, phase: Phase) -> None:
+    if phase not in _NEXT[record.phase]:
+        raise WrongPhase(f"a job that is {record.phase.value} cannot become {phase.value}")
+    record.phase = phase
+
+
+def _fail(record: Record, message: str) -> None:
+    """Its runner then collects its files and closes its trackers, as for any step left open."""
+    manifest = record.manifest
+    if record.phase in (Phase.STARTING, Phase.WITHDRAWING):
+        manifest.attempts.pop()
+    elif record.phase is Phase.RUNNING:
+        attempt = manifest.attempts[-1]
+        attempt.reason, attempt.message, attempt.finished_at = Reason.INTERNAL_ERROR, message, now()
+    manifest.state, manifest.reason, manifest.message = State.FAILED, Reason.INTERNAL_ERROR, message
+    manifest.finished_at = now()
+    for entry in manifest.tracking.values():
+        entry["teardown"] = "pending"
+    record.recollect, record.cleanup_pending = bool(record.uncollected_attempt), True
+    record.phase, record.verdict, record.stop, record.running = Phase.DONE, None, None, []
+
+
+def _agree(stored: Manifest, found: Manifest) -> None:
+    lock = stored.environment.lock or found.environment.lock
+    stored.environment.lock = found.environment.lock = lock
+    if stored.image and found.image:
+        first = stored.image if stored.image.id else found.image
+        stored.image.digest = found.image.digest = first.digest
+        stored.image.id = found.image.id = first.id

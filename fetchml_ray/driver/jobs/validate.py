@@ -1,0 +1,152 @@
+"""Checking a submission, and making the records that would be stored for it."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from fetchml_ray.content.blobs import BlobStore
+from fetchml_ray.content.tree import Tree, read_tree
+from fetchml_ray.dependencies.declare import declare
+from fetchml_ray.driver.jobs.variants import own_fields
+from fetchml_ray.launch.plan import required_features
+from fetchml_ray.model.errors import Refused, missing_extra
+from fetchml_ray.model.manifest import (
+    Code,
+    EnvironmentRecord,
+    Granted,
+    ImageRecord,
+    Manifest,
+    SnapshotRecord,
+)
+from fetchml_ray.model.secrets import secrets_of
+from fetchml_ray.model.settings import Settings
+from fetchml_ray.model.spec.job import JobSpec
+from fetchml_ray.model.spec.resources import Resources
+from fetchml_ray.model.spec.sandbox import above_floor
+from fetchml_ray.protocol.submission import Entry, Submission
+from fetchml_ray.store.record import Record
+from fetchml_ray.system.units import format_size
+
+
+class Validator:
+    """Checks each distinct tree and environment of a submission once. It changes nothing."""
+
+    def __init__(self, store: BlobStore, runs: Path, settings: Settings, submission: Submission):
+        self._store, self._runs, self._settings = store, runs, settings
+        self._submission = submission
+        self._trees: dict[str, Tree] = {}
+        self._environments: dict[tuple[object, ...], EnvironmentRecord] = {}
+
+    def records(self) -> list[Record]:
+        return [self._record(entry) for entry in self._submission.entries]
+
+    def _record(self, entry: Entry) -> Record:
+        spec, tree = self._within_floor(entry.spec), self._tree(entry.tree, "max_code_size")
+        self._check(spec, tree)
+        manifest = Manifest(
+            **own_fields(self._runs, spec),
+            spec=spec.model_dump(exclude_defaults=True, exclude={"sweep"}),
+            user=self._submission.user,
+            queue=self._settings.queue_named(spec.queue),
+            priority=spec.priority,
+            notices=entry.notices,
+            resources=self._granted(spec.resources),
+            image=ImageRecord(reference=spec.image) if spec.image else None,
+            code=Code(
+                tree=entry.tree,
+                source=spec.code,
+                files=tree.file_count,
+                bytes=tree.size,
+                git=entry.git,
+            ),
+            environment=self._environment(entry.tree, spec),
+            snapshot=self._snapshot(entry),
+        )
+        return Record(manifest=manifest, features=required_features(spec))
+
+    def _within_floor(self, spec: JobSpec) -> JobSpec:
+        if (floor := self._settings.sandbox) is None:
+            return spec
+        if spec.runtime == "process":
+            raise Refused(
+                "runtime: this cluster's settings require a sandbox, and `process` has none"
+            )
+        sandbox = above_floor(spec.sandbox, floor)
+        sandbox.network = sandbox.network or "private"
+        return spec.model_copy(update={"sandbox": sandbox})
+
+    def _check(self, spec: JobSpec, tree: Tree) -> None:
+        if not tree.is_folder(spec.workdir):
+            raise Refused(f"workdir: there is no folder {spec.workdir!r} in the captured code")
+        for key, path in (("notebook", spec.notebook), ("sandbox.seccomp", spec.sandbox.seccomp)):
+            if (
+                path
+                and not path.startswith("/")
+                and not (path in tree.items and tree.items[path].is_file)
+            ):
+                raise Refused(f"{key}: there is no file {path!r} in the captured code")
+        secrets_of(spec.all_secrets, self._submission.secrets)
+        if spec.tracking.wandb and not find_spec("wandb"):
+            raise missing_extra("wandb on the head", "wandb")
+        roots = self._settings.mount_roots
+        for mount in spec.mounts:
+            if not any(Path(mount.source).is_relative_to(root) for root in roots):
+                raise Refused(
+                    f"mounts: {mount.source} is not within mount_roots "
+                    f"({', '.join(roots) or 'none are set'}); "
+                    "add its folder to that setting"
+                )
+
+    def _tree(self, id: str, setting: str) -> Tree:
+        if id not in self._trees:
+            tree, limit = read_tree(self._store, id), getattr(self._settings, setting)
+            if tree.size > limit:
+                raise Refused(f"the upload is over {setting} ({format_size(limit)})")
+            for path, item in tree.files():
+                if self._store.size(item.content) != item.size:
+                    raise Refused(f"{path!r} is not stored as it was captured; submit it again")
+            self._trees[id] = tree
+        return self._trees[id]
+
+    def _snapshot(self, entry: Entry) -> SnapshotRecord | None:
+        if not (asked := entry.spec.snapshot):
+            return None
+        record = SnapshotRecord(source=asked.source, job=asked.job, at=asked.at)
+        if id := entry.snapshot or (asked.id and self._store.complete(asked.id)):
+            tree = self._tree(id, "max_snapshot_size")
+            record.id, record.files, record.bytes = id, tree.file_count, tree.size
+        elif not asked.job:
+            raise Refused(
+                f"there is no snapshot {asked.id or asked.source}; `fetchml show` gives a job's snapshot id"
+            )
+        return record
+
+    def _environment(self, tree: str, spec: JobSpec) -> EnvironmentRecord:
+        key = (tree, spec.environment.model_dump_json(), bool(spec.image), *spec.tools)
+        if key not in self._environments:
+            if found := declare(self._store, self._trees[tree], spec):
+                record = EnvironmentRecord(kind=found.kind, file=found.file, inputs=found.inputs)
+            elif lacking := [tool for tool in spec.tools if not find_spec(tool)]:
+                raise missing_extra(lacking[0], "jupyter")
+            else:
+                record = EnvironmentRecord(kind="image" if spec.image else "node")
+            self._environments[key] = record
+        return self._environments[key].model_copy()
+
+    def _granted(self, asked: Resources) -> Granted:
+        gpus = asked.gpus
+        if asked.gpu_slots:
+            per_gpu = self._submission.gpu_slots_per_gpu or self._settings.gpu_slots_per_gpu
+            gpus = asked.gpu_slots / per_gpu
+            if gpus > 1 and gpus % 1:
+                raise Refused(
+                    f"gpu_slots: {asked.gpu_slots} slots at {per_gpu} to a GPU are {gpus:.3g} GPUs; "
+                    f"ask for at most {per_gpu} slots, or for a multiple of {per_gpu}"
+                )
+        return Granted(
+            cpus=asked.cpus or 1,
+            cpus_capped=asked.cpus is not None,
+            memory=asked.memory,
+            gpus=gpus,
+            gpu_memory=asked.gpu_memory,
+            gpu_type=asked.gpu_type,
+        )

@@ -1,0 +1,1 @@
+"""The nodes: calling their agents, their reports and their health."""

@@ -1,0 +1,51 @@
+"""Calling one node's agent. No call waits past its deadline, or past the loss of the node."""
+
+import itertools
+from typing import TypeVar
+
+import anyio
+
+from fetchml_ray.driver.tasks import deadline
+from fetchml_ray.protocol import wire
+from fetchml_ray.protocol.calls import Call
+from fetchml_ray.protocol.cluster import Cluster, ClusterError, NodeLost
+
+T = TypeVar("T")
+
+_serials = itertools.count(1)
+
+
+class AgentClient:
+    def __init__(self, cluster: Cluster, node_id: str) -> None:
+        self._cluster, self._node_id = cluster, node_id
+        self._in_flight: set[anyio.CancelScope] = set()
+        self.lost = False
+        self.failures = 0
+        """How many calls have failed through no known fault of a job."""
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._in_flight)
+
+    async def call(self, call: Call[T]) -> T:
+        """Raises ClusterError for the node's faults, and BuildFailed or Refused for the job's."""
+        if not self.lost:
+            request = wire.encode_call(call, next(_serials))
+            with anyio.CancelScope() as scope:
+                self._in_flight.add(scope)
+                try:
+                    with deadline(f"the call {request['call']}", call.deadline_s):
+                        answer = await self._cluster.call_agent(self._node_id, request)
+                    return wire.decode_answer(call, answer)
+                except ClusterError:
+                    self.failures += 1
+                    raise
+                finally:
+                    self._in_flight.discard(scope)
+        raise NodeLost("the node was lost")
+
+    def close(self) -> None:
+        """The node is lost: calls in flight and later ones raise NodeLost."""
+        self.lost = True
+        for scope in self._in_flight:
+            scope.cancel()

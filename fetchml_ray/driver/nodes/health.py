@@ -1,0 +1,123 @@
+"""Whether a node gets new jobs. One that fails is set aside with its reason until it is well."""
+
+from collections.abc import Callable
+
+import anyio
+
+from fetchml_ray.driver.nodes.client import AgentClient
+from fetchml_ray.driver.tasks import backoff_s
+from fetchml_ray.model.errors import FetchError
+from fetchml_ray.model.settings import Settings
+from fetchml_ray.protocol.calls import CheckDisk, TrySandbox
+from fetchml_ray.protocol.cluster import CallTimeout, NodeLost
+from fetchml_ray.protocol.facts import NodeFacts
+from fetchml_ray.system.text import cell
+from fetchml_ray.system.units import format_size
+
+_CHECK_INTERVAL_S = 10
+_JOBS_TO_SET_ASIDE = 2
+_SET_ASIDE_S = 30
+"""For a node that passes its checks and fails jobs. It doubles each time, up to 16 times this."""
+
+
+class Health:
+    def __init__(
+        self,
+        agent: AgentClient,
+        facts: NodeFacts,
+        settings: Callable[[], Settings],
+        on_change: Callable[[str | None], None],
+    ) -> None:
+        self._agent, self._facts, self._settings, self._on_change = (
+            agent,
+            facts,
+            settings,
+            on_change,
+        )
+        self._fault: str | None = None
+        self._not_before = 0.0
+        self._stuck: dict[str, str] = {}
+        self._failed_jobs: set[str] = set()
+        self._times_set_aside = 0
+        self._checking = anyio.Lock()
+        self._wake = anyio.Event()
+        self.problem: str | None = None
+        self.unreachable = False
+
+    async def check(self, sandbox: bool = False) -> str | None:
+        """Tests the node now, unless it is already set aside. Returns its problem, if it has one."""
+        async with self._checking:
+            if not self._fault and (fault := await self._find_fault(sandbox)):
+                self._set_fault(fault)
+        return self.problem
+
+    def job_failed_here_only(self, job: str, error: str) -> None:
+        """Counts a job that could be prepared on another node and not on this one."""
+        self._failed_jobs.add(job)
+        if len(self._failed_jobs) >= _JOBS_TO_SET_ASIDE and not self._fault:
+            self._times_set_aside += 1
+            self._failed_jobs.clear()
+            pause = _SET_ASIDE_S * backoff_s(self._times_set_aside, longest=16)
+            self._not_before = anyio.current_time() + pause
+            self._set_fault(f"jobs that other nodes can take keep failing here ({error})")
+
+    def job_prepared(self) -> None:
+        self._failed_jobs.clear()
+        self._times_set_aside = 0
+
+    def slot_stuck(self, job: str, problem: str | None) -> None:
+        """Keeps the node out of service while a job's slot cannot be cleared. None ends that."""
+        if problem:
+            self._stuck[job] = f"job {job} cannot be cleared away ({problem})"
+        else:
+            self._stuck.pop(job, None)
+        self._publish()
+
+    async def watch(self, even_when_idle: bool) -> None:
+        """Checks a node that is in use, and brings back one that is well, until it is lost.
+
+        An idle worker is left alone, since calls would keep the autoscaler from removing it.
+        """
+        seen_failures = failed_checks = 0
+        while not self._agent.lost:
+            if self._fault:
+                failed_checks += 1
+                await anyio.sleep_until(
+                    max(self._not_before, anyio.current_time() + backoff_s(failed_checks, 10))
+                )
+                self._set_fault(await self._find_fault(sandbox=True))
+                continue
+            failed_checks, self._wake = 0, anyio.Event()
+            with anyio.move_on_after(_CHECK_INTERVAL_S):
+                await self._wake.wait()
+            if even_when_idle or self._agent.busy or self._agent.failures > seen_failures:
+                await self.check()
+                seen_failures = self._agent.failures
+
+    async def _find_fault(self, sandbox: bool) -> str | None:
+        work, least = self._facts.work, max(1, self._settings().min_free_disk)
+        try:
+            free = await self._agent.call(CheckDisk(work))
+            self.unreachable = False
+            if free < least:
+                return (
+                    f"its disk is full: {format_size(free)} is free under {work.path}, "
+                    f"and min_free_disk is {format_size(least)}"
+                )
+            if sandbox:
+                await self._agent.call(TrySandbox(self._facts))
+        except FetchError as error:
+            self.unreachable = isinstance(error, CallTimeout | NodeLost)
+            return f"it does not answer ({error})" if self.unreachable else str(error)
+        return None
+
+    def _set_fault(self, fault: str | None) -> None:
+        self._fault = fault
+        self._wake.set()
+        self._publish()
+
+    def _publish(self) -> None:
+        problem = cell(self._fault or next(iter(self._stuck.values()), None)) or None
+        if problem != self.problem:
+            self.problem = problem
+            self._on_change(problem)

@@ -1,0 +1,66 @@
+"""One node that has joined: what it is, and the way to its agent."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from fetchml_ray.content.blobs import BlobStore
+from fetchml_ray.driver.nodes.client import AgentClient
+from fetchml_ray.driver.nodes.health import Health
+from fetchml_ray.driver.nodes.reports import Reports
+from fetchml_ray.protocol.calls import Call
+from fetchml_ray.protocol.cluster import Machine
+from fetchml_ray.protocol.facts import NodeFacts
+from fetchml_ray.scheduling import capacity
+from fetchml_ray.system.units import to_units
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    machine: Machine
+    facts: NodeFacts
+    content: BlobStore
+    """Where this node keeps code. The head reads the home's own store."""
+    agent: AgentClient
+    health: Health
+    reports: Reports
+    mounts: set[str] = field(default_factory=set)
+    """Those of the paths that jobs have asked for which it can offer."""
+    occupied: set[int] = field(default_factory=set)
+    """The positions of the cards that someone else is using."""
+
+    @property
+    def name(self) -> str:
+        return self.facts.name
+
+    @property
+    def features(self) -> frozenset[str]:
+        return self.facts.features | {f"mount:{path}" for path in self.mounts}
+
+    def folder(self, job: str, attempt: int) -> Path:
+        return self.facts.work.attempt(job, attempt).path
+
+    async def call(self, call: Call[T]) -> T:
+        return await self.agent.call(call)
+
+    def capacity(self) -> capacity.Node:
+        """The node as the scheduler is to see it now."""
+        found = capacity_of(self.facts, self.machine.cpus, self.machine.memory)
+        found.features, found.occupied = self.features, frozenset(self.occupied)
+        found.problem = self.health.problem
+        return found
+
+
+def capacity_of(facts: NodeFacts, cpus: float, memory: int) -> capacity.Node:
+    cards = (
+        capacity.Card(gpu.memory, name_words(f"{gpu.vendor} {gpu.model}")) for gpu in facts.gpus
+    )
+    return capacity.Node(facts.name, to_units(cpus), memory, tuple(cards), facts.features)
+
+
+def name_words(text: str) -> frozenset[str]:
+    """The words by which `gpu_type` is matched to a card."""
+    return frozenset(re.findall(r"[a-z0-9]+", text.lower()))

@@ -1,0 +1,38 @@
+"""Getting a job's code and snapshot onto a node."""
+
+from fetchml_ray.driver.data.transfer import send_tree
+from fetchml_ray.driver.provision.request import ProvisionRequest
+from fetchml_ray.protocol import calls
+from fetchml_ray.system.units import MB
+
+LARGE = 32 * MB
+"""Moving less than this is over so soon that the job keeps its place in line meanwhile."""
+
+
+async def provide_tree(request: ProvisionRequest, id: str, what: str) -> None:
+    """Copies a tree into the node's content store. The head's is the home's own."""
+    node = request.node
+    if node.machine.is_head:
+        return
+    tree, entry = await request.content.tree(id), node.facts.work.cached(f"tree-{id}")
+
+    async def send(build: calls.Build) -> calls.Made:
+        await send_tree(request.content.blobs, tree, node, build, request.metrics)
+        return await node.call(calls.PublishTree(entry, tree.size))
+
+    doing = f"copying {what}" if tree.size > LARGE else None
+    await request.cached("transfer", doing, calls.FindCached(entry, request.manifest.id), send)
+
+
+async def provide_snapshot(request: ProvisionRequest, id: str, linked: bool) -> str:
+    """Returns the folder in which the node has the snapshot."""
+    node = request.node
+    await provide_tree(request, id, "its snapshot")
+    entry = node.facts.work.cached(f"snapshot-{id}{'' if linked else '-copy'}")
+    await request.cached(
+        "snapshot",
+        "checking its snapshot",
+        calls.FindSnapshot(entry, request.manifest.id),
+        lambda _: node.call(calls.LayOutSnapshot(entry, node.content, id, linked)),
+    )
+    return str(entry)

@@ -1,0 +1,53 @@
+"""The queue as text, for the driver's page in Ray's dashboard, where a waiting job has no actor."""
+
+import heapq
+from collections.abc import Callable
+from itertools import islice
+
+from fetchml_ray.driver.engine import Engine
+from fetchml_ray.driver.jobs.queries import JobQueries
+from fetchml_ray.scheduling.jobs import Phase
+from fetchml_ray.system.text import text_table
+
+_MAX_ROWS = 30
+"""Of the running jobs, and again of the waiting ones."""
+
+
+class QueuePage:
+    def __init__(self, engine: Engine, queries: JobQueries, show: Callable[[str], None]) -> None:
+        self._engine, self._queries, self._show = engine, queries, show
+        self._shown_at = -1
+
+    async def refresh(self) -> None:
+        """Prints the queue again if anything was decided since, so that it is the page's last text."""
+        if self._engine.problem or self._shown_at == self._engine.decisions:
+            return
+        self._shown_at, state = self._engine.decisions, self._engine.state
+        fronts = (job for line in state.lines.values() for job in line.jobs[:_MAX_ROWS])
+        first = heapq.nsmallest(
+            _MAX_ROWS,
+            fronts,
+            key=lambda job: (*(-each for each in state.rank(job.shape)), job.arrival),
+        )
+        depending = (job for job in state.jobs.values() if job.phase is Phase.DEPENDING)
+        first += islice(depending, _MAX_ROWS - len(first))
+        ids = [*islice(state.allocations, _MAX_ROWS), *(job.id for job in first)]
+        rows = [
+            (
+                job.id,
+                job.name[:32],
+                job.state,
+                job.user,
+                job.queue,
+                job.message or f"on {job.attempts[-1].node}",
+            )
+            for job in map(self._queries.manifest, ids)
+        ]
+        waiting = len(state.jobs) - len(state.allocations)
+        lines = [f"The queue now: {len(state.allocations)} running, {waiting} waiting"]
+        lines += (
+            text_table(("ID", "NAME", "STATE", "USER", "QUEUE", "DETAIL"), rows) if rows else []
+        )
+        if len(rows) < len(state.jobs):
+            lines.append(f"... and {len(state.jobs) - len(rows)} more, which `fetchml ls` lists")
+        self._show("\n".join(["", *lines, ""]))

@@ -1,0 +1,30 @@
+"""What the driver offers to the HTTP server, which sees nothing else of it."""
+
+from dataclasses import dataclass
+
+from fetchml_ray.driver.admin import AdminService
+from fetchml_ray.driver.build_ahead import BuildService
+from fetchml_ray.driver.data.content import ContentStore
+from fetchml_ray.driver.data.gc import GarbageCollector
+from fetchml_ray.driver.jobs.admit import Admission
+from fetchml_ray.driver.jobs.queries import JobQueries
+from fetchml_ray.driver.jobs.service import JobService
+from fetchml_ray.driver.metrics import Metrics
+from fetchml_ray.driver.sweeps.service import SweepService
+from fetchml_ray.driver.trackers.runs import Trackers
+from fetchml_ray.driver.workspaces import WorkspaceService
+
+
+@dataclass(frozen=True)
+class Services:
+    admission: Admission
+    jobs: JobService
+    queries: JobQueries
+    sweeps: SweepService
+    workspaces: WorkspaceService
+    builds: BuildService
+    content: ContentStore
+    gc: GarbageCollector
+    trackers: Trackers
+    metrics: Metrics
+    admin: AdminService

@@ -1,0 +1,1 @@
+"""Sweeps: proposing trials, stopping poor ones and concluding."""

@@ -1,0 +1,201 @@
+"""All sweeps: starting, changing and showing them, and giving each running one its runner."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+
+from anyio.to_thread import run_sync
+
+from fetchml_ray.driver.engine import Engine
+from fetchml_ray.driver.jobs.admit import Admission
+from fetchml_ray.driver.jobs.queries import JobQueries
+from fetchml_ray.driver.log import about
+from fetchml_ray.driver.sweeps.runner import SweepRunner
+from fetchml_ray.driver.sweeps.samplers import propose
+from fetchml_ray.driver.sweeps.unused_params import unused_params
+from fetchml_ray.driver.tasks import Task, Tasks
+from fetchml_ray.driver.trackers.runs import Trackers
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.model.secrets import secrets_of
+from fetchml_ray.model.spec.sweep import MAX_TRIALS
+from fetchml_ray.model.states import SWEEP_PREFIX, Reason, State
+from fetchml_ray.protocol import http
+from fetchml_ray.protocol.submission import Submission
+from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.store.metrics import MetricLog
+from fetchml_ray.store.record import Verdict
+from fetchml_ray.store.secrets import Secrets
+from fetchml_ray.store.sweeps import SweepRecord, Trial, ranked
+
+_MAX_EXPLAINED = 20
+"""How many waiting trials are shown with what they wait for."""
+
+
+class SweepService:
+    def __init__(
+        self,
+        ledger: Ledger,
+        engine: Engine,
+        admission: Admission,
+        queries: JobQueries,
+        trackers: Trackers,
+        secrets: Secrets,
+        tasks: Tasks,
+        new_runner: Callable[[str], SweepRunner],
+    ) -> None:
+        self._ledger, self._engine, self._admission, self._queries = (
+            ledger,
+            engine,
+            admission,
+            queries,
+        )
+        self._trackers, self._secrets, self._tasks, self._new_runner = (
+            trackers,
+            secrets,
+            tasks,
+            new_runner,
+        )
+        self._runners: dict[str, tuple[SweepRunner, Task[None]]] = {}
+
+    async def start(self, submission: Submission) -> str:
+        """Returns the id of the new sweep, or of the one that has its key."""
+        if len(submission.entries) != 1 or not (spec := submission.entries[0].spec.sweep):
+            raise Refused("a sweep is one job with a `sweep` section")
+        key, sweeps = json.dumps([submission.user, spec.key or submission.key]), self._ledger.sweeps
+        if not sweeps.with_key(key):
+            await self._add(submission, key)
+        id = sweeps.with_key(key) or ""
+        earlier, asked = sweeps.get(id).options, spec.settled()
+        for name in ("space", "metric", "mode", "sampler", "seed"):
+            if earlier[name] != asked[name]:
+                raise Refused(
+                    f"the key {spec.key!r} belongs to sweep {id}, which has another {name}; choose a new key"
+                )
+        return id
+
+    def cancel(self, id: str, by: str, force: bool) -> bool:
+        """Returns whether it was still to end."""
+        self._engine.require_serving()
+        own = self._ledger.sweeps.get(id).manifest
+        if own.user != by and not force:
+            raise Refused(f"sweep {id} belongs to {own.user}; add --force to cancel it")
+        if not own.state.final:
+            self._attend(id).halt(Verdict(state=State.CANCELLED, message="it was cancelled"), by)
+        return not own.state.final
+
+    def reopen(self, prefix: str, trials: int | None, secrets: dict[str, str]) -> None:
+        """Raises its number of trials to this, or with none runs its failed and cancelled trials again."""
+        id = self._ledger.resolve(prefix)
+        with self._engine.deciding(), self._ledger.sweeps.edit(id) as sweep:
+            own = sweep.manifest
+            if sweep.halt and not own.state.final:
+                raise Refused(f"sweep {id} is stopping; wait for that first")
+            if trials is None:
+                found = self._ledger.sweeps.trials(id).values()
+                sweep.again = [
+                    t.trial
+                    for t in found
+                    if t.state is State.FAILED or t.reason == Reason.CANCELLED
+                ]
+                if not sweep.again and not sweep.halt:
+                    raise Refused(f"sweep {id} has no failed trial to run again")
+            else:
+                sweep.options["trials"] = max(trials, sweep.options["trials"])
+                if trials > MAX_TRIALS:
+                    raise Refused(f"a sweep has at most {MAX_TRIALS} trials; start another")
+                if (most := sweep.spec().total) < trials:
+                    raise Refused(f"the grid of sweep {id} has only {most} points")
+            self._secrets.put(id, secrets_of(own.job_spec().all_secrets, secrets))
+            own.state, own.message, own.finished_at, sweep.halt = State.RUNNING, None, None, None
+        self._attend(id)
+
+    def listing(self) -> list[http.SweepSummary]:
+        sweeps = self._ledger.sweeps.all()
+        return [
+            http.SweepSummary.of(each.manifest, total=each.options["trials"]) for each in sweeps
+        ]
+
+    def view(self, prefix: str) -> http.SweepView:
+        id = self._ledger.resolve(prefix)
+        sweep, trials = self._ledger.sweeps.get(id), self._ledger.sweeps.trials(id)
+        spec, held = sweep.spec(), self._engine.state.allocations
+        waiting = [t for t in trials.values() if t.state is State.QUEUED][:_MAX_EXPLAINED]
+        for trial in [*waiting, *(t for t in trials.values() if t.id in held)]:
+            trials[trial.trial] = Trial.of(self._queries.manifest(trial.id))._replace(
+                trial=trial.trial
+            )
+        order = ranked(spec, list(trials.values()))
+        return http.SweepView.of(
+            sweep.manifest,
+            total=sweep.options["trials"],
+            format_version=1,
+            options=sweep.options,
+            secrets=sweep.manifest.job_spec().all_secrets,
+            ended=sum(trial.state.final for trial in order),
+            best=order[0].id if order and order[0].value(spec) is not None else None,
+            trials=[trial._asdict() for trial in order],
+        )
+
+    def take_over(self) -> None:
+        for sweep in self._ledger.sweeps.all(running=True):
+            try:
+                self._attend(sweep.manifest.id)
+            except Exception:
+                about(sweep.manifest.id).exception("the sweep cannot be taken over")
+
+    async def stop_runners(self) -> None:
+        tasks = [task for _, task in self._runners.values()]
+        for task in tasks:
+            task.cancel()
+        for task in tasks:
+            await task.done.wait()
+        self._runners.clear()
+
+    def job_ended(self, manifest: Manifest) -> None:
+        if manifest.sweep in self._runners:
+            self._runners[manifest.sweep][0].trial_ended(manifest)
+
+    def job_reported(self, job: str, metrics: MetricLog) -> None:
+        for runner, _ in self._runners.values():
+            if job in runner.judged:
+                runner.trial_reported(job, metrics)
+
+    def may_stop_early(self, job: str) -> bool:
+        return any(job in runner.judged for runner, _ in self._runners.values())
+
+    async def _add(self, submission: Submission, key: str) -> None:
+        (entry,), content = submission.entries, self._admission.content
+        spec = entry.spec.sweep
+        assert spec
+        content.require_room()
+        (example,) = propose(spec.model_copy(update={"sampler": "random"}), [1], [])
+        entry.spec.changed(params=example)
+        async with self._admission.checked(submission) as (template,):
+            own = template.manifest
+            own.id, own.state = SWEEP_PREFIX + own.id[1:], State.RUNNING
+            own.notices += await run_sync(unused_params, content.blobs, entry.tree, entry.spec)
+            if not self._ledger.sweeps.with_key(key):
+                with self._engine.deciding():
+                    self._ledger.sweeps.add(
+                        SweepRecord(template=template, options=spec.settled()), key
+                    )
+                    self._secrets.put(
+                        own.id, secrets_of(entry.spec.all_secrets, submission.secrets)
+                    )
+                self._attend(own.id)
+
+    def _attend(self, id: str) -> SweepRunner:
+        """Starts the runner of a sweep that has none, and tells it that the record has changed."""
+        if id not in self._runners:
+            runner = self._new_runner(id)
+            self._runners[id] = runner, self._tasks.spawn(partial(self._run, id, runner))
+        self._runners[id][0].wake()
+        return self._runners[id][0]
+
+    async def _run(self, id: str, runner: SweepRunner) -> None:
+        try:
+            await runner.run()
+        finally:
+            del self._runners[id]
+        await self._trackers.close_sweep(id)

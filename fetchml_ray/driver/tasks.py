@@ -1,0 +1,121 @@
+"""Background tasks, deadlines and retries. An error in one task never reaches another."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Generic, TypeVar, cast
+
+import anyio
+import tenacity
+from anyio.abc import TaskGroup
+
+from fetchml_ray.driver.log import log
+from fetchml_ray.model.errors import TryAgain
+from fetchml_ray.protocol.cluster import CallTimeout, ClusterError, NodeLost, SupervisorLost
+from fetchml_ray.system.units import format_duration
+
+CLUSTER_DEADLINE_S = 30
+"""For a call to the cluster itself or to a supervisor. An agent's calls state their own."""
+
+T = TypeVar("T")
+
+
+class Task(Generic[T]):
+    """Work that runs in the background until it ends or is cancelled."""
+
+    def __init__(self, work: Callable[[], Awaitable[T]], errors_are_read: bool) -> None:
+        self._work, self._errors_are_read = work, errors_are_read
+        self._scope = anyio.CancelScope()
+        self._value: T | None = None
+        self._error: Exception | None = None
+        self.done = anyio.Event()
+
+    def cancel(self) -> None:
+        self._scope.cancel()
+
+    async def result(self) -> T:
+        """Waits for it, and returns its value or raises its error."""
+        await self.done.wait()
+        if self._error:
+            raise self._error
+        return cast(T, self._value)
+
+    async def run(self) -> None:
+        try:
+            with self._scope:
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                self._value = await self._work()
+        except Exception as error:
+            self._error = error
+            if not self._errors_are_read and not isinstance(error, TryAgain):
+                log.exception("a background task failed")
+        finally:
+            self.done.set()
+
+
+class Tasks:
+    """Starts tasks that last at most as long as the driver."""
+
+    def __init__(self, group: TaskGroup) -> None:
+        self._group = group
+
+    def spawn(self, work: Callable[[], Awaitable[T]], errors_are_read: bool = False) -> Task[T]:
+        """An error is logged, unless the caller says that it will read the result."""
+        task = Task(work, errors_are_read)
+        self._group.start_soon(task.run)
+        return task
+
+    def every(
+        self, seconds: float, step: Callable[[], Awaitable[object]], after: float = 0
+    ) -> None:
+        """Repeats the step with this pause. An error is logged, but not again while it lasts."""
+
+        async def repeat() -> None:
+            last = None
+            await anyio.sleep(after)
+            while True:
+                try:
+                    await step()
+                    last = None
+                except TryAgain:
+                    pass
+                except Exception as error:
+                    if repr(error) != last:
+                        log.exception("a regular step failed, and is repeated")
+                    last = repr(error)
+                await anyio.sleep(seconds)
+
+        self.spawn(repeat)
+
+
+@contextmanager
+def deadline(what: str, seconds: float = CLUSTER_DEADLINE_S) -> Iterator[None]:
+    """Raises CallTimeout if the block takes longer."""
+    with anyio.move_on_after(seconds) as scope:
+        yield
+    if scope.cancelled_caught:
+        raise CallTimeout(f"{what} got no answer within {format_duration(seconds)}")
+
+
+def backoff_s(failures: int, longest: float = 30) -> float:
+    """The pause after this many failures in a row: 1, 2, 4 seconds and so on."""
+    return float(min(longest, 2 ** min(failures - 1, 20)))
+
+
+def retrying(
+    tries: int | None = None, on_error: Callable[[BaseException], object] = lambda _: None
+) -> tenacity.AsyncRetrying:
+    """Repeats a call to the cluster that failed and may work later, by default for ever."""
+
+    def before_sleep(state: tenacity.RetryCallState) -> None:
+        if state.outcome and (error := state.outcome.exception()):
+            on_error(error)
+
+    return tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception_type(ClusterError)
+        & tenacity.retry_if_not_exception_type((NodeLost, SupervisorLost)),
+        stop=tenacity.stop_after_attempt(tries) if tries else tenacity.stop_never,
+        wait=lambda state: backoff_s(state.attempt_number),
+        before_sleep=before_sleep,
+        sleep=anyio.sleep,
+        reraise=True,
+    )

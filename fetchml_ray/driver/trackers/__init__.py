@@ -1,0 +1,1 @@
+"""Jobs' runs in MLflow, TensorBoard and wandb."""

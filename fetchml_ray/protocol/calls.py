@@ -1,0 +1,400 @@
+"""Every call that the driver can make to a node's agent, with its answer's type and its deadline.
+
+Each call may be repeated. A new field needs a default, and any other change needs a new VERSION.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+from fetchml_ray.content.blobs import BlobStore
+from fetchml_ray.dependencies.declare import Declaration
+from fetchml_ray.dependencies.lock import Lock
+from fetchml_ray.model.outputs import Outputs
+from fetchml_ray.model.settings import Hardware
+from fetchml_ray.protocol.facts import Engine, Gpu, InImage, NodeFacts, Python
+from fetchml_ray.protocol.launch import Outcome
+from fetchml_ray.protocol.launch_request import LaunchRequest
+from fetchml_ray.protocol.report import NodeReport, TaskQuery
+from fetchml_ray.protocol.work_folder import WorkFolder
+from fetchml_ray.system.scan import PathInfo, Scan
+
+VERSION = 1
+
+_LOOKUP_S = 10
+_DISK_S = 120
+"""For a call that moves a few megabytes, or runs a quick command."""
+_FOLDER_S = 900
+"""For one whose work grows with the size of a job's folders."""
+_BUILD_S = 12 * 3600
+
+T = TypeVar("T")
+Made = dict[str, Any]
+"""The description that was stored with a cache entry."""
+Span = tuple[str, PathInfo, int, int]
+"""An output's path and description, an offset and a size."""
+Piece = tuple[str, int, bytes, bool]
+"""A blob's hash, an offset, the bytes there, and whether they are its last."""
+
+
+@dataclass(frozen=True)
+class Call(Generic[T]):
+    """A request to an agent, whose answer is a `T`."""
+
+    deadline_s: ClassVar[float] = _DISK_S
+
+
+# The node itself
+
+
+@dataclass(frozen=True)
+class Probe(Call[NodeFacts]):
+    """Claims a work folder under `base`, or else under the node's own home, and looks around."""
+
+    deadline_s = 300
+    base: Path | None
+    home_id: str
+    node_id: str
+    live_node_ids: list[str]
+    hardware: Hardware
+    gpus: int
+    """How many Ray offers there."""
+
+
+@dataclass(frozen=True)
+class CheckDisk(Call[int]):
+    """Writes a file in the work folder, and returns the bytes that are free there."""
+
+    deadline_s = 30
+    work: WorkFolder
+
+
+@dataclass(frozen=True)
+class TrySandbox(Call[None]):
+    """Runs a trivial job as real ones are run, and fails if that does."""
+
+    facts: NodeFacts
+
+
+@dataclass(frozen=True)
+class CheckMount(Call[bool]):
+    """Returns whether jobs may mount this path there."""
+
+    deadline_s = _LOOKUP_S
+    path: str
+    roots: list[str]
+    private: list[Path]
+
+
+@dataclass(frozen=True)
+class FindOccupiedGpus(Call[frozenset[int]]):
+    """Returns the positions of the cards that processes other than ours are using."""
+
+    deadline_s = _LOOKUP_S
+    work: WorkFolder
+    gpus: tuple[Gpu, ...]
+
+
+@dataclass(frozen=True)
+class Report(Call[NodeReport]):
+    """Answers as soon as one of the tasks has ended, and otherwise after `wait_s`."""
+
+    deadline_s = 30
+    work: WorkFolder
+    queries: list[TaskQuery]
+    wait_s: float = 0
+
+
+@dataclass(frozen=True)
+class ClearLeftovers(Call[None]):
+    """Removes the attempts of jobs not in `keep`, and containers, that have no living keeper."""
+
+    deadline_s = _FOLDER_S
+    facts: NodeFacts
+    keep: list[str]
+    builds_too: bool
+
+
+# One attempt
+
+
+@dataclass(frozen=True)
+class AttemptCall(Call[T]):
+    folder: Path
+
+
+@dataclass(frozen=True)
+class AttemptChange(AttemptCall[T]):
+    """These run one at a time for each folder, and never after one that was sent later."""
+
+
+@dataclass(frozen=True)
+class Stage(AttemptChange[None]):
+    """Makes the folder afresh from the job's code, if the disk has `min_free_disk` free."""
+
+    deadline_s = _FOLDER_S
+    request: LaunchRequest
+    facts: NodeFacts
+    content: BlobStore
+    tree: str
+    min_free_disk: int
+
+
+@dataclass(frozen=True)
+class RestoreLayout(AttemptChange[list[str]]):
+    """Puts back an earlier attempt's folders and links. Returns the files that need their bytes."""
+
+    deadline_s = _FOLDER_S
+    outputs: Outputs
+    link_from: Path | None
+
+
+@dataclass(frozen=True)
+class RestoreBytes(AttemptChange[None]):
+    parts: list[tuple[Span, bytes]]
+
+
+@dataclass(frozen=True)
+class HandOver(AttemptChange[None]):
+    """Gives the folder to the user that the job runs as."""
+
+    deadline_s = _FOLDER_S
+    request: LaunchRequest
+    facts: NodeFacts
+
+
+@dataclass(frozen=True)
+class ConfirmGone(AttemptCall[Outcome]):
+    """Ends what is left of the attempt. The supervisor must be gone, or its keeper."""
+
+    deadline_s = 300
+
+
+@dataclass(frozen=True)
+class ListOutputs(AttemptCall[Scan]):
+    deadline_s = _FOLDER_S
+    ended: bool
+
+
+@dataclass(frozen=True)
+class ReadOutputs(AttemptCall[list[bytes | str]]):
+    """Returns each span's bytes, or why not."""
+
+    spans: list[Span]
+
+
+@dataclass(frozen=True)
+class LinkOutputs(AttemptChange[list[str]]):
+    """On the head, gives files a second name in the run folder. Returns those that it could not."""
+
+    deadline_s = _FOLDER_S
+    paths: list[str]
+    run_folder: Path
+
+
+@dataclass(frozen=True)
+class MarkActive(AttemptCall[None]):
+    """Counts as output of the job, for its `stall_timeout`."""
+
+    deadline_s = _LOOKUP_S
+
+
+@dataclass(frozen=True)
+class ReadAddress(AttemptCall[str]):
+    """Returns where the job's Jupyter server listens, or nothing."""
+
+    deadline_s = _LOOKUP_S
+
+
+@dataclass(frozen=True)
+class Discard(AttemptChange[None]):
+    """Removes the folder of an attempt that never started, or that was confirmed gone."""
+
+    deadline_s = _FOLDER_S
+
+
+# Caches
+
+
+@dataclass(frozen=True)
+class CacheLookup(Call[Made | None]):
+    """Returns the entry's description if it is whole, and marks the entry as in use by the job."""
+
+    entry: Path
+    job: str
+
+
+@dataclass(frozen=True)
+class FindCached(CacheLookup):
+    pass
+
+
+@dataclass(frozen=True)
+class FindSnapshot(CacheLookup):
+    deadline_s = _FOLDER_S
+
+
+@dataclass(frozen=True)
+class FindBuilt(CacheLookup):
+    """For an environment, or an image that we made."""
+
+    facts: NodeFacts
+
+
+@dataclass(frozen=True)
+class Image:
+    id: str
+    digest: str | None = None
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class FindImage(Call[Image | None]):
+    engine: Engine
+    reference: str
+
+
+@dataclass(frozen=True)
+class FindPython(Call[Python | None]):
+    facts: NodeFacts
+    version: str | None
+
+
+@dataclass(frozen=True)
+class FindMissingContent(Call[list[str]]):
+    content: BlobStore
+    digests: list[str]
+
+
+@dataclass(frozen=True)
+class PublishTree(Call[Made]):
+    """Notes that all of a tree's files have arrived."""
+
+    entry: Path
+    size: int
+
+
+@dataclass(frozen=True)
+class LayOutSnapshot(Call[Made]):
+    deadline_s = _BUILD_S
+    entry: Path
+    content: BlobStore
+    tree: str
+    linked: bool
+
+
+@dataclass(frozen=True)
+class ReadClock(Call[float]):
+    deadline_s = _LOOKUP_S
+
+
+@dataclass(frozen=True)
+class TrimCaches(Call[int]):
+    """Returns the bytes freed. `active` was listed after the node's clock read `since`."""
+
+    deadline_s = _FOLDER_S
+    facts: NodeFacts
+    active: list[str]
+    since: float
+    cap: int
+    download_cap: int
+
+
+# Builds
+
+
+@dataclass(frozen=True)
+class Build:
+    """Names one build on a node."""
+
+    work: WorkFolder
+    name: str
+    job: str
+    """The first of the jobs that wait for it."""
+    secrets: dict[str, str] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class BuildCall(Call[T]):
+    build: Build
+
+
+@dataclass(frozen=True)
+class OpenBuild(BuildCall[None]):
+    pass
+
+
+@dataclass(frozen=True)
+class ReadBuildLog(BuildCall[tuple[int, bytes]]):
+    """Returns how much was read from the offset, and its text without secrets."""
+
+    deadline_s = 30
+    offset: int
+
+
+@dataclass(frozen=True)
+class StopBuild(BuildCall[None]):
+    pass
+
+
+@dataclass(frozen=True)
+class CloseBuild(BuildCall[None]):
+    deadline_s = _FOLDER_S
+
+
+@dataclass(frozen=True)
+class ReceiveContent(BuildCall[None]):
+    content: BlobStore
+    pieces: list[Piece]
+
+
+@dataclass(frozen=True)
+class BuildStep(BuildCall[T]):
+    """Runs tools for as long as they take. `ReadBuildLog` meanwhile shows that the node answers."""
+
+    deadline_s = _BUILD_S
+
+
+@dataclass(frozen=True)
+class PullImage(BuildStep[Image]):
+    engine: Engine
+    reference: str
+
+
+@dataclass(frozen=True)
+class ImportHostRoot(BuildStep[Made]):
+    facts: NodeFacts
+    engine: Engine
+    entry: Path
+
+
+@dataclass(frozen=True)
+class FetchPython(BuildStep[Python]):
+    facts: NodeFacts
+    version: str
+
+
+@dataclass(frozen=True)
+class BuildFromCode(BuildStep[T]):
+    facts: NodeFacts
+    content: BlobStore
+    tree: str
+
+
+@dataclass(frozen=True)
+class Resolve(BuildFromCode[Lock]):
+    declaration: Declaration
+    base: Python | InImage
+
+
+@dataclass(frozen=True)
+class Install(BuildFromCode[Made]):
+    lock: Lock
+    base: Python | InImage
+
+
+@dataclass(frozen=True)
+class BuildProjects(BuildFromCode[Made]):
+    entry: Path
+    projects: list[str]
+    target: Path | InImage

@@ -1,0 +1,113 @@
+"""What the driver needs of a cluster. `fetchml_ray.cluster` provides it on Ray."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from fetchml_ray.model.errors import FetchError
+
+
+class ClusterError(FetchError):
+    """A call to a node, a supervisor or the cluster failed. It may still have had its effect."""
+
+
+class CallTimeout(ClusterError):
+    """No answer came within the call's deadline."""
+
+
+class NodeError(ClusterError):
+    """The node could not do it, for a reason that is not known to be the job's."""
+
+
+class NodeLost(ClusterError):
+    """The cluster has given the node up."""
+
+
+class SupervisorLost(ClusterError):
+    """The supervisor is dead for good."""
+
+
+class Machine(NamedTuple):
+    """A node as the cluster lists it, before it has been probed."""
+
+    id: str
+    cpus: float
+    memory: int
+    gpus: int
+    is_head: bool
+    address: str = "127.0.0.1"
+
+
+class SlotRequest(NamedTuple):
+    """A supervisor to create, and the resources that it is to hold."""
+
+    name: str
+    title: str
+    node_id: str
+    slot: tuple[int, int, tuple[int, ...], int]
+    """CPUs, memory, cards and the share of each, as the scheduler counts them."""
+    gpu_titles: dict[str, str]
+    """How to name each of the node's cards in the title, by the cluster's id for it, in order."""
+    reuse: str | None = None
+    """Requests that share this may be served by the same supervisor, one after the other."""
+
+
+class Grant(NamedTuple):
+    name: str
+    """That of the request, unless an earlier supervisor is reused."""
+    pid: int
+    cards: tuple[int, ...]
+    actor_id: str | None = None
+
+
+class Sample(NamedTuple):
+    """One value of a counter or a gauge, or one observation of a histogram."""
+
+    name: str
+    type: str
+    meaning: str
+    labels: dict[str, str]
+    value: float
+    buckets: tuple[float, ...] = ()
+
+
+class Cluster(Protocol):
+    """Any call may raise ClusterError or hang, so the driver gives each a deadline."""
+
+    async def machines(self) -> list[Machine]:
+        """Those that are alive."""
+
+    async def call_agent(self, node_id: str, request: Any) -> Any:
+        """Carries a `wire.Request` to the node's agent, maybe twice, and its answer back."""
+
+    async def create_supervisor(self, request: SlotRequest) -> Grant:
+        """Returns once the slot is granted. If it is cancelled, the supervisor may exist."""
+
+    async def start_task(self, supervisor: str, launch: str, secrets: dict[str, str]) -> None:
+        """May be repeated. It returns once the task's keeper holds its lock."""
+
+    async def stop_task(self, supervisor: str, reason: str) -> None:
+        """Asks for the stop signal, and for the kill after the grace period."""
+
+    async def task_outcome(self, supervisor: str, folder: str) -> str | None:
+        """The supervisor's copy of the outcome, for when the keeper could not write its own."""
+
+    async def remove_supervisor(self, name: str, last_words: str, reusable: bool) -> None:
+        """Ends it, and its task with it. If it is `reusable`, it may be kept for a while."""
+
+    async def keep_supervisors(self, names: Collection[str]) -> None:
+        """Removes every other supervisor of this home."""
+
+    def adopt(self, request: SlotRequest) -> None:
+        """Tells of a slot that an earlier driver was granted."""
+
+    async def can_grow(self) -> bool:
+        """Whether an autoscaler may still add nodes."""
+
+    async def ask_for(self, bundles: Sequence[dict[str, float]]) -> None:
+        """Tells the autoscaler the CPU, memory and GPU of everything that runs or could."""
+
+    def export(self, samples: Iterable[Sample]) -> None:
+        """Hands our metrics to the cluster's own monitoring."""
+
+    def describe(self) -> dict[str, Any]:
+        """Its addresses and version, for `fetchml status`."""

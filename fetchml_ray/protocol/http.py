@@ -1,0 +1,316 @@
+"""The requests that the driver's HTTP server takes, and its answers."""
+
+from datetime import datetime
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from fetchml_ray.model.manifest import Code, Granted, Manifest
+from fetchml_ray.model.spec.command import Scalar
+from fetchml_ray.model.spec.fields import Label, Text, Variable, Word
+from fetchml_ray.model.states import NodeState, Reason, State
+from fetchml_ray.model.strict import Document, Size
+from fetchml_ray.protocol.submission import MAX_JOBS_PER_SUBMISSION, Submission
+
+# Requests
+
+
+class LongPoll(Document):
+    timeout: float = Field(0, ge=0, le=60)
+
+
+class Watch(LongPoll):
+    """What the client has seen so far."""
+
+    log_bytes: int = Field(0, ge=0)
+    build_bytes: int = Field(0, ge=0)
+    mark: str = ""
+
+
+class Wait(LongPoll):
+    ids: list[Label] = Field(max_length=MAX_JOBS_PER_SUBMISSION)
+
+
+class JobSelection(Document):
+    ids: list[Label] = Field(max_length=MAX_JOBS_PER_SUBMISSION)
+    user: Label
+    force: bool = False
+
+
+class Listing(Document):
+    state: list[State] = Field([], description="Several may be joined by commas.")
+    queue: Label | None = None
+    user: Label | None = None
+    sweep: Label | None = None
+    before: Label | None = None
+    limit: int = Field(100, ge=1, le=1000)
+
+    @field_validator("state", mode="before")
+    @classmethod
+    def _split(cls, given: list[str]) -> list[str]:
+        return [word for text in given for word in text.split(",")]
+
+
+class LogRange(Document):
+    stream: Literal["job", "build"] = "job"
+    offset: int = Field(0, description="Below zero, it counts from the end.")
+    end: int | None = Field(None, ge=0)
+
+
+class FilePath(Document):
+    path: str
+
+
+class History(Document):
+    name: Label | None = None
+    points: int = Field(1000, ge=1, le=100_000)
+
+
+class OtherJob(Document):
+    other: Label
+
+
+class Digests(Document):
+    digests: list[str] = Field(min_length=1, description="The last is that of the tree.")
+
+
+class Collect(Document):
+    max_cache_size: Size | None = None
+
+
+class Drain(Document):
+    node: Label | None = None
+    undo: bool = False
+
+
+class Close(Document):
+    force: bool = False
+
+
+class Reopen(Document):
+    trials: int | None = Field(None, description="The new total, so that a repeat adds nothing.")
+    secrets: dict[Variable, Text] = Field({}, repr=False)
+
+
+class Owner(Document):
+    user: Label
+
+
+class StartWorkspace(Document):
+    name: Word
+    submission: Submission
+
+
+class ChangeWorkspace(Owner):
+    name: Label
+    action: Literal["stop", "trash", "purge", "restore"]
+
+
+# Answers
+
+A = TypeVar("A", bound="Answer")
+
+
+class Answer(BaseModel):
+    """A later version may add fields."""
+
+    model_config = ConfigDict(extra="allow", defer_build=True)
+
+    @classmethod
+    def of(cls: type[A], manifest: Manifest, **own: Any) -> A:
+        """Takes from the manifest the fields that are not given."""
+        return cls(
+            **{name: getattr(manifest, name) for name in cls.model_fields if name not in own}, **own
+        )
+
+
+class Error(Answer):
+    error: str
+
+
+class Done(Answer):
+    pass
+
+
+class _Named(Answer):
+    id: str
+    name: str
+    state: State
+    message: str | None
+    user: str
+    submitted_at: datetime
+    finished_at: datetime | None
+
+
+class JobSummary(_Named):
+    reason: Reason | None
+    exit_code: int | None
+    queue: str
+    priority: int
+    sweep: str | None
+    trial: int | None
+    params: dict[str, Scalar]
+    metrics: dict[str, float | None]
+    resources: Granted
+    started_at: datetime | None
+
+
+class JobUsage(JobSummary):
+    node: str
+    usage: dict[str, int | float]
+
+
+class News(Answer):
+    state: State
+    message: str | None
+    notices: list[str]
+    attempts: list[str | None]
+    mark: str
+    log_bytes: int
+    build_bytes: int
+
+
+class Verified(Answer):
+    files: int
+    problems: dict[str, str]
+
+
+class Difference(Answer):
+    """Each section but `patches` maps a name to its two values."""
+
+    code: dict[str, list[str | None]]
+    patches: dict[str, str]
+    packages: dict[str, tuple[Any, Any]]
+    params: dict[str, tuple[Any, Any]]
+    data: dict[str, list[str | None]]
+    settings: dict[str, tuple[Any, Any]]
+
+
+class Plan(Answer):
+    name: str
+    queue: str
+    resources: Granted
+    code: Code
+    notices: list[str]
+    environment: dict[str, str | None]
+    node: str
+    gpus: float
+    launch: dict[str, Any]
+
+
+class Freed(Answer):
+    """In bytes."""
+
+    content: int = 0
+    nodes: dict[str, int] = {}
+    problems: dict[str, str] = Field({}, description="Why a node's caches could not be trimmed.")
+
+
+class Limits(Answer):
+    max_code_size: int
+    max_snapshot_size: int
+
+
+class Drained(Answer):
+    node: str | None
+
+
+class Closed(Answer):
+    queued: int
+
+
+class SweepSummary(_Named):
+    total: int
+
+
+class TrialSummary(Answer):
+    trial: int
+    id: str
+    state: State
+    reason: Reason | None
+    message: str | None
+    params: dict[str, Scalar] | None
+    metrics: dict[str, float | None] | None
+    started_at: str | None
+    finished_at: str | None
+
+
+class SweepView(SweepSummary):
+    notices: list[str]
+    tracking: dict[str, Any]
+    code: Code
+    format_version: int
+    options: dict[str, Any]
+    secrets: list[str]
+    ended: int
+    best: str | None
+    trials: list[TrialSummary]
+
+
+class Workspace(Answer):
+    name: str
+    state: str
+    job: str
+    url: str | None
+
+
+class QueueStatus(Answer):
+    name: str
+    default: bool
+    max_running: int | None
+    max_gpus: float | None
+    priority: int
+    per_user: dict[str, int | float | None]
+    running: int
+    gpus: float
+    waiting: int
+
+
+class GpuStatus(Answer):
+    index: int
+    vendor: str
+    model: str
+    ray_id: str
+    found_by: str
+    uuid: str | None
+    memory: int | None
+    devices: list[str]
+    logical: bool
+    free: float
+    occupied: bool
+
+
+class NodeStatus(Answer):
+    name: str
+    state: NodeState
+    problem: str | None
+    node_id: str
+    hostname: str
+    head: bool
+    work_dir: str
+    drained: bool
+    running: int
+    cpus: float
+    cpus_free: float
+    memory: int
+    memory_free: int
+    gpus: list[GpuStatus]
+    gpus_found_by: str
+    podman: str | None
+    docker: str | None
+    podman_problem: str | None
+
+
+class Status(Answer):
+    running: bool = True
+    version: str
+    home: str
+    driver_pid: int
+    ray_address: str
+    dashboard_url: str | None
+    ray_token_file: str | None
+    ray_version: str
+    jobs: dict[str, int]
+    queues: list[QueueStatus]
+    nodes: list[NodeStatus]
+    problems: list[str]

@@ -1,1 +1,0 @@
-"""Which trial comes next, and which is not worth finishing. Nothing here does I/O."""
