@@ -1,0 +1,192 @@
+"""A simulated cluster in Ray's place. Any call to it can raise, hang, come late or lose its answer."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass
+
+import anyio
+
+from fetchml_ray.model.states import Reason
+from fetchml_ray.protocol.attempt_folder import AttemptFolder
+from fetchml_ray.protocol.cluster import ClusterError, Grant, NodeLost, SlotRequest, SupervisorLost
+from fetchml_ray.protocol.launch import Launch, Outcome
+from fetchml_ray.scheduling.capacity import Slot
+from tests.simulation.node import Process, SimulatedNode
+
+FAULTS = ("raise", "hang", "late", "lose")
+
+
+@dataclass
+class Supervisor:
+    request: SlotRequest
+    node: SimulatedNode
+    folder: str | None = None
+    process: Process | None = None
+    failure: Outcome | None = None
+
+
+class SimulatedCluster:
+    def __init__(self, chance, on_step, on_call):
+        self._chance, self._on_step, self._on_call = chance, on_step, on_call
+        self.nodes, self.supervisors, self.last_words = {}, {}, {}
+        self.fault_rate = 0
+        self.rule = lambda name, node: None
+        """Picks a fault for a call by its name and node, in place of chance."""
+        self.calls, self.faults = Counter(), Counter()
+        self.frozen = True
+        """While no driver lives, what a dead one still tries has no effect."""
+        self.asked_for, self.grows = [], False
+        self._late = set()
+
+    def driver_died(self):
+        """Its agents die with it."""
+        self.frozen = True
+        for task in self._late:
+            task.cancel()
+        for node in self.nodes.values():
+            node.restart_agent()
+
+    def kill_supervisor(self, name):
+        if (supervisor := self.supervisors.pop(name, None)) and supervisor.process:
+            supervisor.process.lifeline_closed()
+
+    def lose(self, node):
+        node.lose()
+        self.supervisors = {
+            name: each for name, each in self.supervisors.items() if each.node is not node
+        }
+
+    async def machines(self):
+        return await self._call(
+            "machines", lambda: [n.machine for n in self.nodes.values() if not n.lost]
+        )
+
+    async def call_agent(self, node_id, request):
+        (node,) = [each for each in self.nodes.values() if each.machine.id == node_id]
+        if not self.frozen:
+            self._on_call(node, request)
+        answer = await self._call(request["call"], lambda: node.handle(request), node, on_node=True)
+        if node.lost:
+            raise NodeLost("the node was lost")
+        return answer
+
+    async def create_supervisor(self, request):
+        (node,) = [each for each in self.nodes.values() if each.machine.id == request.node_id]
+
+        def create():
+            if request.name in self.supervisors or node.lost:
+                raise ClusterError("the name is taken, or the node is dead")
+            self.supervisors[request.name] = Supervisor(request, node)
+            return Grant(request.name, 1, Slot(*request.slot).cards, "actor")
+
+        await asyncio.sleep(0.5)
+        return await self._call("create_supervisor", create, node)
+
+    async def start_task(self, supervisor, launch, secrets):
+        def start():
+            found, decoded = self._find(supervisor), Launch.decode(launch)
+            assert set(secrets) == set(decoded.secrets)
+            if found.folder:
+                return
+            found.folder, slot = decoded.folder, Slot(*found.request.slot)
+            folder = AttemptFolder(
+                found.node.facts.work.attempts / decoded.folder.rpartition("/")[2]
+            )
+            if folder.launch.exists() or folder.outcome.exists() or not folder.path.exists():
+                found.failure = Outcome(Reason.START_FAILED, detail="its folder cannot be used")
+            elif found.node.engine_problem:
+                found.failure = Outcome(Reason.START_FAILED, detail=found.node.engine_problem)
+            else:
+                found.process = Process(found.node, decoded, slot.cpus, slot.share)
+                found.node.processes.append(found.process)
+
+        await self._call("start_task", start, self._node_of(supervisor))
+
+    async def stop_task(self, supervisor, reason):
+        def stop():
+            if process := self._find(supervisor).process:
+                process.stop(Reason(reason))
+
+        await self._call("stop_task", stop, self._node_of(supervisor))
+
+    async def task_outcome(self, supervisor, folder):
+        def outcome():
+            found = self._find(supervisor)
+            known = found.failure or (found.process and found.process.outcome)
+            return known.encode() if known and found.folder == folder else None
+
+        return await self._call("task_outcome", outcome, self._node_of(supervisor))
+
+    async def remove_supervisor(self, name, last_words, reusable):
+        def remove():
+            self.last_words.setdefault(name, last_words)
+            self.kill_supervisor(name)
+
+        await self._call("remove_supervisor", remove)
+
+    async def keep_supervisors(self, names):
+        strays = [name for name in self.supervisors if name not in names]
+        await self._call("keep_supervisors", lambda: list(map(self.kill_supervisor, strays)))
+
+    def adopt(self, request):
+        """Only Ray's choice of cards needs to know."""
+
+    async def can_grow(self):
+        return await self._call("can_grow", lambda: self.grows)
+
+    async def ask_for(self, bundles):
+        await self._call("ask_for", lambda: setattr(self, "asked_for", list(bundles)))
+
+    def export(self, samples):
+        """There is no monitoring here to hand them to."""
+
+    def describe(self):
+        return {
+            "ray_address": "simulated",
+            "dashboard_url": None,
+            "ray_token_file": None,
+            "ray_version": "0",
+        }
+
+    def _find(self, name):
+        if name not in self.supervisors:
+            raise SupervisorLost(name)
+        return self.supervisors[name]
+
+    def _node_of(self, name):
+        return self.supervisors[name].node if name in self.supervisors else None
+
+    async def _call(self, name, effect, node=None, on_node=False):
+        """A node's call may also have its effect late, even after the driver has stopped waiting."""
+        self.calls[name] += 1
+        fault = self.rule(name, node and node.name)
+        if not fault and self._chance.random() < self.fault_rate:
+            fault = self._chance.choice(FAULTS)
+        self.faults.update([fault] if fault else [])
+        delay = self._chance.choice([3, 15, 35, 60]) if fault == "late" else 0.002
+
+        async def take_effect():
+            await asyncio.sleep(delay if on_node else 0.001)
+            if self.frozen:
+                await anyio.sleep_forever()
+            try:
+                return await effect() if on_node else effect()
+            finally:
+                self._on_step()
+
+        if fault == "raise":
+            raise ClusterError(f"{name} failed")
+        if fault == "hang":
+            await anyio.sleep_forever()
+        if on_node:
+            self._late.add(task := asyncio.ensure_future(take_effect()))
+            task.add_done_callback(self._late.discard)
+            answer = await asyncio.shield(task)
+        else:
+            answer = await take_effect()
+            await asyncio.sleep(delay)
+        if fault == "lose" and self._chance.random() < 0.5:
+            raise ClusterError(f"the answer to {name} was lost")
+        if fault == "lose" or self.frozen:
+            await anyio.sleep_forever()
+        return answer

@@ -1,0 +1,245 @@
+"""A simulated node: the real agent on real folders, with pretend hardware, builds and processes."""
+
+import asyncio
+import fcntl
+import json
+import os
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import anyio
+
+from fetchml_ray.agent.cache.entry import CacheEntry
+from fetchml_ray.agent.service import Agent
+from fetchml_ray.dependencies.lock import Lock
+from fetchml_ray.launch.environment import environment_path
+from fetchml_ray.model.errors import BuildFailed
+from fetchml_ray.model.states import Reason
+from fetchml_ray.protocol import calls, wire
+from fetchml_ray.protocol.attempt_folder import AttemptFolder
+from fetchml_ray.protocol.cluster import Machine, NodeError
+from fetchml_ray.protocol.facts import Engine, Gpu, NodeFacts, Python
+from fetchml_ray.protocol.launch import Launch, Outcome
+from fetchml_ray.protocol.work_folder import WorkFolder
+from fetchml_ray.runner.reaper import has_keeper
+from fetchml_ray.system.units import GB
+from tests.simulation.clock import Inline
+
+BUILD_S = 3
+_REAL_TIME = time.time
+_PYTHON = Python("/usr/bin/python3", "3.11.0", ())
+_PODMAN = Engine("podman", ("simulated",), "5", False, "none", frozenset({"cpu", "memory"}))
+
+
+def script(seconds=5, codes=(0,), stubborn=False, score=1, files=()):
+    """The command of a simulated job. `codes` has each attempt's exit code, and the last repeats."""
+    plan = {
+        "seconds": seconds,
+        "codes": codes,
+        "stubborn": stubborn,
+        "score": score,
+        "files": files,
+    }
+    return ["simulated", json.dumps(plan)]
+
+
+@dataclass(eq=False)
+class Process:
+    """A job's container and its keeper, and the truth about what they did."""
+
+    node: "SimulatedNode"
+    launch: Launch
+    cpus: int
+    share: int
+    alive: bool = True
+    exit_code: int | None = None
+    outcome: Outcome | None = None
+    log: str = ""
+    written: dict = field(default_factory=dict)
+    found: list = field(default_factory=list)
+    """The results that were there when it started."""
+
+    def __post_init__(self):
+        self.folder, variables = AttemptFolder(Path(self.launch.folder)), self.launch.variables
+        self.job, self.attempt = variables["FETCH_ML_JOB_ID"], int(variables["FETCH_ML_ATTEMPT"])
+        self.cards = [int(card) for card in variables["FETCH_ML_GPU_IDS"].split(",") if card]
+        self.plan = json.loads(self.launch.command[1])
+        self.found = sorted(os.listdir(self.folder.results))
+        self._lock = self.folder.lock.open("a")
+        fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self.folder.launch.write_text(self.launch.encode())
+        self._reason = None
+        self._timer = asyncio.get_running_loop().call_later(self.plan["seconds"], self._exit)
+        self._write(f"started-{self.attempt}", "score {score}")
+        for name in self.plan["files"]:
+            (path := self.folder.results / name).parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+
+    @property
+    def has_keeper(self):
+        return not self._lock.closed
+
+    def stop(self, reason):
+        if self.alive and self.has_keeper and not self._reason:
+            self._reason = reason
+            self._timer.cancel()
+            grace = self.launch.grace if self.plan["stubborn"] else 0.1
+            self._timer = asyncio.get_running_loop().call_later(grace, self._end)
+
+    def lifeline_closed(self):
+        if self.alive and self.has_keeper:
+            self._reason = self._reason or Reason.SUPERVISOR_LOST
+            self._timer.cancel()
+            self._timer = asyncio.get_running_loop().call_later(0.5, self._end)
+
+    def kill_keeper(self):
+        """The worst case: the container lives on until somebody removes it."""
+        self._timer.cancel()
+        self._lock.close()
+        self.node.changed()
+
+    def _exit(self):
+        codes = self.plan["codes"]
+        self.exit_code = codes[min(self.attempt, len(codes)) - 1]
+        self._write(f"finished-{self.attempt}", f"exit {self.exit_code}")
+        self._reason = Reason.EXIT_CODE if self.exit_code else None
+        self._end()
+
+    def _end(self):
+        self.alive = problem = self.node.removal_problem
+        self.outcome = Outcome(
+            self._reason, self.exit_code, None, time.time(), cleanup_problem=problem
+        )
+        if not self.node.disk_full:
+            self.folder.outcome.write_text(self.outcome.encode())
+        self.kill_keeper()
+
+    def _write(self, name, line):
+        score = self.launch.variables.get("FETCH_ML_PARAM_X", self.plan["score"])
+        line = line.format(score=score) + "\n"
+        self.log += line
+        self.written[name] = line
+        (self.folder.results / name).write_text(line)
+        with self.folder.log.open("a") as log:
+            log.write(line)
+
+
+class _Agent(Agent):
+    def __init__(self, node):
+        super().__init__(Inline())
+        self._node = node
+
+    def run(self, call, serial):
+        node = self._node
+        if type(call).__name__ in node.broken_calls:
+            raise OSError("Input/output error")
+        match call:
+            case calls.Probe():
+                return node.facts
+            case calls.CheckDisk():
+                return 0 if node.disk_full else 100 * GB
+            case calls.TrySandbox():
+                if node.engine_problem or node.removal_problem:
+                    raise NodeError(f"podman cannot run the sandbox ({node.engine_problem})")
+                return None
+            case calls.ReadClock():
+                return _REAL_TIME()  # It is compared with the times of real files.
+            case calls.Stage() | calls.OpenBuild() | calls.FindCached() if node.disk_full:
+                raise OSError(28, "No space left on device")
+            case calls.FindBuilt():
+                return CacheEntry(call.entry).find(call.job)
+            case calls.Resolve():
+                if "unsolvable" in call.declaration.lines:
+                    raise BuildFailed("the packages could not be resolved")
+                return Lock("3.11", call.declaration.lines)
+            case calls.Install():
+                made = {
+                    "packages": dict.fromkeys(call.lock.requirements, "1"),
+                    "conda": False,
+                    "folders": [],
+                }
+                return CacheEntry(environment_path(call.facts, call.lock, call.base)).publish(made)
+            case calls.Report():
+                call = replace(call, wait_s=0)
+            case calls.ClearLeftovers():
+                call = replace(call, builds_too=False)
+        return super().run(call, serial)
+
+
+class SimulatedNode:
+    def __init__(self, name, folder, cpus, gpus, is_head):
+        self.name, self.machine = name, Machine(f"id-of-{name}", cpus, 64 * GB, gpus, is_head)
+        folder.mkdir(parents=True)
+        cards = tuple(
+            Gpu(index, "nvidia", "A100", str(index), "a test", logical=True)
+            for index in range(gpus)
+        )
+        self.facts = NodeFacts(
+            *(
+                name,
+                name,
+                "linux",
+                WorkFolder(folder, "home"),
+                os.getuid(),
+                os.getgid(),
+                "user",
+                "/bin",
+                None,
+            ),
+            *(_PYTHON, _PYTHON, 64 * GB, 1024, 1024, ()),
+            podman=_PODMAN,
+            gpus=cards,
+        )
+        self.processes = []
+        self.lost = self.disk_full = False
+        self.engine_problem = self.removal_problem = None
+        self.broken_calls = set()
+        self._changed = asyncio.Event()
+        self.restart_agent()
+
+    def restart_agent(self):
+        self._agent = _Agent(self)
+
+    def changed(self):
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def lose(self):
+        """The machine is gone, with its processes and its disk."""
+        self.lost = True
+        for process in self.processes:
+            process.alive = False
+            process.kill_keeper()
+
+    def remove_container(self, command):
+        for process in self.processes:
+            if process.launch.remove == command and process.alive:
+                if self.removal_problem:
+                    return self.removal_problem
+                process.alive = False
+        return None
+
+    async def handle(self, request):
+        """Waits on the virtual clock wherever the real agent would block a thread."""
+        agent, fields = self._agent, request["fields"]
+        match request["call"]:
+            case "Report":
+                folders = [AttemptFolder(query["folder"]) for query in fields["queries"]]
+                await self._until(
+                    lambda: not all(map(has_keeper, folders)), fields.get("wait_s", 0)
+                )
+            case "ConfirmGone":
+                await self._until(lambda: not has_keeper(AttemptFolder(fields["folder"])), 10**6)
+            case "Resolve" | "Install":
+                await asyncio.sleep(BUILD_S)
+        return (
+            agent.handle(request)
+            if agent is self._agent and not self.lost
+            else wire.encode_error(NodeError("gone"))
+        )
+
+    async def _until(self, check, timeout):
+        with anyio.move_on_after(timeout):
+            while not check():
+                await self._changed.wait()

@@ -1,0 +1,155 @@
+"""The six promises, checked against what the simulated processes really did."""
+
+import json
+import os
+import sqlite3
+from collections import Counter
+
+from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.system.units import WHOLE
+
+_FINAL = ("succeeded", "failed", "cancelled")
+_OFF_SLOT = {"Stage", "RestoreLayout", "RestoreBytes", "ListOutputs"}
+
+
+class Promises:
+    def __init__(self, world):
+        self._world, self._runs = world, str(world.home.runs)
+        self._db = sqlite3.connect(world.home.ledger)
+        self.accepted, self.final = set(), {}
+        self.cancelled = {}
+        """By job, how many attempts it had when its cancel was acknowledged."""
+        self.cancels_sent, self.excused = set(), set()
+        """Jobs that may end as cancelled, and jobs that a test has broken on purpose."""
+        self.violations = []
+        self._safe = set()
+
+    def close(self):
+        self._db.close()
+
+    def broken(self, number, text):
+        if (violation := f"promise {number}: {text}") not in self.violations:
+            self.violations.append(violation)
+
+    def record(self, job):
+        return json.loads(
+            self._db.execute("SELECT record FROM jobs WHERE id = ?", (job,)).fetchone()[0]
+        )
+
+    def after_step(self):
+        """Runs after each commit and after each call has had its effect."""
+        states = dict(self._db.execute("SELECT id, state FROM jobs"))
+        for job in self.accepted - states.keys():
+            self.broken(2, f"job {job} was accepted and is not in the ledger")
+        for job, state in states.items():
+            if (state in _FINAL or job in self.final) and self.final.setdefault(
+                job, state
+            ) != state:
+                self.broken(2, f"job {job} was {self.final[job]}, and is now {state}")
+        alive = Counter()
+        for node in self._world.cluster.nodes.values():
+            running = [process for process in node.processes if process.alive]
+            alive.update(process.job for process in running)
+            self._check_room(node, running)
+            for process in node.processes:
+                self._check_files(process)
+                if process.attempt > self.cancelled.get(process.job, process.attempt):
+                    self.broken(1, f"job {process.job} started after its cancel was acknowledged")
+        for job, count in alive.items():
+            if count > 1:
+                self.broken(1, f"two attempts of job {job} run at once")
+            if job in self.final and job not in self.excused:
+                self.broken(1, f"job {job} is final and still runs")
+
+    def before_call(self, node, request):
+        fields = request["fields"]
+        if request["call"] in _OFF_SLOT and fields.get("ended", True):
+            held = self._world.cluster.supervisors.get(fields["folder"].name)
+            if held and held.node is node:
+                self.broken(
+                    4, f"{request['call']} for {fields['folder'].name} while it holds a slot"
+                )
+
+    async def check_messages(self):
+        for job in await self._world.get("jobs", limit=1000):
+            if job["state"] in ("queued", "failed") and not job["message"]:
+                self.broken(5, f"job {job['id']} is {job['state']}, and is not told why")
+
+    async def at_the_end(self):
+        """Once no more faults come, and every job has had time to end."""
+        world = self._world
+        for job in sorted(self.final.keys() - self.excused):
+            self._check_record(Manifest.model_validate(await world.get(f"jobs/{job}")))
+            if problems := (await world.get(f"jobs/{job}/verify"))["problems"]:
+                self.broken(3, f"the results of job {job} are not as recorded: {problems}")
+        if world.recoveries > world.failed_writes:
+            self.broken(6, "the driver recovered though no write had failed")
+        nodes = [node for node in world.cluster.nodes.values() if not node.lost]
+        left = [*world.cluster.supervisors, *world.home.secrets.glob("*")]
+        await world.post("gc")
+        left += [folder for node in nodes for folder in node.facts.work.attempts.glob("*")]
+        if left:
+            self.broken(1, f"these are left behind: {left}")
+        if sick := [
+            node["name"] for node in (await world.get("status"))["nodes"] if node["problem"]
+        ]:
+            self.broken(6, f"these nodes are well and still set aside: {sick}")
+
+    def _check_room(self, node, running):
+        cards = Counter()
+        for process in running:
+            cards.update(dict.fromkeys(process.cards, process.share))
+        cpus = sum(process.cpus for process in running)
+        if cpus > node.machine.cpus * WHOLE or any(used > WHOLE for used in cards.values()):
+            self.broken(1, f"a job started on {node.name} in a slot that another still used")
+
+    def _check_files(self, process):
+        """Only the loss of a node, with its disk, may take the last copy."""
+        for name in process.written if not process.node.lost else ():
+            if (process, name) not in self._safe:
+                if os.path.exists(f"{self._runs}/{process.job}/results/{name}"):
+                    self._safe.add((process, name))
+                elif not os.path.exists(f"{process.launch.folder}/job/results/{name}"):
+                    self.broken(2, f"the last copy of {name} of job {process.job} was deleted")
+
+    def _check_record(self, job):
+        ran = self._world.processes_of(job.id)
+        run, attempts = self._world.home.runs / job.id, {each.number: each for each in job.attempts}
+        if json.loads((run / "manifest.json").read_text()) != job.model_dump(mode="json"):
+            self.broken(3, f"the manifest file of job {job.id} differs from the ledger")
+        for process in ran:
+            attempt = attempts.get(process.attempt)
+            said = attempt and [(t.node, [gpu.index for gpu in t.gpus]) for t in attempt.tasks]
+            if said != [(process.node.name, process.cards)]:
+                self.broken(3, f"attempt {process.attempt} of job {job.id} did not run as recorded")
+            elif not process.node.lost:
+                if (run / f"logs/attempt-{process.attempt}.log").read_text() != process.log:
+                    self.broken(3, f"the log of job {job.id} is not whole")
+                if any(not (run / "results" / name).exists() for name in process.written):
+                    self.broken(2, f"files of attempt {process.attempt} of job {job.id} are gone")
+        last = ran[-1] if ran and ran[-1].attempt == len(attempts) else None
+        if job.state == "succeeded" or job.reason == "exit_code":
+            if not last or (job.exit_code, job.state == "succeeded") != (
+                last.exit_code,
+                last.exit_code == 0,
+            ):
+                self.broken(3, f"job {job.id} is {job.state}, which is not how it ended")
+            if job.reason and sum(bool(each.exit_code) for each in ran) <= job.spec.get(
+                "retries", 0
+            ):
+                self.broken(6, f"job {job.id} spent retries on faults that were not its own")
+        elif not self._is_explained(job):
+            self.broken(6, f"job {job.id} is {job.state} for no fault of its own: {job.message}")
+
+    def _is_explained(self, job):
+        if job.state == "cancelled":
+            return bool({job.id, job.sweep} & self.cancels_sent) or job.reason == "early_stopped"
+        if job.reason == "dependency_failed":
+            return any(self.final.get(other) != "succeeded" for other in job.spec["after"])
+        if job.reason == "environment_failed":
+            return "unsolvable" in job.spec["environment"]["packages"]
+        # After five errors in a row on nodes that pass their checks, the job is held to be the cause.
+        errors = self._db.execute(
+            "SELECT count(*) FROM events WHERE job = ? AND event LIKE '%\"error\"%'", (job.id,)
+        )
+        return job.reason == "start_failed" and not job.exit_code and errors.fetchone()[0] >= 5

@@ -1,0 +1,158 @@
+"""One seed's worth of jobs, requests and faults."""
+
+import asyncio
+
+from tests.simulation.world import simulate
+
+_WEIGHTS = {
+    "submit": 10,
+    "sweep": 0.7,
+    "cancel": 2,
+    "get": 1,
+    "gc": 0.5,
+    "crash": 1.5,
+    "supervisor": 1.5,
+    "keeper": 1.5,
+    "ledger": 1,
+    "disk": 1,
+    "engine": 0.5,
+    "removal": 0.7,
+    "silence": 0.7,
+    "node": 0.4,
+}
+
+
+def storm(seed):
+    """Returns the world after it. Its `promises.violations` should be empty."""
+    return simulate(lambda world: _Storm(world).run(), seed, max_losses=1000, sync_interval=5)
+
+
+class _Storm:
+    def __init__(self, world):
+        self.world, self.chance = world, world.chance
+        self.jobs, self.sweeps, self.silent = [], [], set()
+
+    async def run(self):
+        world, chance = self.world, self.chance
+        for name in ("head", "worker1", "worker2")[: chance.randint(1, 3)]:
+            world.add_node(name, cpus=chance.choice([2, 4]))
+        await world.start()
+        world.cluster.fault_rate = chance.choice([0, 0.01, 0.03, 0.08])
+        world.cluster.rule = lambda name, node: "hang" if node in self.silent else None
+        actions = []
+        for name in chance.choices(list(_WEIGHTS), _WEIGHTS.values(), k=20):
+            actions.append(asyncio.ensure_future(getattr(self, f"_{name}")()))
+            await asyncio.sleep(chance.choice([0, 0.01, 0.5, 2, 5]))
+            if chance.random() < 0.2:
+                actions.append(asyncio.ensure_future(world.promises.check_messages()))
+        await asyncio.sleep(30)
+        world.cluster.fault_rate, world.crash_after_steps = 0, None
+        await asyncio.gather(*actions)
+        try:
+            await world.until(self._all_done, interval=5)
+        except AssertionError:
+            waiting = [
+                (job["id"], job["message"])
+                for job in await world.get("jobs", state="queued,running")
+            ]
+            world.promises.broken(2, f"not all jobs reached their end: {waiting}")
+        else:
+            await world.promises.at_the_end()
+
+    async def _all_done(self):
+        status = await self.world.get("status")
+        sweeps = [sweep["state"] for sweep in await self.world.get("sweeps")]
+        busy = status["jobs"]["queued"] or status["jobs"]["running"] or "running" in sweeps
+        services = self.world.services
+        return not (
+            busy
+            or status["problems"]
+            or services.jobs.active
+            or any(self.world.home.secrets.glob("s*"))
+        )
+
+    def _keys(self):
+        pick = self.chance.choice
+        return {
+            "seconds": pick([0.1, 2, 6, 18]),
+            "codes": pick([[0], [0], [0], [3], [3, 0]]),
+            "stubborn": pick([True, False]),
+            "code": pick(["a", "b", "c"]),
+            "resources": pick([{}, {"cpus": 2}, {"gpus": 0.5}, {"gpus": 1}, {"gpus": 2}]),
+            "retries": pick([0, 1, 2]),
+            "priority": pick([0, 0, 1]),
+            "preemptible": pick([True, False]),
+            "secrets": pick([[], ["KEY"]]),
+            "metrics": {"patterns": {"score": r"score (\S+)"}},
+            "environment": {"packages": pick([[], [], [], ["six"], ["numpy"], ["unsolvable"]])},
+        }
+
+    async def _submit(self):
+        after = (
+            self.chance.sample(self.jobs, 1) if self.jobs and self.chance.random() < 0.15 else []
+        )
+        self.jobs += await self.world.submit_many(
+            self.chance.choice([1, 1, 2]), after=after, **self._keys()
+        )
+
+    async def _sweep(self):
+        sweep = {"space": {"x": [3, 2, 1]}, "metric": "score", "mode": "max", "max_parallel": 2}
+        sweep |= {"give_up_after": 0, "early_stopping": self.chance.choice([None, "asha"])}
+        submission = await self.world.uploaded(sweep=sweep, **self._keys())
+        self.sweeps.append(await self.world.post("sweeps", **submission))
+
+    async def _cancel(self):
+        if self.jobs:
+            await self.world.cancel(self.chance.choice(self.jobs[-5:] + self.sweeps))
+
+    async def _get(self):
+        if self.jobs:
+            await self.world.get(f"jobs/{self.chance.choice(self.jobs)}/files")
+
+    async def _gc(self):
+        await self.world.post("gc", max_cache_size=0)
+
+    async def _crash(self):
+        self.world.crash_after_steps = self.world.steps + self.chance.randint(1, 30)
+
+    async def _supervisor(self):
+        if names := list(self.world.cluster.supervisors):
+            self.world.cluster.kill_supervisor(self.chance.choice(names))
+
+    async def _keeper(self):
+        if kept := [each for each in self._any_node().processes if each.has_keeper]:
+            self.chance.choice(kept).kill_keeper()
+
+    async def _ledger(self):
+        until = self.world.now() + self.chance.choice([1, 5, 20])
+        self.world.ledger_fails = lambda: self.world.now() < until and self.chance.random() < 0.5
+
+    async def _disk(self):
+        await self._for_a_while("disk_full", True)
+
+    async def _engine(self):
+        await self._for_a_while("engine_problem", "it is out of order")
+
+    async def _removal(self):
+        await self._for_a_while("removal_problem", "the device is busy")
+
+    async def _silence(self):
+        self.silent.add(name := self._any_node().name)
+        await asyncio.sleep(self.chance.choice([5, 60]))
+        self.silent.discard(name)
+
+    async def _node(self):
+        if not (node := self._any_node()).machine.is_head:
+            self.world.cluster.lose(node)
+            await asyncio.sleep(self.chance.choice([1, 30]))
+            self.world.add_node(f"worker{len(self.world.cluster.nodes)}")
+
+    async def _for_a_while(self, name, value):
+        setattr(node := self._any_node(), name, value)
+        await asyncio.sleep(self.chance.choice([15, 60]))
+        setattr(node, name, None)
+
+    def _any_node(self):
+        return self.chance.choice(
+            [node for node in self.world.cluster.nodes.values() if not node.lost]
+        )
