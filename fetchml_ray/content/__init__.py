@@ -1,1 +1,1 @@
-"""Folders as content-addressed trees, and back."""
+"""Storing folders as content-addressed trees, and writing them out again."""

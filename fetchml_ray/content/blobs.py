@@ -39,9 +39,9 @@ class BlobStore:
     root: Path
 
     def path(self, digest: str) -> Path:
-        return Path(self._name(digest))
+        return Path(self._filename(digest))
 
-    def _name(self, digest: str) -> str:
+    def _filename(self, digest: str) -> str:
         if not _DIGEST.fullmatch(digest):
             raise Refused(f"{digest!r:.80} is not a SHA-256 hash")
         return f"{self.root}/{digest[:2]}/{digest}"
@@ -49,22 +49,22 @@ class BlobStore:
     def size(self, digest: str) -> int | None:
         try:
             # It runs for every file of every submit, and making a Path costs more than the call.
-            return os.stat(self._name(digest)).st_size  # noqa: PTH116
+            return os.stat(self._filename(digest)).st_size  # noqa: PTH116
         except FileNotFoundError:
             return None
 
     def complete(self, prefix: str) -> str | None:
-        """The one hash that starts with these hexadecimal digits."""
+        """Expands a hash prefix. Returns None unless exactly one blob matches."""
         found = list((self.root / prefix[:2]).glob(f"{prefix}*"))
         return found[0].name if len(found) == 1 else None
 
     def keep_only(self, digests: Collection[str]) -> int:
-        """Returns the bytes freed. What is still arriving is left alone for a day."""
+        """Deletes all other blobs, and returns the bytes freed. Partial uploads stay for a day."""
         freed = 0
         for file in self.root.glob("*/*"):
             with suppress(FileNotFoundError):
-                arriving = file.suffix == ".part" and time.time() - file.stat().st_mtime < 86400
-                if file.name not in digests and not arriving:
+                uploading = file.suffix == ".part" and time.time() - file.stat().st_mtime < 86400
+                if file.name not in digests and not uploading:
                     freed += file.stat().st_size
                     file.unlink()
         return freed
@@ -85,7 +85,7 @@ class BlobStore:
         return digest
 
     def receive(self, digest: str, chunks: Iterable[bytes], durable: bool = True) -> None:
-        """Stores the bytes only if they have the hash that the sender claims."""
+        """Stores a blob, or raises Refused if its bytes do not match `digest`."""
         path = self.path(digest)
         path.parent.mkdir(parents=True, exist_ok=True)
         actual = hashlib.sha256()

@@ -15,24 +15,27 @@ from fetchml_ray.model.errors import Refused
 from fetchml_ray.system.units import MB, format_size
 
 _MAX_DEPTH = 100
-_REPORT_EVERY = 64 * MB
+_PROGRESS_FILE_SIZE = 64 * MB
 
 Found = dict[str, os.stat_result]
 
 
 @dataclass(frozen=True)
 class Capture:
+    """A folder's tree, and where to read the content of each file."""
+
     tree: Tree = field(default_factory=lambda: Tree({}))
     files: dict[str, str | bytes] = field(default_factory=dict)
-    """By hash, each file's path or else its bytes."""
+    """Each file's path or bytes, by hash."""
     notices: list[str] = field(default_factory=list)
 
     @property
     def sources(self) -> dict[str, str | bytes]:
-        """The list of files goes last, so whoever has it has them all."""
+        """The blobs to upload. The tree is last, so a store that has it has all its files."""
         return {**self.files, self.tree.id: self.tree.encoded}
 
     def plus(self, added: dict[str, bytes]) -> "Capture":
+        """Returns a copy with these files added."""
         items, files = dict(self.tree.items), dict(self.files)
         for path, data in added.items():
             items |= {str(folder): Item(FOLDER) for folder in Path(path).parents[:-1]}
@@ -48,29 +51,34 @@ def capture(
     hashes: Path | None = None,
     as_data: bool = False,
 ) -> Capture:
-    """Data is taken whole: nothing in it is ignored, and its links are followed."""
+    """Lists and hashes a folder, or raises Refused if it is too large or unreadable.
+
+    With `as_data`, ignore rules do not apply and links are followed.
+    """
     if not folder.is_dir():
         raise Refused(f"the {'snapshot' if as_data else 'project'} folder {folder} does not exist")
-    fix = (
+    advice = (
         "Put data this large under `mounts`"
         if as_data
         else "List what the job does not need in .fetchmlignore"
     )
     try:
-        found = _list(folder, set(map(str, leave_out)), None if as_data else rules_for(folder), fix)
+        found = _list_files(
+            folder, set(map(str, leave_out)), None if as_data else rules_for(folder), advice
+        )
         setting = "max_snapshot_size" if as_data else "max_code_size"
-        _check_size(folder, found, max_size, f"{fix}, or raise {setting} in the settings.")
-        return _read(folder, found, Hashes(hashes, folder), progress)
+        _check_size(folder, found, max_size, f"{advice}, or raise {setting} in the settings.")
+        return _hash_files(folder, found, Hashes(hashes, folder), progress)
     except OSError as error:
         raise Refused(
-            f"cannot read {error.filename}: {error.strerror}" + f". {fix}." * (not as_data)
+            f"cannot read {error.filename}: {error.strerror}" + f". {advice}." * (not as_data)
         ) from None
 
 
-def _list(folder: Path, leave_out: set[str], top: Rules | None, fix: str) -> Found:
+def _list_files(folder: Path, leave_out: set[str], top_rules: Rules | None, advice: str) -> Found:
     def walk(at: Path, prefix: str, rules: Rules | None) -> Iterator[tuple[str, os.stat_result]]:
         if prefix.count("/") > _MAX_DEPTH:
-            raise Refused(f"{at} is nested over {_MAX_DEPTH} folders deep. {fix}.")
+            raise Refused(f"{at} is nested over {_MAX_DEPTH} folders deep. {advice}.")
         rules = rules and rules.entering(at)
         for entry in list(os.scandir(at)):
             is_folder = entry.is_dir(follow_symlinks=not rules)
@@ -80,14 +88,14 @@ def _list(folder: Path, leave_out: set[str], top: Rules | None, fix: str) -> Fou
                     yield from walk(Path(entry.path), f"{prefix}{entry.name}/", rules)
 
     found: Found = {}
-    for path, status in walk(folder, "", top):
+    for path, status in walk(folder, "", top_rules):
         found[path] = status
         if len(found) > MAX_ENTRIES:
-            raise Refused(f"{folder} holds over {MAX_ENTRIES} files, such as {path}. {fix}.")
+            raise Refused(f"{folder} holds over {MAX_ENTRIES} files, such as {path}. {advice}.")
     return found
 
 
-def _check_size(folder: Path, found: Found, max_size: int, fix: str) -> None:
+def _check_size(folder: Path, found: Found, max_size: int, advice: str) -> None:
     sizes = {path: s.st_size for path, s in found.items() if stat.S_ISREG(s.st_mode)}
     if (total := sum(sizes.values())) > max_size:
         largest = heapq.nlargest(5, sizes, key=sizes.__getitem__)
@@ -95,17 +103,19 @@ def _check_size(folder: Path, found: Found, max_size: int, fix: str) -> None:
             f"{folder} holds {format_size(total)}, over the limit of {format_size(max_size)}. "
             "The largest files:\n"
             + "".join(f"  {format_size(sizes[path]):>9}  {path}\n" for path in largest)
-            + fix
+            + advice
         )
 
 
-def _read(folder: Path, found: Found, hashes: Hashes, progress: Callable[[str], None]) -> Capture:
+def _hash_files(
+    folder: Path, found: Found, hashes: Hashes, progress: Callable[[str], None]
+) -> Capture:
     items: dict[str, Item] = {}
     files: dict[str, str | bytes] = {}
     outside = []
     for count, (path, status) in enumerate(found.items(), 1):
         source = f"{folder}/{path}"
-        if count % 1000 == 0 or status.st_size > _REPORT_EVERY:
+        if count % 1000 == 0 or status.st_size > _PROGRESS_FILE_SIZE:
             progress(f"reading {folder.name}: {count} of {len(found)} files")
         if stat.S_ISDIR(status.st_mode):
             items[path] = Item(FOLDER)

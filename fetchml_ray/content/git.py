@@ -1,4 +1,4 @@
-"""What git says about a project, and checking one out by its URL."""
+"""Reading a project's git status, and checking out a project by URL."""
 
 import os
 import re
@@ -33,7 +33,7 @@ def _git(folder: Path, *arguments: str | Path) -> str:
 
 
 def describe(folder: Path) -> GitRecord | None:
-    """None unless the folder is in a repository that has a commit."""
+    """Returns the folder's commit, remote and dirty flag, or None if it has no commit."""
     if not any((each / ".git").exists() for each in (folder, *folder.parents)):
         return None
     try:
@@ -47,9 +47,9 @@ def describe(folder: Path) -> GitRecord | None:
 
 
 def checkout(url: str, ref: str = "HEAD") -> Path:
-    """A folder with that branch, tag or commit in it. Only what is new is fetched.
+    """Checks out a branch, tag or commit into a cache, fetching only what is new.
 
-    The folder is the cache's own: the next checkout of another commit may remove it after a day.
+    Returns a folder in that cache. A checkout of another commit may remove it after a day unused.
     """
     url = str(Path(url).resolve()) if os.path.exists(url) else url  # noqa: PTH110
     public, home = without_credentials(url), Home.current()
@@ -82,12 +82,12 @@ def _fetch(repository: Path, url: str, ref: str) -> str:
 
     if re.fullmatch(r"[0-9a-f]{40}", ref) and (commit := find()):
         return commit
-    wanted = ["+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*"]
+    refspecs = ["+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*"]
     if ref == "HEAD":
-        wanted.append("+HEAD:refs/remote-head")
+        refspecs.append("+HEAD:refs/remote-head")
     elif ref.startswith("refs/"):
-        wanted.append(f"+{ref}:{ref}")
-    _git(repository, "fetch", "--quiet", "--prune", "--no-write-fetch-head", "--", url, *wanted)
+        refspecs.append(f"+{ref}:{ref}")
+    _git(repository, "fetch", "--quiet", "--prune", "--no-write-fetch-head", "--", url, *refspecs)
     if not (commit := find()):
         raise Refused(f"{without_credentials(url)} has no branch, tag or commit {ref!r}")
     return commit

@@ -1,4 +1,4 @@
-"""Remembering the hashes of a folder's files, so that unchanged ones are not read again."""
+"""Caching the hashes of a folder's files, so that unchanged files are not read again."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from fetchml_ray.content.blobs import digest_of, digest_of_file
 from fetchml_ray.system.files import write_whole
 
 _SETTLED_NS = 2 * 10**9
-"""A file could change again within its timestamp's last tick and look the same."""
+"""Newer files are not cached: one could change again within the same timestamp tick."""
 
 
 class Hashes:
@@ -23,6 +23,7 @@ class Hashes:
             self._known = json.loads(self._file.read_bytes()) if self._file else {}
 
     def of(self, path: str, status: os.stat_result) -> str:
+        """Returns a file's hash, from the cache if its metadata has not changed."""
         # No program can set the change time back, as `cp -p` and `rsync` do the modification time.
         key = f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
         digest = self._known.get(key) or digest_of_file(Path(path))

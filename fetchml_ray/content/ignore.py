@@ -1,4 +1,4 @@
-"""Which files of a project stay behind: ours by default, then .gitignore, then .fetchmlignore."""
+"""Which project files are not captured: our defaults, then .gitignore, then .fetchmlignore."""
 
 import os
 import subprocess
@@ -22,7 +22,7 @@ _Layer = tuple[str, GitIgnoreSpec]
 
 @dataclass(frozen=True)
 class Rules:
-    """The patterns in force in one folder. A deeper file beats a shallower one, as in git."""
+    """The ignore patterns that apply in one folder. As in git, deeper files take precedence."""
 
     defaults: _Layer
     tracked: frozenset[str]
@@ -30,44 +30,48 @@ class Rules:
     own: tuple[_Layer, ...] = ()
 
     def entering(self, folder: Path) -> "Rules":
-        git = self.git + _layer(folder, ".gitignore")
-        return Rules(self.defaults, self.tracked, git, self.own + _layer(folder, ".fetchmlignore"))
+        """Returns these rules plus those of the ignore files in `folder`."""
+        git = self.git + _read_layer(folder, ".gitignore")
+        return Rules(
+            self.defaults, self.tracked, git, self.own + _read_layer(folder, ".fetchmlignore")
+        )
 
     def ignores(self, path: str, is_folder: bool) -> bool:
         name = path + "/" if is_folder else path
-        if (own := _verdict(self.own, name)) is not None:
+        if (own := _match(self.own, name)) is not None:
             return own
-        if _verdict((self.defaults,), name):
+        if _match((self.defaults,), name):
             return True
         if is_folder and any(Path(path, mark).exists() for mark in _ENVIRONMENT_MARKS):
             return True
-        return bool(_verdict(self.git, name)) and path not in self.tracked
+        return bool(_match(self.git, name)) and path not in self.tracked
 
 
 def rules_for(project: Path) -> Rules:
-    """The rules that reach the project from its repository, before its own files are read."""
+    """Returns the default rules plus those that the project inherits from its repository."""
     defaults = (f"{project}/", GitIgnoreSpec.from_lines(_DEFAULTS))
     top = next((f for f in (project, *project.parents) if (f / ".git").exists()), None)
     if top is None:
         return Rules(defaults, frozenset())
-    git = _layer(top, ".git/info/exclude")
+    git = _read_layer(top, ".git/info/exclude")
     for folder in reversed(project.parents):
         if folder.is_relative_to(top):
-            git += _layer(folder, ".gitignore")
+            git += _read_layer(folder, ".gitignore")
     # The user named this folder, so patterns that would drop all of it are not meant for it.
-    if project != top and _verdict(git, f"{project}/"):
+    if project != top and _match(git, f"{project}/"):
         git = ()
     return Rules(defaults, _tracked_though_ignored(project), git)
 
 
-def _verdict(layers: tuple[_Layer, ...], path: str) -> bool | None:
+def _match(layers: tuple[_Layer, ...], path: str) -> bool | None:
+    """Whether the last matching pattern ignores the path, or None if none matches."""
     for base, patterns in reversed(layers):
         if (ignored := patterns.check_file(path.removeprefix(base)).include) is not None:
             return ignored
     return None
 
 
-def _layer(folder: Path, name: str) -> tuple[_Layer, ...]:
+def _read_layer(folder: Path, name: str) -> tuple[_Layer, ...]:
     file = folder / name
     if not file.is_file():
         return ()
@@ -81,7 +85,7 @@ def _layer(folder: Path, name: str) -> tuple[_Layer, ...]:
 
 
 def _tracked_though_ignored(project: Path) -> frozenset[str]:
-    """Files added with `git add --force`, and their folders: git keeps them, so we do."""
+    """Returns the files added with `git add --force`, and their folders. They are captured too."""
     command = ["git", "ls-files", "-z", "--cached", "--ignored", "--exclude-standard"]
     try:
         listed = subprocess.run(command, cwd=project, capture_output=True).stdout

@@ -1,4 +1,4 @@
-"""Many blobs in one stream: for each, a line with its hash and size, then its bytes."""
+"""The upload format for many blobs: each is a line with its hash and size, then its bytes."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +13,7 @@ _HEADER = re.compile(rb"([0-9a-f]{64}) (\d{1,15})\n")
 
 
 def pack(blobs: Iterable[tuple[str, str | bytes]]) -> Iterator[bytes]:
-    """Yields the stream in pieces of about one chunk, however small the files are."""
+    """Encodes blobs as a stream, in pieces of about CHUNK bytes however small the files are."""
     piece = bytearray()
     for digest, source in blobs:
         size = len(source) if isinstance(source, bytes) else Path(source).stat().st_size
@@ -27,7 +27,7 @@ def pack(blobs: Iterable[tuple[str, str | bytes]]) -> Iterator[bytes]:
 
 
 def unpack(stream: IO[bytes], store: BlobStore, admit: Callable[[int], None]) -> None:
-    """`admit` sees each size first, and may refuse it."""
+    """Stores the blobs of a stream. `admit` is called with each size first, and may raise."""
     while line := stream.readline(100):
         header = _HEADER.fullmatch(line)
         if not header:

@@ -1,4 +1,4 @@
-"""A folder as a list of paths and hashes. The list is itself a blob, and its hash is its id."""
+"""A folder as a list of paths and hashes. The list is stored as a blob, whose hash is its id."""
 
 import json
 import shutil
@@ -60,12 +60,12 @@ class Tree:
 
 
 def is_relative(path: str) -> bool:
-    """Whether joining this path to a folder stays inside it, links aside."""
+    """Whether the path is relative, with no empty, `.` or `..` part. Links are not checked."""
     return "\0" not in path and not {"", ".", ".."} & set(path.split("/"))
 
 
 def read_tree(store: BlobStore, tree_id: str) -> Tree:
-    """Loads a tree that may come from anyone: every path must lie in a folder of the tree."""
+    """Loads an untrusted tree, and checks that each path's parent is a folder in that tree."""
     try:
         if size_of(store.path(tree_id)) > _MAX_BYTES:
             raise ValueError
@@ -85,13 +85,13 @@ def read_tree(store: BlobStore, tree_id: str) -> Tree:
 
 
 def digests_in(store: BlobStore, trees: Iterable[str]) -> set[str]:
-    """Those of the trees that are stored, and of all their files."""
+    """Returns the hashes of these trees and their files, skipping trees that are not stored."""
     stored = {id for id in trees if store.size(id) is not None}
     return stored | {item.content for id in stored for _, item in read_tree(store, id).files()}
 
 
 def write_tree(store: BlobStore, tree: Tree, folder: Path) -> None:
-    """Makes a private, writable copy in a new folder."""
+    """Writes a private, writable copy of the tree into a new folder."""
     folder.mkdir(parents=True)
     for path, item in sorted(tree.items.items()):
         target = folder / path

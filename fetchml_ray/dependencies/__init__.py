@@ -1,1 +1,1 @@
-"""What a job's code says about its packages, and the lock that they are resolved to."""
+"""Reading a job's declared dependencies, and the lock that they resolve to."""

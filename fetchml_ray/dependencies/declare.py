@@ -1,4 +1,4 @@
-"""What a job's code says about its dependencies. This is read at submit, before any node is asked."""
+"""Reading the dependencies that a job's code declares. This runs at submit, without a node."""
 
 import json
 import posixpath
@@ -29,14 +29,16 @@ _BUILD_FILES = re.compile(r"pyproject\.toml|setup\.(py|cfg)|uv\.toml|.*requireme
 
 @dataclass
 class Declaration:
+    """A job's unresolved dependencies, from its dependency file and its `environment` section."""
+
     kind: str
     file: str | None
     wanted: Environment
     lines: list[str]
-    """Requirements beside those in the file."""
+    """Requirements in addition to those in the file."""
     python: str | None
     inputs: str = ""
-    """A hash of all that the resolver reads."""
+    """A hash of everything that the resolver reads."""
     options: list[str] = field(default_factory=list)
     flags: list[str] = field(default_factory=list)
     conda: list[str] = field(default_factory=list)
@@ -52,42 +54,48 @@ class Declaration:
 
 
 def declare(store: BlobStore, tree: Tree, spec: JobSpec) -> Declaration | None:
-    """None if the job needs nothing installed."""
+    """Finds and reads the job's dependencies. Returns None if it needs nothing installed."""
     inputs, wanted = Inputs(store, tree), spec.environment
     file = wanted.file or next(
         (n for n in _SEARCH_ORDER if _declares(Inputs(store, tree), n)), None
     )
-    found = Declaration(_kind(file), file, wanted, list(wanted.packages), wanted.python)
+    declaration = Declaration(_kind(file), file, wanted, list(wanted.packages), wanted.python)
     for line in (*(f"--extra-index-url {url}" for url in wanted.indexes), *wanted.packages):
         inputs.follow_line(line, "environment.packages")
     if file:
         path = inputs.need(file, "environment.file")
-        if found.kind == "requirements":
+        if declaration.kind == "requirements":
             inputs.follow(path)
-        elif found.kind == "conda":
-            _read_conda(inputs, path, found)
+        elif declaration.kind == "conda":
+            _read_conda(inputs, path, declaration)
         else:
-            _read_project(inputs, path, found)
-    if wanted.extras and found.kind not in _KINDS.values():
+            _read_project(inputs, path, declaration)
+    if wanted.extras and declaration.kind not in _KINDS.values():
         raise Refused("environment.extras needs a pyproject.toml that declares dependencies")
-    if spec.image and wanted.python and found.kind != "conda":
+    if spec.image and wanted.python and declaration.kind != "conda":
         raise Refused("environment.python: a job with an image gets the image's Python; drop one")
-    borrows_the_nodes = not (inputs.has_packages or found.kind != "requirements" or wanted.python)
-    if borrows_the_nodes and not (spec.image and spec.tools):
+    uses_node_packages = not (
+        inputs.has_packages or declaration.kind != "requirements" or wanted.python
+    )
+    if uses_node_packages and not (spec.image and spec.tools):
         return None
-    found.lines += spec.tools
+    declaration.lines += spec.tools
     for folder in inputs.projects:
-        beside = (path for path, _ in tree.files() if (posixpath.dirname(path) or ".") == folder)
+        siblings = (path for path, _ in tree.files() if (posixpath.dirname(path) or ".") == folder)
         inputs.files |= {
-            path for path in beside if _BUILD_FILES.fullmatch(posixpath.basename(path))
+            path for path in siblings if _BUILD_FILES.fullmatch(posixpath.basename(path))
         }
     inputs.files |= set(filter(None, map(inputs.find, ("uv.toml", "pyproject.toml"))))
     hashes = {path: tree.items[path].content for path in inputs.files | inputs.archives}
-    identity = [file, hashes, wanted.model_dump(), found.lines, found.projects]
-    found.inputs = digest_of(json.dumps(identity, sort_keys=True).encode())
-    found.archives = {path: hashes[path] for path in sorted(inputs.archives)}
-    found.options, found.logins, found.moving = inputs.options, inputs.logins, inputs.moving
-    return found
+    identity = [file, hashes, wanted.model_dump(), declaration.lines, declaration.projects]
+    declaration.inputs = digest_of(json.dumps(identity, sort_keys=True).encode())
+    declaration.archives = {path: hashes[path] for path in sorted(inputs.archives)}
+    declaration.options, declaration.logins, declaration.moving = (
+        inputs.options,
+        inputs.logins,
+        inputs.moving,
+    )
+    return declaration
 
 
 def _kind(file: str | None) -> str:
@@ -96,6 +104,7 @@ def _kind(file: str | None) -> str:
 
 
 def _declares(inputs: Inputs, name: str) -> bool:
+    """Whether the project has this file and, for pyproject.toml, lists dependencies in it."""
     if not (path := inputs.find(name)):
         return False
     if name != "pyproject.toml":
@@ -121,36 +130,38 @@ def _table(data: Any, *keys: str) -> dict[str, Any]:
     return data if isinstance(data, dict) else {}
 
 
-def _read_project(inputs: Inputs, path: str, found: Declaration) -> None:
-    if not (own := inputs.find(f"{found.folder}/pyproject.toml")):
-        raise Refused(f"{found.file} cannot be installed without its pyproject.toml; add that file")
-    data, locked = _toml(inputs, own), _toml(inputs, path)
+def _read_project(inputs: Inputs, path: str, declaration: Declaration) -> None:
+    if not (pyproject := inputs.find(f"{declaration.folder}/pyproject.toml")):
+        raise Refused(
+            f"{declaration.file} cannot be installed without its pyproject.toml; add that file"
+        )
+    data, locked = _toml(inputs, pyproject), _toml(inputs, path)
     project, poetry = _table(data, "project"), _table(data, "tool", "poetry")
-    found.python = found.python or project.get("requires-python")
-    inputs.projects.add(found.folder)
+    declaration.python = declaration.python or project.get("requires-python")
+    inputs.projects.add(declaration.folder)
     # As in uv and Poetry, a project that is a package is installed too.
     name = re.sub(r"[-.]", "_", str(project.get("name") or poetry.get("name"))).lower()
-    has_package = any(inputs.find(f"{found.folder}/{folder}") for folder in ("src", name))
+    has_package = any(inputs.find(f"{declaration.folder}/{folder}") for folder in ("src", name))
     opted_out = False in (poetry.get("package-mode"), _table(data, "tool", "uv").get("package"))
     if "build-system" in data and has_package and not opted_out:
-        found.projects.append(found.folder)
-    if found.kind == "uv":
+        declaration.projects.append(declaration.folder)
+    if declaration.kind == "uv":
         sources = {
             _table(package, "source").get("registry", "") for package in locked.get("package", ())
         }
         indexes = sorted(url for url in sources if "://" in url)
         inputs.options += [f"--extra-index-url {url}" for url in indexes]
         # The lock's hashes, and not the order of the indexes, say which file is meant.
-        found.flags += ["--index-strategy=unsafe-best-match"] * (len(indexes) > 1)
-    elif found.kind == "pyproject":
+        declaration.flags += ["--index-strategy=unsafe-best-match"] * (len(indexes) > 1)
+    elif declaration.kind == "pyproject":
         for line in project.get("dependencies", ()):
-            inputs.follow_line(str(line), own)
+            inputs.follow_line(str(line), pyproject)
         for source in _table(data, "tool", "uv", "sources").values():
             if local := _table(source).get("path"):
-                inputs.follow_line(f"./{found.folder}/{local}", own)
+                inputs.follow_line(f"./{declaration.folder}/{local}", pyproject)
 
 
-def _read_conda(inputs: Inputs, path: str, found: Declaration) -> None:
+def _read_conda(inputs: Inputs, path: str, declaration: Declaration) -> None:
     data = parse_yaml(path, inputs.text(path).encode()).data
     listed, channels = data.get("dependencies"), data.get("channels") or ["conda-forge"]
     if not isinstance(listed, list) or not isinstance(channels, list):
@@ -160,11 +171,11 @@ def _read_conda(inputs: Inputs, path: str, found: Declaration) -> None:
         raise Refused(f"{path}: {option!r} is not a conda package; pip's options go under `pip:`")
     for line in (str(line) for each in listed for line in _table(each).get("pip") or ()):
         inputs.follow_line(line, path)
-        found.lines.append(line)
+        declaration.lines.append(line)
     is_python = re.compile(r"python\b(?!-)").match
-    if found.python:
-        specs = [spec for spec in specs if not is_python(spec)] + [f"python={found.python}"]
+    if declaration.python:
+        specs = [spec for spec in specs if not is_python(spec)] + [f"python={declaration.python}"]
     elif not any(map(is_python, specs)):
         specs.append("python")
     given = [f"--channel={channel}" for channel in channels if channel != "nodefaults"]
-    found.conda = ["--override-channels", *given, *specs]
+    declaration.conda = ["--override-channels", *given, *specs]

@@ -1,4 +1,4 @@
-"""The resolver's answer: all that is needed to install the same packages again."""
+"""The result of resolving: everything needed to install the same packages again."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -9,11 +9,11 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class Lock:
     python: str | None
-    """The version to build on. None where conda or the image brings Python."""
+    """The Python version to build on, or None if conda or the image provides Python."""
     requirements: list[str]
-    """Lines of a requirements file that needs no resolving."""
+    """The lines of a fully pinned requirements file."""
     flags: list[str] = field(default_factory=list)
-    """For the installer, where a requirements file has no way to say it."""
+    """Installer flags that a requirements file cannot express."""
     conda: list[str] = field(default_factory=list)
     """URLs of conda packages, each with its hash."""
     archives: dict[str, str] = field(default_factory=dict)

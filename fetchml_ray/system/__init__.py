@@ -1,1 +1,1 @@
-"""Files, safe paths, processes, ports, units and text. Nothing here knows of jobs."""
+"""Job-independent building blocks: files, safe paths, processes, ports, units and text."""

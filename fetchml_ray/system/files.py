@@ -1,4 +1,4 @@
-"""Writing, locking and removing files so that a crash leaves nothing half-done."""
+"""Atomic writes, file locks, removal and partial reads."""
 
 import fcntl
 import os
@@ -10,12 +10,13 @@ from typing import BinaryIO
 
 
 def draft_beside(path: Path) -> Path:
+    """Returns a unique temporary path in the same folder as `path`."""
     return path.with_name(f".{os.urandom(8).hex()}.part")
 
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o644, durable: bool = True) -> Iterator[BinaryIO]:
-    """A file that appears under `path` whole, or not at all."""
+    """Opens a temporary file that atomically replaces `path` if the block succeeds."""
     draft = draft_beside(path)
     try:
         with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as stream:
@@ -29,13 +30,17 @@ def replacing(path: Path, mode: int = 0o644, durable: bool = True) -> Iterator[B
 
 
 def write_whole(path: Path, data: str | bytes, mode: int = 0o644, durable: bool = True) -> None:
+    """Writes a file atomically, creating its parent folders. `durable` also syncs it to disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path, mode, durable) as stream:
         stream.write(data.encode() if isinstance(data, str) else data)
 
 
 def token_in(path: Path, size: int = 32) -> str:
-    """The random text in an owner-only file. Of two first callers, both get the same."""
+    """Returns the token in `path`, first creating a random, owner-only one if there is none.
+
+    Concurrent first callers all get the same token.
+    """
     if not path.exists():
         draft = draft_beside(path)
         write_whole(draft, os.urandom(size).hex(), 0o600)
@@ -47,7 +52,10 @@ def token_in(path: Path, size: int = 32) -> str:
 
 @contextmanager
 def locked(path: Path) -> Iterator[int]:
-    """Holds a lock that ends with its holder. A child that is given the descriptor shares it."""
+    """Holds an exclusive file lock, and yields its descriptor.
+
+    The lock is released if the process dies, unless a child has inherited the descriptor.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as stream:
         fcntl.flock(stream, fcntl.LOCK_EX)
@@ -55,7 +63,7 @@ def locked(path: Path) -> Iterator[int]:
 
 
 def remove_tree(path: Path) -> None:
-    """Removes a folder, even where a job has taken away its own permission to."""
+    """Removes a folder recursively, including subfolders that a job has made inaccessible."""
     import shutil  # It brings three compression libraries, and no keeper needs it.
 
     shutil.rmtree(path, ignore_errors=True)
@@ -70,7 +78,7 @@ def remove_tree(path: Path) -> None:
 
 
 def remove_path(path: Path) -> None:
-    """Removes whatever is there, and follows no link."""
+    """Removes a file, link or folder if it exists, without following links."""
     if path.is_dir() and not path.is_symlink():
         remove_tree(path)
     else:
@@ -79,7 +87,7 @@ def remove_path(path: Path) -> None:
 
 
 def read_range(path: Path, offset: int, size: int) -> bytes:
-    """Part of a file that may not exist yet."""
+    """Reads up to `size` bytes at `offset`. A missing file reads as empty."""
     try:
         with path.open("rb") as stream:
             stream.seek(offset)
@@ -89,10 +97,12 @@ def read_range(path: Path, offset: int, size: int) -> bytes:
 
 
 def read_end(path: Path, size: int) -> bytes:
+    """Reads the last `size` bytes. A missing file reads as empty."""
     return read_range(path, max(0, size_of(path) - size), size)
 
 
 def size_of(path: Path) -> int:
+    """Returns a file's size in bytes, or 0 if it is missing."""
     try:
         return path.stat().st_size
     except FileNotFoundError:

@@ -1,10 +1,10 @@
-"""Keeping a port from one start to the next, so that bookmarks and running jobs still find it."""
+"""Reusing a port across restarts, so that bookmarks and running jobs can still connect."""
 
 import socket
 
 
 def listen_again(host: str, last_port: int | None) -> socket.socket:
-    """On that port if it is still free, else on any."""
+    """Listens on `last_port` if it is free, and otherwise on any free port."""
     try:
         return socket.create_server((host, last_port or 0))
     except OSError:

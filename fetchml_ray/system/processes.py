@@ -1,4 +1,4 @@
-"""Finding and ending the processes of one attempt, and no others."""
+"""Finding, signalling and killing the processes of one attempt."""
 
 import os
 import signal
@@ -9,34 +9,39 @@ from contextlib import suppress
 import psutil
 
 MARK = "FETCH_ML_ATTEMPT_MARK"
-"""Set for a job with no container. It finds the job's processes once they have no keeper."""
+"""The variable that tags a containerless job's processes, to find them if the keeper dies."""
 
 
-def _alive(process: psutil.Process) -> bool:
-    """The leader of a group of threads shows as a zombie while the others still run."""
+def _is_alive(process: psutil.Process) -> bool:
+    """Whether a process still runs. Its main thread can be a zombie while other threads go on."""
     return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
 
 
-def _those(test: Callable[[psutil.Process], bool]) -> list[psutil.Process]:
+def _find_processes(predicate: Callable[[psutil.Process], bool]) -> list[psutil.Process]:
     found = []
     for pid in psutil.pids():
         with suppress(psutil.Error):
-            if test(process := psutil.Process(pid)):
+            if predicate(process := psutil.Process(pid)):
                 found.append(process)
     return found
 
 
-def _members(mark: str, descendants: bool) -> list[psutil.Process]:
+def _job_processes(mark: str, descendants: bool) -> list[psutil.Process]:
     own = set(psutil.Process().children(recursive=True)) if descendants else set()
-    return _those(
-        lambda p: (p in own or p.environ().get(MARK) == mark) and p.pid != os.getpid() and _alive(p)
+    return _find_processes(
+        lambda p: (
+            (p in own or p.environ().get(MARK) == mark) and p.pid != os.getpid() and _is_alive(p)
+        )
     )
 
 
 def signal_all(mark: str, number: int, descendants: bool = True) -> int:
-    """Returns how many were signalled. `descendants` is for a caller that has only the job's."""
+    """Signals every process tagged with `mark`, and returns how many there were.
+
+    With `descendants` it also signals the caller's descendants, which must all belong to the job.
+    """
     count = 0
-    for process in _members(mark, descendants):
+    for process in _job_processes(mark, descendants):
         with suppress(psutil.Error):
             process.send_signal(number)
             count += 1
@@ -44,18 +49,22 @@ def signal_all(mark: str, number: int, descendants: bool = True) -> int:
 
 
 def end_all(mark: str, descendants: bool = True) -> None:
+    """Kills the processes that `signal_all` selects, repeating until none is left."""
     while signal_all(mark, signal.SIGKILL, descendants):
         time.sleep(0.005)
 
 
 def is_running(argv: list[str]) -> bool:
-    """Whether some process has these arguments. The program may have run itself anew."""
-    return bool(_those(lambda process: process.cmdline()[1:] == argv[1:]))
+    """Whether some process has these arguments. `argv[0]` is ignored: a re-exec may change it."""
+    return bool(_find_processes(lambda process: process.cmdline()[1:] == argv[1:]))
 
 
 def find_init(init: list[str]) -> psutil.Process | None:
-    """The job's processes are those under it, which leaves out the engine's own."""
-    found = _those(lambda process: process.cmdline()[: len(init)] == init)
+    """Finds a job's init process by its command line.
+
+    Its descendants are the job's processes, without those of the container engine.
+    """
+    found = _find_processes(lambda process: process.cmdline()[: len(init)] == init)
     # Its subshells have the same command line.
     with suppress(psutil.Error):
         return next((p for p in found if p.ppid() not in {other.pid for other in found}), None)

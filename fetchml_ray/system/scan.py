@@ -1,4 +1,4 @@
-"""Listing and opening files in a folder that a job controls, without ever following a link."""
+"""Listing and reading files in a folder that a job controls, without following links."""
 
 import os
 import stat
@@ -17,39 +17,44 @@ FILE, FOLDER, LINK, SPECIAL = "file", "folder", "link", "special"
 
 
 class PathInfo(NamedTuple):
-    """What is at a path. A file that was written since has another size or time."""
+    """The kind and metadata of a path. A changed size or time shows that a file was written."""
 
     kind: str
     size: int = 0
     modified_ns: int = 0
     mode: int = 0
     target: str = ""
-    """Of a link."""
+    """Where a link points."""
 
 
 @dataclass
 class Scan:
+    """The paths found in a folder, and an error message for each that could not be read."""
+
     found: dict[str, PathInfo] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
 
 
 @contextmanager
 def folder_beneath(root: Path, path: str) -> Iterator[int]:
-    """Opens each step of the path in turn, so that none can be swapped for a link meanwhile."""
+    """Opens the folder `root/path`, and yields its descriptor.
+
+    Each component is opened relative to the previous one, so none can be swapped for a link.
+    """
     with ExitStack() as opened:
-        at = None
+        dir_fd = None
         for name in (str(root), *filter(None, path.split("/"))):
-            at = os.open(name, _FOLDER_FLAGS, dir_fd=at)
-            opened.callback(os.close, at)
-        assert at is not None
-        yield at
+            dir_fd = os.open(name, _FOLDER_FLAGS, dir_fd=dir_fd)
+            opened.callback(os.close, dir_fd)
+        assert dir_fd is not None
+        yield dir_fd
 
 
 def read_beneath(root: Path, path: str, offset: int, size: int) -> tuple[bytes, PathInfo]:
-    """Part of a regular file, and what the file was like just afterwards."""
+    """Reads part of a regular file, and returns it with the file's metadata after the read."""
     parent, _, name = path.rpartition("/")
-    with folder_beneath(root, parent) as at:
-        file = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=at)
+    with folder_beneath(root, parent) as dir_fd:
+        file = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=dir_fd)
     try:
         data = os.pread(file, size, offset) if stat.S_ISREG(os.fstat(file).st_mode) else b""
         return data, described(os.fstat(file))
@@ -58,6 +63,7 @@ def read_beneath(root: Path, path: str, offset: int, size: int) -> tuple[bytes, 
 
 
 def described(status: os.stat_result) -> PathInfo:
+    """Converts a `stat` result to a PathInfo."""
     if stat.S_ISDIR(status.st_mode):
         return PathInfo(FOLDER)
     if not stat.S_ISREG(status.st_mode):
@@ -67,49 +73,53 @@ def described(status: os.stat_result) -> PathInfo:
 
 
 def scan_folder(root: Path, path: str = "", unlock: bool = False) -> Scan:
-    """`unlock`, for a job that has ended, takes back what it locked or owned, and clears set-id bits."""
+    """Lists everything under `root/path`.
+
+    `unlock` also restores our ownership and access, and clears set-id bits. Use it only after the
+    job has ended.
+    """
     scan = Scan()
     try:
-        with folder_beneath(root, path) as at:
-            _walk(at, "", scan, unlock)
+        with folder_beneath(root, path) as dir_fd:
+            _walk(dir_fd, "", scan, unlock)
     except OSError as error:
         scan.problems[""] = error.strerror or "unreadable"
     return scan
 
 
-def _walk(at: int, prefix: str, scan: Scan, unlock: bool) -> None:
-    with os.scandir(at) as entries:
+def _walk(dir_fd: int, prefix: str, scan: Scan, unlock: bool) -> None:
+    with os.scandir(dir_fd) as entries:
         for entry in entries:
             path = prefix + entry.name
             if len(scan.found) >= MAX_OUTPUTS:
                 scan.problems[""] = f"only the first {MAX_OUTPUTS} files are kept"
                 return
             try:
-                _visit(at, entry, path, scan, unlock)
+                _visit(dir_fd, entry, path, scan, unlock)
             except FileNotFoundError:
                 scan.found.pop(path, None)
             except OSError as error:
                 scan.problems[path] = error.strerror or "unreadable"
 
 
-def _visit(at: int, entry: os.DirEntry[str], path: str, scan: Scan, unlock: bool) -> None:
+def _visit(dir_fd: int, entry: os.DirEntry[str], path: str, scan: Scan, unlock: bool) -> None:
     status = entry.stat(follow_symlinks=False)
     if stat.S_ISLNK(status.st_mode):
-        scan.found[path] = PathInfo(LINK, target=os.readlink(entry.name, dir_fd=at))
+        scan.found[path] = PathInfo(LINK, target=os.readlink(entry.name, dir_fd=dir_fd))
         return
-    output = scan.found[path] = described(status)
-    wanted = status.st_mode & 0o777 | stat.S_IRWXU if output.kind == FOLDER else output.mode
-    if unlock and output.kind != SPECIAL and stat.S_IMODE(status.st_mode) != wanted:
-        os.chmod(entry.name, wanted, dir_fd=at)
+    info = scan.found[path] = described(status)
+    mode = status.st_mode & 0o777 | stat.S_IRWXU if info.kind == FOLDER else info.mode
+    if unlock and info.kind != SPECIAL and stat.S_IMODE(status.st_mode) != mode:
+        os.chmod(entry.name, mode, dir_fd=dir_fd)
     if unlock and status.st_uid and not os.getuid():
-        os.chown(entry.name, 0, os.getgid(), dir_fd=at, follow_symlinks=False)
-    if output.kind != FOLDER:
+        os.chown(entry.name, 0, os.getgid(), dir_fd=dir_fd, follow_symlinks=False)
+    if info.kind != FOLDER:
         return
     if path.count("/") >= MAX_DEPTH:
         scan.problems[path] = f"nested over {MAX_DEPTH} folders deep"
         return
-    inner = os.open(entry.name, _FOLDER_FLAGS, dir_fd=at)
+    child_fd = os.open(entry.name, _FOLDER_FLAGS, dir_fd=dir_fd)
     try:
-        _walk(inner, f"{path}/", scan, unlock)
+        _walk(child_fd, f"{path}/", scan, unlock)
     finally:
-        os.close(inner)
+        os.close(child_fd)

@@ -1,4 +1,4 @@
-"""Sizes, durations and amounts, as people type them and as we print them."""
+"""Parsing and formatting sizes, durations and resource amounts."""
 
 import math
 import re
@@ -6,7 +6,7 @@ import re
 KB, MB, GB, TB = 2**10, 2**20, 2**30, 2**40
 
 WHOLE = 10_000
-"""CPUs and GPUs are booked in ten-thousandths, which is Ray's own precision."""
+"""One CPU or GPU in the scheduler's units. Ray's own precision is one ten-thousandth."""
 
 _NUMBER = r"(\d{1,18}(?:\.\d{0,18})?|\.\d{1,18})"
 _SIZE = re.compile(_NUMBER + r"\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
@@ -28,7 +28,7 @@ _DURATION_UNITS = {
 
 
 def parse_size(value: object) -> int:
-    """Bytes. `GB`, `G` and `Gi` all mean 2^30."""
+    """Parses a size into bytes. `GB`, `G` and `Gi` all mean 2^30."""
     match = _SIZE.fullmatch(str(value).strip())
     if not match:
         raise ValueError(f"{value!r} is not a size; write it like 512MB or 8GB")
@@ -40,7 +40,7 @@ def parse_size(value: object) -> int:
 
 
 def parse_duration(value: object) -> float:
-    """Seconds, from a bare number of them, `1h30m`, or Slurm's `[days-]hh:mm:ss`."""
+    """Parses a duration into seconds: a bare number, `1h30m`, or Slurm's `[days-]hh:mm:ss`."""
     text = str(value).strip().lower()
     if re.fullmatch(_NUMBER, text):
         return float(text)
@@ -57,7 +57,7 @@ def parse_duration(value: object) -> float:
 
 
 def to_units(amount: float) -> int:
-    """Rounds down as Ray does, so that three thirds fit in one."""
+    """Converts CPUs or GPUs to units, rounding down as Ray does so that three thirds fit in one."""
     return math.floor(amount * WHOLE + 1e-6)
 
 
@@ -80,4 +80,5 @@ def format_duration(seconds: float) -> str:
 
 
 def counted(count: float, noun: str) -> str:
+    """Formats a count with its noun: `1 job`, `2 jobs`."""
     return f"{count:g} {noun}" if count == 1 else f"{count:g} {noun}s"
