@@ -1,10 +1,10 @@
-"""Where things lie in an attempt's folder. Every keeper imports this, so it imports little."""
+"""The layout of an attempt's folder. Every keeper imports this, so keep its imports light."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 WORKSPACE = "scratch/code"
-"""Inside a job's folder. Its parent is the scratch space that scripts reach as `..`."""
+"""The code's path in a job's folder. Its parent is scratch space, which scripts reach as `..`."""
 
 
 class AttemptFolder(NamedTuple):
@@ -12,7 +12,7 @@ class AttemptFolder(NamedTuple):
 
     @property
     def job(self) -> Path:
-        """All that the job may write, apart from `tmp` and the caches."""
+        """The only folder that the job can write to, apart from `tmp` and the caches."""
         return self.path / "job"
 
     @property
@@ -46,17 +46,17 @@ class AttemptFolder(NamedTuple):
 
     @property
     def launch(self) -> Path:
-        """Written before anything is started. The reaper learns from it what to look for."""
+        """The launch, saved before anything starts so that the reaper knows what to clean up."""
         return self.path / "launch.json"
 
     @property
     def outcome(self) -> Path:
-        """Written once nothing of the job is left."""
+        """How the attempt ended. It is written once all the job's processes are gone."""
         return self.path / "outcome.json"
 
     @property
     def lock(self) -> Path:
-        """Held for as long as the keeper lives."""
+        """The lock file that the keeper holds until it exits."""
         return self.path / "keeper.lock"
 
     @property
@@ -65,12 +65,12 @@ class AttemptFolder(NamedTuple):
 
     @property
     def sign_of_life(self) -> Path:
-        """Touched by the driver, when the job has logged to its tracker."""
+        """A file that the driver touches when the job logs to its tracker, to show activity."""
         return self.path / "sign-of-life"
 
     @property
     def address(self) -> Path:
-        """Where the job's Jupyter server can be reached."""
+        """The file that holds the address of the job's Jupyter server."""
         return self.path / "address"
 
     @property

@@ -1,4 +1,4 @@
-"""What is known about a node: plain data, from which launches are planned."""
+"""Plain data that describes a node. Launches are planned from it."""
 
 from dataclasses import dataclass, field
 
@@ -11,17 +11,19 @@ class Gpu:
     vendor: str
     model: str
     ray_id: str
-    """What Ray calls it."""
+    """The id that Ray uses for this GPU."""
     found_by: str
     uuid: str | None = None
     memory: int | None = None
     devices: tuple[str, ...] = ()
     logical: bool = False
-    """A slot with no hardware behind it."""
+    """Whether this is only a scheduling slot, with no hardware behind it."""
 
 
 @dataclass(frozen=True)
 class Engine:
+    """A container engine that works on the node."""
+
     name: str
     """`podman` or `docker`."""
     command: tuple[str, ...]
@@ -29,13 +31,13 @@ class Engine:
     rootless: bool
     private_network: str
     controllers: frozenset[str]
-    """The cgroup controllers that it may use. It ignores the limits of the others."""
+    """The cgroup controllers that the engine can use. It ignores limits that need any other."""
     nvidia_cdi: bool = False
 
 
 @dataclass(frozen=True)
 class InImage:
-    """An image whose own Python is built on."""
+    """An image, as the base of an environment that uses the image's own Python."""
 
     engine: Engine
     image: str
@@ -46,7 +48,7 @@ class Python:
     executable: str
     version: str
     folders: tuple[str, ...]
-    """All that it needs in order to run, outside /usr."""
+    """The folders outside /usr that this interpreter needs in order to run."""
 
 
 @dataclass(frozen=True)
@@ -67,13 +69,13 @@ class NodeFacts:
     open_files: int
     processes: int
     host_files: tuple[str, ...]
-    """What a host root borrows from this node."""
+    """The system paths that are mounted into a host root."""
     podman: Engine | None = None
     podman_problem: str | None = None
     docker: Engine | None = None
     docker_problem: str | None = None
     packages: dict[str, str] = field(default_factory=dict)
-    """Those of `python`."""
+    """The versions of the packages installed in `python`, by name."""
     gpus: tuple[Gpu, ...] = ()
     gpus_found_by: str = ""
 
@@ -82,18 +84,18 @@ class NodeFacts:
 
     @property
     def features(self) -> frozenset[str]:
-        """What a job may require of a node."""
+        """The features that this node offers, to match against those that a job requires."""
         if not (engine := self.podman or self.docker):
             return frozenset()
         needs_cdi = any(gpu.vendor == "nvidia" and not gpu.logical for gpu in self.gpus)
-        enters = not any(gpu.vendor == "apple" for gpu in self.gpus)
+        gpu_in_container = not any(gpu.vendor == "apple" for gpu in self.gpus)
         offered = {
             "container": True,
             "podman": self.podman,
             "docker": self.docker,
             # Only root can take back the files of a docker container's other user.
             "docker-uid": self.docker and self.uid == 0,
-            "container-gpu": enters,
-            "image-gpu": enters and (engine.nvidia_cdi or not needs_cdi),
+            "container-gpu": gpu_in_container,
+            "image-gpu": gpu_in_container and (engine.nvidia_cdi or not needs_cdi),
         }
         return frozenset(name for name, works in offered.items() if works)

@@ -1,4 +1,4 @@
-"""What the driver asks a node to run, before anything about the node is filled in."""
+"""The driver's request to run one attempt. The node turns it into a launch."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from fetchml_ray.protocol.facts import Gpu
 
 
 class Relay(NamedTuple):
-    """Where the driver passes the job's MLflow requests on."""
+    """The address of the driver's MLflow proxy, and the job's key and run there."""
 
     host: str
     port: int
@@ -19,10 +19,10 @@ class Relay(NamedTuple):
 
 @dataclass
 class Provisioned:
-    """What was made ready for the job on its node. Paths are the node's."""
+    """What has been prepared for the job on its node. Paths are on that node."""
 
     image: str | None = None
-    """The job's own, or the warm one derived from it."""
+    """The job's image, or the warm image built from it."""
     root_image: str | None = None
     environment: str | None = None
     interpreter: tuple[str, ...] = ()
@@ -34,9 +34,9 @@ class Provisioned:
     seccomp: str | None = None
     relay: Relay | None = None
     address: str = "127.0.0.1"
-    """The node's own, for a job that serves."""
+    """The node's address, on which a Jupyter job listens."""
     checkpoint: str | None = None
-    """To resume from, as a path among the job's outputs."""
+    """The checkpoint to resume from, as a path among the job's outputs."""
 
 
 @dataclass(frozen=True)

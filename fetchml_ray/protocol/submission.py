@@ -13,11 +13,11 @@ from fetchml_ray.system.units import MB
 
 MAX_JOBS_PER_SUBMISSION = 20_000
 MAX_STORED_PER_SUBMISSION = 128 * MB
-"""A small request may stand for many jobs with a large entry."""
+"""Limits the expanded size: a small request can describe many jobs that share a large entry."""
 
 
 class Variant(Section):
-    """Keys in place of an entry's. None decides where a job can run, or what is built for it."""
+    """One job's overrides of a shared entry. None of them affects placement or builds."""
 
     name: Label | None = None
     command: Argv | None = None
@@ -31,42 +31,45 @@ VARIANT_KEYS = set(Variant.model_fields)
 
 
 class Entry(Section):
+    """A job spec with its uploaded code and data. Several jobs can share one."""
+
     spec: JobSpec
     tree: str = Field(pattern=r"^[0-9a-f]{64}$")
-    """The captured code, already uploaded."""
+    """The id of the captured code, which is already uploaded."""
     git: GitRecord | None = None
     snapshot: str | None = Field(None, pattern=r"^[0-9a-f]{64}$")
-    """The captured data, already uploaded."""
+    """The id of the captured data, which is already uploaded."""
     notices: list[Text] = Field([], max_length=20)
     rerun_of: Label | None = None
-    """The job whose packages and image this one must have too."""
+    """An earlier job whose exact packages and image this job must use."""
     resume: bool = False
-    """Whether to start from what that job left."""
+    """Whether to start from that job's outputs."""
 
 
 class Submission(Document):
     key: Label
-    """Sending the same key again returns the same jobs, so a client may always repeat."""
+    """An idempotency key: sending it again returns the same jobs, so a client can safely retry."""
     user: Label
     entries: list[Entry] = Field(max_length=MAX_JOBS_PER_SUBMISSION)
     jobs: list[tuple[int, Variant]] | None = Field(None, max_length=MAX_JOBS_PER_SUBMISSION)
-    """In order, each with the position of its entry. Left out, each entry is one job.
+    """Each job's entry index and overrides, in order. If None, each entry is one job.
 
-    Sharing an entry spares a job most of the cost of being checked.
+    Jobs that share an entry share most of its validation, which is much faster.
     """
     secrets: dict[Variable, Text] = Field({}, repr=False)
     gpu_slots_per_gpu: int | None = Field(None, ge=1)
 
     @model_validator(mode="after")
     def _entries_exist(self) -> "Submission":
-        if any(not 0 <= at < len(self.entries) for at, _ in self.jobs or ()):
+        if any(not 0 <= index < len(self.entries) for index, _ in self.jobs or ()):
             raise Invalid([(("jobs",), "each must name the position of an entry")])
         return self
 
     def each_job(self) -> list[tuple[int, dict[str, Any]]]:
+        """Returns each job's entry index and the keys that it overrides."""
         if self.jobs is None:
-            return [(at, {}) for at in range(len(self.entries))]
+            return [(index, {}) for index in range(len(self.entries))]
         return [
-            (at, {key: getattr(variant, key) for key in variant.model_fields_set})
-            for at, variant in self.jobs
+            (index, {key: getattr(variant, key) for key in variant.model_fields_set})
+            for index, variant in self.jobs
         ]

@@ -1,4 +1,4 @@
-"""Where things lie in a node's work folder."""
+"""The layout of a node's work folder."""
 
 import hashlib
 import os
@@ -17,7 +17,7 @@ class WorkFolder:
 
     @property
     def label(self) -> str:
-        """Marks the containers of this home on this node."""
+        """The label that identifies this home's containers on this node."""
         return f"{self.home_id}-{hashlib.sha256(os.fsencode(self.path)).hexdigest()[:6]}"
 
     @property
@@ -30,7 +30,7 @@ class WorkFolder:
 
     @property
     def drafts(self) -> Path:
-        """What is half-built, and is renamed into place when it is whole."""
+        """Holds unfinished builds, which are renamed into place when complete."""
         return self.path / "drafts"
 
     @property
@@ -48,5 +48,5 @@ class WorkFolder:
         return self.caches / name
 
     def downloads(self, user: str, ids: str = "") -> Path:
-        """`ids` sets apart those of jobs that run as another user of the node."""
+        """Returns a user's download cache. Jobs with another uid or gid, `ids`, get their own."""
         return self.cached(f"downloads-{quote(user, safe='')[:160]}+{ids}")

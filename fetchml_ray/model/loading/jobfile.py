@@ -9,7 +9,7 @@ from fetchml_ray.model.errors import Invalid, KeyPath, Refused
 from fetchml_ray.model.loading.yamlfile import Unquoted, YamlFile, read_yaml
 from fetchml_ray.model.spec.command import read_scalar
 
-_NAMES = ("fetchml.yaml", "fetchml.yml")
+_JOB_FILE_NAMES = ("fetchml.yaml", "fetchml.yml")
 _INTERPRETERS = {".py": "python", ".sh": "bash"}
 
 WAYS_TO_RUN = ("command", "shell", "notebook", "function", "jupyter")
@@ -18,7 +18,7 @@ _ALTERNATIVES: dict[KeyPath, Collection[str]] = {
     ("resources",): ("gpus", "gpu_slots", "gpu_memory"),
     ("snapshot",): ("source", "id", "job"),
 }
-"""Overriding one key of a set takes the place of the others."""
+"""Mutually exclusive keys, by section. Overriding one removes the others."""
 
 T = TypeVar("T")
 
@@ -26,6 +26,7 @@ T = TypeVar("T")
 def load_job_file(
     target: str | os.PathLike[str], overrides: dict[str, Any], make: Callable[[Any], T]
 ) -> T:
+    """Reads a project folder, job file or script, applies overrides, and validates with `make`."""
     path = Path(target).expanduser()
     if not path.exists():
         raise Refused(
@@ -47,14 +48,17 @@ def load_job_file(
 
 
 def overridden(data: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Merges overrides into a job's keys. This modifies `data`."""
     _merge(YamlFile(Path()), data, overrides, ())
     return _with_typed_params(data)
 
 
 def _find(folder: Path) -> YamlFile:
-    found = [folder / name for name in _NAMES if (folder / name).exists()]
+    found = [folder / name for name in _JOB_FILE_NAMES if (folder / name).exists()]
     if len(found) > 1:
-        raise Refused(f"{folder} has both {' and '.join(_NAMES)}; remove one, or name the file")
+        raise Refused(
+            f"{folder} has both {' and '.join(_JOB_FILE_NAMES)}; remove one, or name the file"
+        )
     return read_yaml(found[0]) if found else YamlFile(folder)
 
 
@@ -68,13 +72,13 @@ def _merge(file: YamlFile, into: dict[str, Any], overrides: dict[str, Any], at: 
         elif value is True and isinstance(into.get(key), dict):
             continue  # A section that is already switched on keeps its keys.
         elif key in ("packages", "secrets") and (earlier := into.get(key)):
-            into[key] = [*_listed(earlier), *_listed(value)]
+            into[key] = [*_as_list(earlier), *_as_list(value)]
         else:
             into[key] = value
             file.lines.pop((*at, key), None)
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 

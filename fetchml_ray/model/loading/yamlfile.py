@@ -1,4 +1,4 @@
-"""Reading a YAML file with every value as it was typed, and every key with its line.
+"""Reading YAML while keeping each scalar's original text and each key's line number.
 
 YAML's own typing would turn `3.10` into 3.1 and `no` into false. Here scalars stay text, and the
 model that receives them decides what they mean.
@@ -34,7 +34,7 @@ class YamlFile:
     lines: dict[KeyPath, int] = field(default_factory=dict)
 
     def build(self, make: Callable[[dict[str, Any]], T]) -> T:
-        """Calls `make` with the data, and points its complaints at their lines."""
+        """Calls `make` with the data, and adds the file and line to its validation errors."""
         try:
             return make(self.data)
         except Invalid as error:
@@ -73,7 +73,7 @@ class YamlFile:
 
 
 def _is_placeholder(node: Node) -> bool:
-    """An unquoted `{lr}` is, to YAML, a mapping with one key and no value."""
+    """Whether this is an unquoted `{lr}`, which YAML parses as a mapping with one empty key."""
     return (
         isinstance(node, MappingNode)
         and bool(node.flow_style)

@@ -1,1 +1,1 @@
-"""The keys of a job, as users write them."""
+"""The job spec: the keys that users write, and their validation."""

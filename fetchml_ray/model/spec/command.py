@@ -18,7 +18,7 @@ _NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9]\d{0,17})(?:\.\d*)?|\.\d+)(?:[eE][-+]?\
 
 
 def split_command(text: str) -> list[str]:
-    """Splits as a shell would, but refuses what only a shell could run."""
+    """Splits a command as a shell would. Raises ValueError for shell syntax such as pipes."""
     text = text.replace("\\\n", " ").strip()
     try:
         argv = shlex.split(text)
@@ -33,12 +33,12 @@ def split_command(text: str) -> list[str]:
 
 
 def fill(text: str, values: Mapping[str, str]) -> str:
-    """Replaces known names in one pass, so that a value is never read as a placeholder."""
+    """Replaces known `{name}` placeholders, in one pass so that values are not expanded again."""
     return _PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), text)
 
 
 def read_scalar(text: str) -> Scalar:
-    """The number or boolean that typed text stands for, else the text. `007` stays text."""
+    """Parses text as a number or boolean, or returns it unchanged. `007` stays text."""
     if text.lower() in ("true", "false"):
         return bool(json.loads(text.lower()))
     if not _NUMBER.fullmatch(text) or not math.isfinite(float(text)):
@@ -48,4 +48,5 @@ def read_scalar(text: str) -> Scalar:
 
 @lru_cache(maxsize=1024)
 def param_variable(name: str) -> str:
+    """Returns the name of the environment variable that holds a parameter."""
     return "FETCH_ML_PARAM_" + re.sub(r"[^A-Z0-9]", "_", name.upper())

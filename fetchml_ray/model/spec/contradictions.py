@@ -1,4 +1,4 @@
-"""Keys of a job that are each valid, and cannot go together."""
+"""Rejecting job keys that are valid separately but conflict with each other."""
 
 from itertools import permutations
 from typing import TYPE_CHECKING
@@ -15,6 +15,7 @@ MAX_SPEC_BYTES = 512 * KB
 
 
 def checked(spec: "JobSpec") -> "JobSpec":
+    """Returns the spec, or raises Invalid if its keys conflict."""
     if problem := _contradiction(spec):
         key, text = problem
         raise Invalid([((key,), text)])
@@ -22,7 +23,7 @@ def checked(spec: "JobSpec") -> "JobSpec":
 
 
 def _contradiction(spec: "JobSpec") -> tuple[str, str] | None:
-    """The key to blame, and what is wrong."""
+    """Returns the key and message of the first conflict, if there is one."""
     given = [key for key in WAYS_TO_RUN if getattr(spec, key)]
     if len(given) > 1:
         return given[1], f"give `{given[0]}` or `{given[1]}`, not both"

@@ -1,4 +1,4 @@
-"""How a job names its data: frozen in a snapshot, or mounted where it lies."""
+"""The `snapshot` and `mounts` sections: data that is copied by hash, or mounted in place."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The kinds of value that a job spec's keys take, with what is forgiven and what is refused."""
+"""The value types of a job spec, with their conversions and validation."""
 
 import math
 import numbers
@@ -53,7 +53,7 @@ def _variable(name: str) -> str:
     return name
 
 
-def _inside(value: str) -> str:
+def _relative_path(value: str) -> str:
     path = PurePosixPath(value)
     if path.is_absolute() or ".." in path.parts:
         raise ValueError(f"{value!r} must be a path inside the project folder")
@@ -115,7 +115,7 @@ def _mountable(value: str) -> str:
     return value
 
 
-def _absolute(value: str) -> str:
+def _absolute_path(value: str) -> str:
     if not value.startswith("/") or ".." in value.split("/"):
         raise ValueError(f"{value!r} must be an absolute path on the node, without `..`")
     return str(PurePosixPath(value))
@@ -131,6 +131,7 @@ def _matching(pattern: str, advice: str) -> AfterValidator:
 
 
 def one_or_many(value: Any) -> Any:
+    """Wraps a single string in a list."""
     return [value] if isinstance(value, str) else value
 
 
@@ -141,7 +142,7 @@ def _argv(value: Any) -> Any:
 Text = Annotated[str, BeforeValidator(_text)]
 Label = Annotated[Text, AfterValidator(_label)]
 Variable = Annotated[str, AfterValidator(_variable)]
-InsidePath = Annotated[Text, AfterValidator(_inside)]
+InsidePath = Annotated[Text, AfterValidator(_relative_path)]
 ParamName = Annotated[str, AfterValidator(_param_name)]
 ParamValue = Annotated[Scalar, BeforeValidator(_param_value)]
 Package = Annotated[Text, AfterValidator(_package)]
@@ -156,7 +157,7 @@ Capabilities = Annotated[
     list[Annotated[str, AfterValidator(_capability)]], BeforeValidator(one_or_many)
 ]
 MountPoint = Annotated[InsidePath, AfterValidator(_mountable)]
-NodePath = Annotated[Text, AfterValidator(_absolute), AfterValidator(_mountable)]
+NodePath = Annotated[Text, AfterValidator(_absolute_path), AfterValidator(_mountable)]
 Digest = Annotated[str, _matching(r"[0-9a-f]{8,64}", "an id; give at least its first 8 characters")]
 Word = Annotated[Text, _matching(r"\w[\w.-]{0,99}", "a name of letters, digits, `.`, `_` and `-`")]
 Words = Annotated[list[Word], BeforeValidator(one_or_many)]

@@ -1,4 +1,4 @@
-"""What a user asks for: the keys of the job file. The descriptions make the reference."""
+"""The keys of the job file. The reference docs are generated from the fields' descriptions."""
 
 import os
 import posixpath
@@ -17,11 +17,11 @@ from fetchml_ray.model.spec.sweep import SweepSpec
 from fetchml_ray.model.spec.tracking import Metrics, Tracking
 from fetchml_ray.model.strict import Document, Duration, Section
 
-_YEAR = 366 * 86400
+_YEAR_S = 366 * 86400
 
 CALL_FOLDER = ".fetchml"
 JUPYTER_TOKEN = "JUPYTER_TOKEN"
-_JUPYTER = """
+_JUPYTER_COMMAND = """
 python3 -m jupyterlab --no-browser --allow-root --ServerApp.sock=../jupyter.sock
 --ServerApp.allow_remote_access=True --LabApp.news_url=None --LabApp.extension_manager=readonly
 --LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate
@@ -105,12 +105,12 @@ class JobSpec(Document):
     )
     cache: bool = Field(True, description="Whether download caches last from job to job.")
     timeout: Duration | None = Field(
-        None, gt=0, le=_YEAR, description="The limit for each attempt, like `2h`."
+        None, gt=0, le=_YEAR_S, description="The limit for each attempt, like `2h`."
     )
     stall_timeout: Duration | None = Field(
         None,
         ge=1,
-        le=_YEAR,
+        le=_YEAR_S,
         description="Ends an attempt after this long with no output, metric or file.",
     )
     retries: int = Field(0, ge=0, le=1000, description="More attempts after the job's own failure.")
@@ -141,12 +141,12 @@ class JobSpec(Document):
 
     @property
     def all_secrets(self) -> list[str]:
-        """Those that the submitter must have."""
+        """The names of the secrets that the submitter must provide, for the build and the run."""
         return [*self._own_secrets(), *self.environment.secrets]
 
     @property
     def run_secrets(self) -> list[str]:
-        """Those that the job sees."""
+        """The names of the secrets that the running job receives."""
         return self._own_secrets() + [JUPYTER_TOKEN] * self.jupyter
 
     def _own_secrets(self) -> list[str]:
@@ -155,27 +155,27 @@ class JobSpec(Document):
 
     @property
     def tools(self) -> list[str]:
-        """Packages that this kind of job needs beside its own."""
+        """Extra packages that a notebook or Jupyter job needs."""
         return ["papermill", "ipykernel"] if self.notebook else ["jupyterlab"] * self.jupyter
 
     def argv(self) -> list[str]:
-        """With its placeholders still in it."""
+        """Returns the job's command, with its placeholders not yet filled in."""
         if self.shell:
             return ["sh", "-c", self.shell]
         if self.function:
             runner = posixpath.relpath(f"/{CALL_FOLDER}/call.py", f"/{self.workdir}")
-            return ["python3", runner, *self._typed_params()]
+            return ["python3", runner, *self._param_flags()]
         if self.jupyter:
-            return list(_JUPYTER)
+            return list(_JUPYTER_COMMAND)
         if not self.notebook:
             return list(self.command or ())
         source = posixpath.relpath(f"/{self.notebook}", f"/{self.workdir}")
-        kept = f"{{results_dir}}/{posixpath.basename(source)}"
+        output = f"{{results_dir}}/{posixpath.basename(source)}"
         flags = ["--log-output", "--no-progress-bar", "--kernel=python3"]
-        return ["python3", "-m", "papermill", *flags, *self._typed_params(), f"./{source}", kept]
+        return ["python3", "-m", "papermill", *flags, *self._param_flags(), f"./{source}", output]
 
-    def _typed_params(self) -> list[str]:
-        """As papermill takes them: `-r` for text, and `-p` for a value to be parsed."""
+    def _param_flags(self) -> list[str]:
+        """Returns the parameters as papermill flags: `-r` for text, `-p` for a value to parse."""
         return [
             argument
             for name, value in self.params.items()
@@ -185,7 +185,7 @@ class JobSpec(Document):
         ]
 
     def param_text(self) -> dict[str, str]:
-        """Each parameter as the script receives it."""
+        """Returns each parameter as the text that the script receives."""
         texts = {name: str(value) for name, value in self.params.items()}
         for name, typed in self.spelling.items():
             if name in texts and str(read_scalar(typed)) == texts[name]:
@@ -194,8 +194,8 @@ class JobSpec(Document):
 
     @model_validator(mode="before")
     @classmethod
-    def _empty_keys(cls, data: Any) -> Any:
-        """A section whose entries are all commented out reads as null, and means the default."""
+    def _drop_null_keys(cls, data: Any) -> Any:
+        """Drops null keys, so that a section whose entries are commented out gets its default."""
         if not isinstance(data, dict):
             return data
         return {key: value for key, value in data.items() if value is not None or key == "code"}

@@ -1,4 +1,4 @@
-"""What a job asks of its node: CPUs, memory and GPUs."""
+"""The `resources` section: a job's CPUs, memory and GPUs."""
 
 from pydantic import Field, field_validator, model_validator
 

@@ -1,4 +1,4 @@
-"""A container's restrictions, and the floor that the settings put under them."""
+"""The `sandbox` section: a container's restrictions, and the minimum that the settings enforce."""
 
 import operator
 from collections.abc import Callable
@@ -46,10 +46,11 @@ class Sandbox(Section):
 
     @property
     def requested(self) -> bool:
+        """Whether any key is set."""
         return any(value is not None for value in vars(self).values())
 
 
-_AS_TIGHT: dict[str, Callable[[Any, Any], bool]] = {
+_IS_STRICT_ENOUGH: dict[str, Callable[[Any, Any], bool]] = {
     "network": lambda job, floor: _NETWORKS.index(job) <= _NETWORKS.index(floor),
     "capabilities": lambda job, floor: set(job) <= set(floor),
     "read_only": lambda job, floor: job >= floor,
@@ -58,21 +59,24 @@ _AS_TIGHT: dict[str, Callable[[Any, Any], bool]] = {
         ("processes", "open_files", "swap", "shm_size"), lambda job, floor: job <= floor
     ),
 }
-"""The keys that are not here must match the floor exactly."""
+"""For each key, whether a job's value is at least as strict. Other keys must match exactly."""
 _DEFAULTS: dict[str, Any] = {"network": "private", "capabilities": [], "read_only": True, "swap": 0}
 
 
 def above_floor(asked: Sandbox, floor: Sandbox) -> Sandbox:
-    """What the job leaves unsaid is tightened to the floor. What it says must already meet it."""
+    """Applies the cluster's minimum restrictions, `floor`, to a job's sandbox.
+
+    Unset keys are tightened to the floor. A key that is set looser than the floor raises Refused.
+    """
     granted = asked.model_dump()
     for key, loosest in floor.model_dump(exclude_none=True).items():
-        as_tight: Callable[[Any, Any], bool] = _AS_TIGHT.get(key) or operator.eq
+        is_strict_enough: Callable[[Any, Any], bool] = _IS_STRICT_ENOUGH.get(key) or operator.eq
         if granted[key] is None:
             default = _DEFAULTS.get(key)
             granted[key] = (
-                default if default is not None and as_tight(default, loosest) else loosest
+                default if default is not None and is_strict_enough(default, loosest) else loosest
             )
-        elif not as_tight(granted[key], loosest):
+        elif not is_strict_enough(granted[key], loosest):
             raise Refused(
                 f"sandbox.{key}: the job asks for {granted[key]}, and this cluster's settings "
                 f"allow nothing looser than {loosest}"

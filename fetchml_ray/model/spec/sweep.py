@@ -1,4 +1,4 @@
-"""What a user asks of a sweep: the keys of the job file's `sweep` section."""
+"""The `sweep` section of the job file."""
 
 import math
 from collections.abc import Iterable
@@ -32,6 +32,8 @@ def randint(low: int, high: int) -> dict[str, Any]:
 
 
 class Dimension(Section):
+    """The values or range to try for one parameter."""
+
     values: list[fields.ParamValue] | None = Field(
         None, description="A plain list is short for this."
     )
@@ -76,7 +78,7 @@ class Dimension(Section):
 
     @property
     def size(self) -> int | None:
-        """None if it cannot be listed."""
+        """The number of values, or None for a continuous range."""
         if self.integer:
             return self.integer[1] - self.integer[0] + 1
         return len(self.values) if self.values else None
@@ -143,26 +145,28 @@ class SweepSpec(Section):
         return self
 
     def _grid_size(self) -> int:
-        if endless := [name for name, dimension in self.space.items() if not dimension.size]:
+        if continuous := [name for name, dimension in self.space.items() if not dimension.size]:
             raise ValueError(
-                f"{endless[0]} is a range, which a grid cannot list; give a number of `trials`"
+                f"{continuous[0]} is a range, which a grid cannot list; give a number of `trials`"
             )
         return math.prod(dimension.size or 0 for dimension in self.space.values())
 
     @property
     def method(self) -> str:
+        """The sampler, with the default applied."""
         return self.sampler or ("random" if self.trials else "grid")
 
     @property
     def total(self) -> int:
+        """The number of trials to run."""
         size = self._grid_size() if self.method == "grid" else MAX_TRIALS
         return min(size, self.trials or size)
 
     def settled(self) -> dict[str, Any]:
-        """With what was left out filled in, as it is stored."""
+        """Returns the spec as it is stored, with the sampler and number of trials filled in."""
         return {**self.model_dump(mode="json"), "sampler": self.method, "trials": self.total}
 
     @property
     def sign(self) -> int:
-        """A value times this is higher when it is better."""
+        """1 or -1. Multiplying the metric by it makes higher values better."""
         return -1 if self.mode == "min" else 1

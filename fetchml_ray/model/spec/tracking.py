@@ -1,4 +1,4 @@
-"""Where a job's metrics come from, and which trackers follow it."""
+"""The `metrics` and `tracking` sections of the job file."""
 
 from typing import Annotated, Any, Literal
 
@@ -35,8 +35,8 @@ def _no_login(url: str) -> str:
     return url.rstrip("/")
 
 
-def _switch(value: Any) -> Any:
-    """`true` is the section with its defaults, and `false` is no section."""
+def _bool_to_section(value: Any) -> Any:
+    """Converts `true` to a section with its defaults, and `false` to None."""
     try:
         return {} if TypeAdapter(bool).validate_python(value) else None
     except ValidationError:
@@ -71,11 +71,11 @@ class Wandb(Section):
 
 
 class Tracking(Section):
-    mlflow: Annotated[Mlflow | None, BeforeValidator(_switch)] = Field(
+    mlflow: Annotated[Mlflow | None, BeforeValidator(_bool_to_section)] = Field(
         None, description="`true`, or its keys."
     )
     tensorboard: bool = Field(False, description="Whether the job gets TENSORBOARD_LOG_DIR.")
-    wandb: Annotated[Wandb | None, BeforeValidator(_switch)] = Field(
+    wandb: Annotated[Wandb | None, BeforeValidator(_bool_to_section)] = Field(
         None, description="`true`, or its keys."
     )
 
@@ -85,7 +85,7 @@ class Tracking(Section):
         if not isinstance(data, dict) or "tracking_uri" not in data:
             return data
         rest = dict(data)
-        uri, section = rest.pop("tracking_uri"), _switch(data.get("mlflow", True))
+        uri, section = rest.pop("tracking_uri"), _bool_to_section(data.get("mlflow", True))
         return {
             **rest,
             "mlflow": {**section, "tracking_uri": uri} if isinstance(section, dict) else section,
