@@ -1,1 +1,1 @@
-"""From a job and a node's facts to the command that runs it. Nothing here touches a machine."""
+"""Pure functions that turn a job and a node's facts into the command that runs the job."""

@@ -1,4 +1,4 @@
-"""The command that runs a job in the sandbox, in podman's words. docker.py understands them too."""
+"""Building the `podman run` command for a job. runner/docker.py accepts the same flags."""
 
 from fetchml_ray.launch.gpus import container_devices
 from fetchml_ray.launch.identity import identity
@@ -16,8 +16,9 @@ DEFAULT_PROCESSES = 16_384
 def contain(
     launch: Launch, request: LaunchRequest, facts: NodeFacts, engine: Engine, view: View
 ) -> Launch:
+    """Returns the launch with the commands that run and remove its container."""
     name = f"fetchml-{facts.work.label}-{request.job}.{request.attempt}"
-    # The folder tells this container's init process from every other's.
+    # The folder makes this init process's command line unique, so that it can be found.
     init = ["sh", f"{CONTROL}/init.sh", launch.folder]
     image = request.provisioned.image or request.provisioned.root_image
     through_cdi = bool(request.spec.image)
@@ -29,8 +30,8 @@ def contain(
         f"--label={LABEL}={facts.work.label}",
         "--log-driver=none",
         "--http-proxy=false",
-        *_sandbox(request, facts, engine),
-        *_limits(request, facts, engine),
+        *_sandbox_flags(request, facts, engine),
+        *_limit_flags(request, facts, engine),
         *(f"--device={device}" for device in container_devices(request.gpus, through_cdi)),
         *(f"--volume={':'.join(mount)}" for mount in _mounts(request, facts, view)),
         f"--workdir={launch.workdir}",
@@ -57,19 +58,19 @@ def ulimits(open_files: int, processes: int) -> list[str]:
     return [f"--ulimit=nofile={open_files}:{open_files}", f"--ulimit=nproc={processes}:{processes}"]
 
 
-def _sandbox(request: LaunchRequest, facts: NodeFacts, engine: Engine) -> list[str]:
-    box = request.spec.sandbox
-    network = box.network or "private"
+def _sandbox_flags(request: LaunchRequest, facts: NodeFacts, engine: Engine) -> list[str]:
+    sandbox = request.spec.sandbox
+    network = sandbox.network or "private"
     flags = [
         "--cap-drop=all",
-        *(f"--cap-add={name}" for name in box.capabilities or ()),
+        *(f"--cap-add={name}" for name in sandbox.capabilities or ()),
         "--security-opt=no-new-privileges",
         # Under SELinux the other choice is to relabel the node's /usr.
         "--security-opt=label=disable",
         f"--network={engine.private_network if network == 'private' else network}",
         *identity(request.spec, facts, engine).flags,
     ]
-    if box.read_only is not False:
+    if sandbox.read_only is not False:
         flags.append("--read-only")
     if request.provisioned.seccomp:
         flags.append(f"--security-opt=seccomp={request.provisioned.seccomp}")
@@ -78,41 +79,43 @@ def _sandbox(request: LaunchRequest, facts: NodeFacts, engine: Engine) -> list[s
     return flags
 
 
-def _limits(request: LaunchRequest, facts: NodeFacts, engine: Engine) -> list[str]:
-    resources, box = request.spec.resources, request.spec.sandbox
-    processes = min(box.processes or DEFAULT_PROCESSES, facts.processes)
+def _limit_flags(request: LaunchRequest, facts: NodeFacts, engine: Engine) -> list[str]:
+    resources, sandbox = request.spec.resources, request.spec.sandbox
+    processes = min(sandbox.processes or DEFAULT_PROCESSES, facts.processes)
     has_cgroup = "pids" in engine.controllers
     # The ulimit counts all of a user's processes, so it stays wide where a cgroup counts the job's.
-    for_user = min(max(processes, DEFAULT_PROCESSES), facts.processes) if has_cgroup else processes
-    flags = ulimits(min(box.open_files or DEFAULT_OPEN_FILES, facts.open_files), for_user)
-    flags.append(f"--shm-size={box.shm_size or resources.memory or facts.memory // 2}")
-    if box.oom_score is not None:
-        flags.append(f"--oom-score-adj={box.oom_score}")
+    user_processes = (
+        min(max(processes, DEFAULT_PROCESSES), facts.processes) if has_cgroup else processes
+    )
+    flags = ulimits(min(sandbox.open_files or DEFAULT_OPEN_FILES, facts.open_files), user_processes)
+    flags.append(f"--shm-size={sandbox.shm_size or resources.memory or facts.memory // 2}")
+    if sandbox.oom_score is not None:
+        flags.append(f"--oom-score-adj={sandbox.oom_score}")
     if has_cgroup:
         flags.append(f"--pids-limit={processes}")
     if resources.cpus and "cpu" in engine.controllers:
         flags.append(f"--cpus={resources.cpus:g}")
     if "memory" in engine.controllers:
-        # Swap can be ruled out only beside a limit, so the machine's memory stands in for none.
+        # Swap can be limited only together with memory, so "no limit" is the machine's memory.
         memory = resources.memory or facts.memory
-        flags += [f"--memory={memory}", f"--memory-swap={memory + (box.swap or 0)}"]
+        flags += [f"--memory={memory}", f"--memory-swap={memory + (sandbox.swap or 0)}"]
     return flags
 
 
-def _mounts(request: LaunchRequest, facts: NodeFacts, inside: View) -> list[tuple[str, str, str]]:
+def _mounts(request: LaunchRequest, facts: NodeFacts, view: View) -> list[tuple[str, str, str]]:
     spec, provisioned = request.spec, request.provisioned
     folder = facts.work.attempt(request.job, request.attempt)
     mounts = [
-        (str(folder.job), inside.job, "rw"),
-        (str(folder.tmp), inside.tmp, "rw"),
+        (str(folder.job), view.job, "rw"),
+        (str(folder.tmp), view.tmp, "rw"),
         (str(folder.control), CONTROL, "ro"),
     ]
     if spec.cache:
-        mounts.append((str(downloads_of(request, facts)), inside.cache, "rw"))
-    if provisioned.snapshot and inside.snapshot:
-        mounts.append((provisioned.snapshot, inside.snapshot, "ro"))
+        mounts.append((str(downloads_of(request, facts)), view.cache, "rw"))
+    if provisioned.snapshot and view.snapshot:
+        mounts.append((provisioned.snapshot, view.snapshot, "ro"))
     mounts += [
-        (source, f"{inside.workspace}/{at}", "rw" if writable else "ro")
+        (source, f"{view.workspace}/{at}", "rw" if writable else "ro")
         for source, at, writable in attachments(request)
     ]
     return mounts + [(path, path, "ro") for path in borrowed(request, facts)]

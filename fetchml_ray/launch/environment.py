@@ -1,4 +1,4 @@
-"""Which environment a job gets on a node, and where the node keeps it."""
+"""Choosing a job's environment on a node: its cache path and its PyTorch build."""
 
 import json
 from dataclasses import asdict
@@ -11,14 +11,17 @@ from fetchml_ray.protocol.facts import InImage, NodeFacts, Python
 
 
 def environment_path(facts: NodeFacts, lock: Lock, base: Python | InImage) -> Path:
-    """The cache entry for this lock, installed on this Python or in this image."""
-    beneath = asdict(base) if isinstance(base, Python) else [base.engine.name, base.image]
-    identity = [lock.encode().decode(), None if lock.conda else beneath, facts.platform]
+    """Returns the cache path of this lock when it is installed on `base`, a Python or an image."""
+    base_identity = asdict(base) if isinstance(base, Python) else [base.engine.name, base.image]
+    identity = [lock.encode().decode(), None if lock.conda else base_identity, facts.platform]
     return facts.work.cached(f"environment-{digest_of(json.dumps(identity).encode())[:20]}")
 
 
 def torch_backend(wanted: Declaration, facts: NodeFacts) -> str | None:
-    """By default uv picks the build that fits the node's driver, unless the job names an index."""
+    """Returns the value for uv's `--torch-backend`, or None to omit the flag.
+
+    By default uv picks the build that fits the node's GPU driver, unless the job names an index.
+    """
     if asked := wanted.wanted.torch_backend:
         return None if asked == "none" else asked
     has_driver = any(gpu.vendor in ("nvidia", "amd") and not gpu.logical for gpu in facts.gpus)

@@ -1,4 +1,4 @@
-"""Giving a job its own GPUs and no others."""
+"""The variables and devices that restrict a job to its own GPUs."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from fetchml_ray.protocol.facts import Gpu
 
 
 def gpu_variables(gpus: Sequence[Gpu], in_container: bool) -> dict[str, str]:
-    """A container holds only the job's devices, so there they count from 0."""
+    """Returns the variables that select the job's GPUs. Inside a container they count from 0."""
     if in_container:
         ids = [str(position) for position in range(len(gpus))]
     else:
@@ -22,7 +22,10 @@ def gpu_variables(gpus: Sequence[Gpu], in_container: bool) -> dict[str, str]:
 
 
 def container_devices(gpus: Sequence[Gpu], with_image: bool) -> list[str]:
-    """A host root has the node's driver libraries already. An image gets NVIDIA's through CDI."""
+    """Returns the `--device` values for the job's GPUs.
+
+    A host root already has the node's driver libraries. An image gets NVIDIA's through CDI.
+    """
     devices: list[str] = []
     for gpu in gpus:
         through_cdi = with_image and gpu.vendor == "nvidia" and not gpu.logical

@@ -1,4 +1,4 @@
-"""From an request and a node's facts to a launch. Nothing here touches the machine."""
+"""Turning a launch request and a node's facts into a launch, with no I/O."""
 
 import math
 
@@ -13,17 +13,17 @@ from fetchml_ray.system.processes import MARK
 
 
 def required_features(spec: JobSpec) -> list[str]:
-    """What a node must offer, so that the job never gets less than it asked for."""
-    box, features = spec.sandbox, [f"mount:{mount.source}" for mount in spec.mounts]
+    """Returns the features that a node must have to run the job as specified."""
+    sandbox, features = spec.sandbox, [f"mount:{mount.source}" for mount in spec.mounts]
     if spec.runtime in ("podman", "docker"):
         features.append(spec.runtime)
-    elif box.user_namespace:
+    elif sandbox.user_namespace:
         features.append("podman")
-    elif spec.image or box.requested:
+    elif spec.image or sandbox.requested:
         features.append("container")
     else:
         return features
-    if box.uid is not None or box.gid is not None:
+    if sandbox.uid is not None or sandbox.gid is not None:
         features.append("docker-uid" if spec.runtime == "docker" else "podman")
     if spec.resources.any_gpu:
         features.append("image-gpu" if spec.image else "container-gpu")
@@ -31,7 +31,7 @@ def required_features(spec: JobSpec) -> list[str]:
 
 
 def choose_runtime(spec: JobSpec, facts: NodeFacts) -> tuple[str, list[str]]:
-    """The runtime, and what the user should know about its limits on this node."""
+    """Returns the job's runtime on this node, and notices about what it cannot enforce there."""
     notices, runtime, problem = [], str(spec.runtime), facts.podman_problem
     if spec.resources.any_gpu and facts.podman and "container-gpu" not in facts.features:
         problem = "an Apple GPU cannot enter a container"
@@ -59,6 +59,7 @@ def choose_runtime(spec: JobSpec, facts: NodeFacts) -> tuple[str, list[str]]:
 
 
 def plan_launch(request: LaunchRequest, facts: NodeFacts) -> Launch:
+    """Returns everything that the keeper needs to run one attempt."""
     spec, engine, view = request.spec, facts.engine(request.runtime), view_of(request, facts)
     folder = facts.work.attempt(request.job, request.attempt)
     cpus, enforced = spec.resources.cpus, engine.controllers if engine else frozenset()

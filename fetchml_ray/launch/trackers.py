@@ -1,4 +1,4 @@
-"""The variables that attach a script to its trackers."""
+"""The environment variables that connect a script to its trackers."""
 
 from fetchml_ray.protocol.launch_request import LaunchRequest
 
@@ -7,6 +7,7 @@ _FORWARDED_PORT = 27_183
 
 
 def is_tunnelled(request: LaunchRequest) -> bool:
+    """Whether the job has its own network, and so needs a tunnel to reach the MLflow relay."""
     return (
         bool(request.provisioned.relay)
         and request.runtime != "process"
@@ -15,7 +16,7 @@ def is_tunnelled(request: LaunchRequest) -> bool:
 
 
 def tracker_variables(request: LaunchRequest, folder: str) -> dict[str, str]:
-    """`folder` is where the job sees the trackers' files."""
+    """Returns the trackers' variables. `folder` is their files' folder, as the job sees it."""
     tracking = request.spec.tracking
     variables: dict[str, str | None] = {}
     if relay := request.provisioned.relay:

@@ -1,4 +1,4 @@
-"""The job's side of a launch: the paths that it sees, its arguments and its variables."""
+"""What a job sees when it runs: its paths, arguments and environment variables."""
 
 import posixpath
 from dataclasses import dataclass
@@ -26,13 +26,15 @@ _CACHES = {
 
 @dataclass(frozen=True)
 class View:
+    """A job's paths as the job sees them. In a container they differ from the node's."""
+
     job: str
     tmp: str
     cache: str
     environment: str | None
     snapshot: str | None
     path: str | None
-    """The search path after the job's Python. None leaves an image's own alone."""
+    """PATH, without the folder of the job's Python. None keeps the image's own PATH."""
     in_container: bool
 
     @property
@@ -67,13 +69,14 @@ def view_of(request: LaunchRequest, facts: NodeFacts) -> View:
 
 
 def downloads_of(request: LaunchRequest, facts: NodeFacts) -> Path:
+    """Returns the node's download cache for the job's user and uid."""
     engine = facts.engine(request.runtime)
     owner = identity(request.spec, facts, engine).owner if engine else None
     return facts.work.downloads(request.user, "-".join(map(str, owner or ())))
 
 
 def attachments(request: LaunchRequest) -> list[tuple[str, str, bool]]:
-    """What appears in the workspace: its source, its place there, and whether it is writable."""
+    """Returns (source, path in the workspace, writable) for each mount and the snapshot."""
     spec, snapshot = request.spec, request.provisioned.snapshot
     found = [(mount.source, mount.at, mount.writable) for mount in spec.mounts]
     if snapshot and spec.snapshot and spec.snapshot.at:
@@ -82,7 +85,10 @@ def attachments(request: LaunchRequest) -> list[tuple[str, str, bool]]:
 
 
 def borrowed(request: LaunchRequest, facts: NodeFacts) -> list[str]:
-    """What a container sees of the node, under the same path. An environment's is in its scripts."""
+    """Returns the node's paths that are mounted read-only at the same path in the container.
+
+    An environment must keep its path, because its scripts contain it.
+    """
     provisioned = request.provisioned
     paths = [provisioned.environment] if provisioned.environment else []
     if not request.spec.image:
@@ -102,6 +108,7 @@ def _placeholders(request: LaunchRequest, view: View) -> dict[str, str]:
 
 
 def job_command(request: LaunchRequest, view: View) -> list[str]:
+    """Returns the job's arguments with placeholders filled in, plus any resume arguments."""
     spec = request.spec
     if spec.shell:
         return spec.argv()
@@ -115,7 +122,11 @@ def job_command(request: LaunchRequest, view: View) -> list[str]:
 
 
 def job_variables(request: LaunchRequest, facts: NodeFacts, view: View) -> dict[str, str]:
-    """The job's `env` may change the defaults, and not what we promise it."""
+    """Returns the job's environment variables.
+
+    The job's `env` overrides the defaults, but not its parameters, GPUs, id, attempt, results
+    folder or metrics file.
+    """
     spec = request.spec
     defaults = {
         "HOME": f"{view.job}/home",

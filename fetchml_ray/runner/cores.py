@@ -1,4 +1,4 @@
-"""Choosing the cores for a job whose CPUs no cgroup caps."""
+"""Choosing the cores to pin a job to, when no cgroup limits its CPUs."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from fetchml_ray.system.files import locked, write_whole
 
 
 def choose_cores(folder: AttemptFolder, count: int | None) -> list[int] | None:
-    """The cores to which the fewest of this node's other jobs are pinned."""
+    """Picks and records the `count` cores that have the fewest other jobs pinned to them."""
     if not count or not hasattr(os, "sched_getaffinity"):
         return None
     attempts = folder.path.parent

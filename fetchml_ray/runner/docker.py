@@ -1,7 +1,7 @@
-"""The few podman commands that we use, carried out through the docker SDK.
+"""A stand-in for the podman commands that we use, implemented with the docker SDK.
 
-The keeper, the reaper and the builds run this where they would run podman, so all of their
-promises hold for both. A flag that is not known here is an error, and never dropped.
+The keeper, the reaper and the builds run this in place of podman, so they behave the same with both
+engines. An unknown flag is an error, and is never silently dropped.
 """
 
 import json
@@ -17,15 +17,20 @@ from docker.errors import DockerException, NotFound
 from docker.types import DeviceRequest, Ulimit
 
 _PODMAN_ONLY = ("pull", "http-proxy", "image-volume", "rm")
-_NUMBERS = {
+_INT_OPTIONS = {
     "shm-size": "shm_size",
     "oom-score-adj": "oom_score_adj",
     "pids-limit": "pids_limit",
     "memory": "mem_limit",
     "memory-swap": "memswap_limit",
 }
-_TEXTS = {"name": "name", "user": "user", "workdir": "working_dir", "network": "network_mode"}
-_LISTS = {
+_STRING_OPTIONS = {
+    "name": "name",
+    "user": "user",
+    "workdir": "working_dir",
+    "network": "network_mode",
+}
+_LIST_OPTIONS = {
     "cap-add": "cap_add",
     "cap-drop": "cap_drop",
     "volume": "volumes",
@@ -38,15 +43,16 @@ def _is_podman(client: Any) -> bool:
 
 
 def _options(client: Any, flags: list[str]) -> dict[str, Any]:
+    """Translates `podman run` flags to the SDK's keyword arguments."""
     options: defaultdict[str, Any] = defaultdict(list)
     for flag, _, value in (each.removeprefix("--").partition("=") for each in flags):
         key, _, rest = value.partition("=")
-        if flag in _NUMBERS:
-            options[_NUMBERS[flag]] = int(value)
-        elif flag in _TEXTS:
-            options[_TEXTS[flag]] = value
-        elif flag in _LISTS:
-            options[_LISTS[flag]].append(value)
+        if flag in _INT_OPTIONS:
+            options[_INT_OPTIONS[flag]] = int(value)
+        elif flag in _STRING_OPTIONS:
+            options[_STRING_OPTIONS[flag]] = value
+        elif flag in _LIST_OPTIONS:
+            options[_LIST_OPTIONS[flag]].append(value)
         elif flag == "env":
             options["environment"].append(value if "=" in value else f"{key}={os.environ[key]}")
         elif flag == "security-opt":
@@ -76,10 +82,10 @@ def _options(client: Any, flags: list[str]) -> dict[str, Any]:
 
 
 def _run(client: Any, arguments: list[str]) -> int:
-    at = next(i for i, argument in enumerate(arguments) if not argument.startswith("--"))
-    options = _options(client, arguments[:at])
+    image_index = next(i for i, argument in enumerate(arguments) if not argument.startswith("--"))
+    options = _options(client, arguments[:image_index])
     container = client.containers.create(
-        arguments[at], arguments[at + 1 :], use_config_proxy=False, **options
+        arguments[image_index], arguments[image_index + 1 :], use_config_proxy=False, **options
     )
     container.start()
     code = int(container.wait()["StatusCode"])
@@ -88,7 +94,7 @@ def _run(client: Any, arguments: list[str]) -> int:
     container.reload()
     if container.attrs["State"].get("OOMKilled"):
         Path("oom").touch()
-    if "--rm" in arguments[:at]:
+    if "--rm" in arguments[:image_index]:
         container.remove(force=True, v=True)
     return code
 
@@ -114,8 +120,8 @@ def main(arguments: list[str]) -> int:
         case ["commit", _, name, tag]:
             client.api.commit(name, *tag.rsplit(":", 1))
         case ["import", archive, tag]:
-            said = client.api.import_image_from_data(Path(archive).read_bytes())
-            client.api.tag(json.loads(said.splitlines()[-1])["status"], *tag.rsplit(":", 1))
+            output = client.api.import_image_from_data(Path(archive).read_bytes())
+            client.api.tag(json.loads(output.splitlines()[-1])["status"], *tag.rsplit(":", 1))
         case ["rmi", _, image]:
             client.images.remove(image, noprune=True)
         case ["info"]:

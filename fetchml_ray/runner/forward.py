@@ -1,7 +1,7 @@
-"""Passing connections on from one socket to another.
+"""Forwarding connections from one socket to another.
 
-As a script it runs beside a job, on any Python that the job has, and offers one port of the
-container's own loopback. So it imports nothing of ours.
+As a script it runs inside a job's container, and forwards one loopback port to a Unix socket. It
+runs on whatever Python the job has, so it must import nothing from this package.
 """
 
 from __future__ import annotations
@@ -16,26 +16,26 @@ from contextlib import suppress
 
 
 def forward(listener: socket.socket, connect: Callable[[], socket.socket]) -> None:
-    """Returns once the listener is shut down."""
+    """Proxies each accepted connection to `connect()`, until the listener is shut down."""
     with suppress(OSError):
         while True:
             threading.Thread(
-                target=_join, args=(listener.accept()[0], connect), daemon=True
+                target=_proxy, args=(listener.accept()[0], connect), daemon=True
             ).start()
 
 
-def _join(near: socket.socket, connect: Callable[[], socket.socket]) -> None:
-    with suppress(OSError), near, connect() as far:
-        for end in (near, far):
+def _proxy(client: socket.socket, connect: Callable[[], socket.socket]) -> None:
+    with suppress(OSError), client, connect() as upstream:
+        for end in (client, upstream):
             if end.family != socket.AF_UNIX:
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        back = threading.Thread(target=_pump, args=(far, near), daemon=True)
+        back = threading.Thread(target=_copy, args=(upstream, client), daemon=True)
         back.start()
-        _pump(near, far)
+        _copy(client, upstream)
         back.join()
 
 
-def _pump(source: socket.socket, sink: socket.socket) -> None:
+def _copy(source: socket.socket, sink: socket.socket) -> None:
     with suppress(OSError):
         for data in iter(lambda: source.recv(2**16), b""):
             sink.sendall(data)

@@ -1,4 +1,4 @@
-"""The init process of a job that has no container. It speaks as init.sh does.
+"""The init process of a job that has no container. It uses the same protocol as init.sh.
 
 It is a second subreaper under the keeper, so the job is ended whichever of the two is killed.
 """
@@ -15,7 +15,8 @@ from fetchml_ray.system.processes import MARK, end_all, signal_all
 from fetchml_ray.system.subreaper import adopt_orphans, exit_code
 
 
-def _follow(lifeline: int) -> None:
+def _relay_signals(lifeline: int) -> None:
+    """Sends the job each signal that the keeper names, and kills it when the pipe closes."""
     mark = os.environ[MARK]
     with os.fdopen(lifeline) as lines:
         for name in lines:
@@ -41,7 +42,7 @@ def main(control: Path, workdir: str, command: list[str]) -> None:
         os.write(status, b"missing\n" if isinstance(error, FileNotFoundError) else b"denied\n")
         return
     os.write(status, b"started\n")
-    threading.Thread(target=_follow, args=(lifeline,), daemon=True).start()
+    threading.Thread(target=_relay_signals, args=(lifeline,), daemon=True).start()
     with suppress(ChildProcessError):
         while True:
             pid, wait_status = os.wait()

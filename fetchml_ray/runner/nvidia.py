@@ -1,4 +1,4 @@
-"""NVIDIA GPUs, through NVML."""
+"""Detecting NVIDIA GPUs and reading their usage, through NVML."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +13,8 @@ _SHARED_DEVICES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
 
 
 class Reading(NamedTuple):
+    """One GPU's memory use in bytes, in total and by pid, and its utilisation."""
+
     used: int
     by_process: dict[int, int]
     percent: int
@@ -52,7 +54,7 @@ def _gpu(index: int) -> Gpu:
 
 
 def read(uuids: list[str]) -> dict[str, Reading]:
-    """Empty if the driver does not answer."""
+    """Returns each GPU's current usage by UUID, or nothing if NVML fails."""
     try:
         with _session():
             return {uuid: _reading(uuid) for uuid in uuids}

@@ -1,4 +1,4 @@
-"""Noticing that a job has gone quiet: no output, no metric and no file."""
+"""Detecting a stalled job: one that writes no output, metrics or files."""
 
 import time
 from contextlib import suppress
@@ -13,17 +13,21 @@ class StallWatch:
         self._active_at = time.time()
 
     def stalled(self) -> bool:
-        """The job's folders are walked only when all cheaper signs say so."""
+        """Whether the job has been idle for longer than the timeout.
+
+        Scanning its folders is slow, so that is done only if the log and the tracker show no
+        activity.
+        """
         for file in (self._folder.log, self._folder.sign_of_life):
             with suppress(FileNotFoundError):
                 self._active_at = max(self._active_at, file.stat().st_mtime)
         if time.time() - self._active_at > self._timeout:
-            found = (
-                o
+            files = (
+                info
                 for top in (self._folder.job, self._folder.tmp)
-                for o in scan_folder(top).found.values()
+                for info in scan_folder(top).found.values()
             )
-            written = [output.modified_ns / 1e9 for output in found]
+            written = [info.modified_ns / 1e9 for info in files]
             self._active_at = max(
                 [self._active_at, *(at for at in written if at < time.time() + 1)]
             )

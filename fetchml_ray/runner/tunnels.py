@@ -1,4 +1,4 @@
-"""The two ways through a job's own network: out to its tracker, and in to its Jupyter server."""
+"""Tunnels through a job's private network: out to its tracker, and in to its Jupyter server."""
 
 import os
 import socket
@@ -15,6 +15,7 @@ from fetchml_ray.system.scan import folder_beneath
 
 
 def open_tunnels(launch: Launch, opened: ExitStack) -> None:
+    """Starts the tunnels that the launch needs. They close with `opened`."""
     folder = AttemptFolder(Path(launch.folder))
 
     def run(listener: socket.socket, connect: Callable[[], socket.socket]) -> None:
@@ -24,25 +25,28 @@ def open_tunnels(launch: Launch, opened: ExitStack) -> None:
     if relay := launch.relay:
         listener = socket.socket(socket.AF_UNIX)
         # A socket's path has room for about 100 characters, so it goes by the open folder.
-        with folder_beneath(folder.control, "") as at:
-            listener.bind(f"/proc/self/fd/{at}/relay")
+        with folder_beneath(folder.control, "") as dir_fd:
+            listener.bind(f"/proc/self/fd/{dir_fd}/relay")
         (folder.control / "relay").chmod(0o666)
         listener.listen(128)
         run(listener, lambda: socket.create_connection((relay[0], relay[1])))
     if launch.serve_on:
         listener = socket.create_server((launch.serve_on, 0))
         write_whole(folder.address, f"{launch.serve_on}:{listener.getsockname()[1]}", durable=False)
-        run(listener, lambda: _to_jupyter(folder))
+        run(listener, lambda: _connect_to_jupyter(folder))
 
 
-def _to_jupyter(folder: AttemptFolder) -> socket.socket:
-    """The job controls that folder, and must not be able to point us at a socket of the node."""
-    with folder_beneath(folder.job, "scratch") as at:
-        found = os.open("jupyter.sock", os.O_PATH | os.O_NOFOLLOW, dir_fd=at)
+def _connect_to_jupyter(folder: AttemptFolder) -> socket.socket:
+    """Connects to the job's Jupyter socket.
+
+    Links are not followed, since the job could point one at another socket on the node.
+    """
+    with folder_beneath(folder.job, "scratch") as dir_fd:
+        socket_fd = os.open("jupyter.sock", os.O_PATH | os.O_NOFOLLOW, dir_fd=dir_fd)
     try:
-        return unix_connection(f"/proc/self/fd/{found}")
+        return unix_connection(f"/proc/self/fd/{socket_fd}")
     finally:
-        os.close(found)
+        os.close(socket_fd)
 
 
 def _close(listener: socket.socket) -> None:

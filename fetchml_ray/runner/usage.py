@@ -1,4 +1,4 @@
-"""What a job uses, now and at its peak."""
+"""Measuring a job's current and peak use of CPU, memory and GPU."""
 
 import json
 import time
@@ -11,8 +11,8 @@ from fetchml_ray.protocol.attempt_folder import AttemptFolder
 from fetchml_ray.protocol.launch import Launch
 from fetchml_ray.system.files import write_whole
 
-_COUNTED = ("anon", "shmem"), ("total_rss", "total_shmem")
-"""Memory that cannot be dropped, in cgroup v2 and v1. The page cache is left out."""
+_MEMORY_STAT_KEYS = ("anon", "shmem"), ("total_rss", "total_shmem")
+"""The memory.stat keys of unreclaimable memory, in cgroup v2 and v1. They omit the page cache."""
 
 
 class Sampler:
@@ -22,13 +22,14 @@ class Sampler:
         self._peak: dict[str, float] = {}
 
     def sample(self, init: psutil.Process, processes: list[psutil.Process]) -> None:
-        busy = 0.0
+        """Measures the processes, and writes the current and peak values to the usage file."""
+        cpu_time = 0.0
         for process in (init, *processes):
             with suppress(psutil.Error):
-                busy += sum(process.cpu_times()[:4])
-        (then, was_busy), at = self._last, time.monotonic()
-        self._last = at, busy
-        now = {"cpus": round(max(0, busy - was_busy) / (at - then), 2)}
+                cpu_time += sum(process.cpu_times()[:4])
+        (last_at, last_cpu_time), at = self._last, time.monotonic()
+        self._last = at, cpu_time
+        now = {"cpus": round(max(0, cpu_time - last_cpu_time) / (at - last_at), 2)}
         now["memory"] = (self._launch.in_cgroup and _cgroup_memory(init.pid)) or resident(processes)
         if self._launch.gpu_uuids:
             now["gpu_memory"], now["gpu_percent"] = gpu_use(self._launch.gpu_uuids, processes)
@@ -38,6 +39,7 @@ class Sampler:
 
 
 def resident(processes: list[psutil.Process]) -> int:
+    """Returns the total resident memory of the processes, in bytes."""
     total = 0
     for process in processes:
         with suppress(psutil.Error):
@@ -46,7 +48,7 @@ def resident(processes: list[psutil.Process]) -> int:
 
 
 def gpu_use(uuids: list[str], processes: list[psutil.Process]) -> tuple[int, float]:
-    """The job's own GPU memory, and how busy its cards are, with whoever shares them."""
+    """Returns the job's GPU memory, and its GPUs' mean utilisation, which includes other jobs."""
     from fetchml_ray.runner import nvidia
 
     readings = nvidia.read(uuids).values()
@@ -59,11 +61,11 @@ def _cgroup_memory(pid: int) -> int | None:
         groups = dict(
             line.split(":", 2)[1:] for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines()
         )
-        old = "memory" in groups
+        is_v1 = "memory" in groups
         # Under v1 a process that is exiting shows as in the root, which counts the whole machine.
-        if (group := groups["memory" if old else ""]) == "/":
+        if (group := groups["memory" if is_v1 else ""]) == "/":
             return None
-        folder = f"/sys/fs/cgroup/memory{group}" if old else f"/sys/fs/cgroup{group}"
+        folder = f"/sys/fs/cgroup/memory{group}" if is_v1 else f"/sys/fs/cgroup{group}"
         counts = dict(map(str.split, Path(folder, "memory.stat").read_text().splitlines()))
-        return sum(int(counts[name]) for name in _COUNTED[old])
+        return sum(int(counts[name]) for name in _MEMORY_STAT_KEYS[is_v1])
     return None

@@ -1,4 +1,4 @@
-"""Looking at a running job: sampling its use, and enforcing the limits that no cgroup does."""
+"""Monitoring a running job: sampling its usage, and enforcing limits that no cgroup enforces."""
 
 import time
 from contextlib import suppress
@@ -14,7 +14,7 @@ from fetchml_ray.runner.usage import Sampler, gpu_use, resident
 from fetchml_ray.system.processes import find_init
 from fetchml_ray.system.units import format_size
 
-_SAMPLE_EVERY = 2
+_SAMPLE_INTERVAL_S = 2
 
 
 class Watchdog:
@@ -27,12 +27,13 @@ class Watchdog:
 
     @property
     def interval(self) -> float:
+        """The seconds to wait between calls to `check`."""
         if self._launch.watch_memory:
             return 0.25
-        return 1 if self._launch.gpu_memory or self._cores or not self._init else _SAMPLE_EVERY
+        return 1 if self._launch.gpu_memory or self._cores or not self._init else _SAMPLE_INTERVAL_S
 
     def check(self) -> tuple[Reason, str | None] | None:
-        """Why the job must be stopped, if it must."""
+        """Samples the job. Returns a reason and message if it must be stopped, or else None."""
         self._init = self._init or find_init(self._launch.init)
         try:
             if not self._init or not (processes := self._init.children(recursive=True)):
@@ -40,18 +41,18 @@ class Watchdog:
         except psutil.Error:
             return None
         if time.monotonic() >= self._sample_at:
-            self._sample_at = time.monotonic() + _SAMPLE_EVERY
+            self._sample_at = time.monotonic() + _SAMPLE_INTERVAL_S
             self._sampler.sample(self._init, processes)
         # Some container runtimes reset the affinity that the keeper passed down.
         for process in processes if self._cores else ():
             with suppress(psutil.Error):
                 if not set(process.cpu_affinity()) <= set(self._cores or ()):
                     process.cpu_affinity(self._cores or [])
-        if complaint := self._memory(processes) or self._gpu_memory(processes):
-            return Reason.OUT_OF_MEMORY, complaint
+        if message := self._check_memory(processes) or self._check_gpu_memory(processes):
+            return Reason.OUT_OF_MEMORY, message
         return (Reason.STALLED, None) if self._stall and self._stall.stalled() else None
 
-    def _memory(self, processes: list[psutil.Process]) -> str | None:
+    def _check_memory(self, processes: list[psutil.Process]) -> str | None:
         limit = self._launch.memory
         if not (limit and self._launch.watch_memory) or resident(processes) <= limit:
             return None
@@ -61,16 +62,16 @@ class Watchdog:
             with suppress(psutil.Error):
                 info = process.memory_full_info()
                 used += getattr(info, "pss", info.uss)
-        return _overdrawn(used, limit, "memory")
+        return _over_limit_message(used, limit, "memory")
 
-    def _gpu_memory(self, processes: list[psutil.Process]) -> str | None:
+    def _check_gpu_memory(self, processes: list[psutil.Process]) -> str | None:
         if not self._launch.gpu_memory:
             return None
         used, _ = gpu_use(self._launch.gpu_uuids, processes)
-        return _overdrawn(used, self._launch.gpu_memory, "gpu_memory")
+        return _over_limit_message(used, self._launch.gpu_memory, "gpu_memory")
 
 
-def _overdrawn(used: int, limit: int, key: str) -> str | None:
+def _over_limit_message(used: int, limit: int, key: str) -> str | None:
     if used <= limit:
         return None
     return f"it used {format_size(used)}, and its {key} is {format_size(limit)}"
