@@ -1,1 +1,1 @@
-"""Trackers behind one small interface. None of their libraries is imported by the driver."""
+"""MLflow, TensorBoard and wandb behind one interface. The driver imports none of them."""

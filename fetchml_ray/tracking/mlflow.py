@@ -1,4 +1,4 @@
-"""One MLflow run for each job."""
+"""The MLflow tracker, which creates, updates and closes one run for each job."""
 
 import asyncio
 import re
@@ -18,12 +18,12 @@ from fetchml_ray.tracking.tracker import Entry
 
 OWNER_TAG = "fetchml.id"
 STARTED_BY_TAG = "fetchml.started_by"
-"""Marks the further runs that a script opens, so that they are closed with it."""
+"""Tags the extra runs that a script opens, so that they are closed when the job ends."""
 
 _STATUS = {State.SUCCEEDED: "FINISHED", State.FAILED: "FAILED", State.CANCELLED: "KILLED"}
-_BATCH = {"params": 100, "metrics": 1000}
-_FULL_HISTORY = 2000
-"""Past this many points, a metric that the script logs there is sampled and not copied."""
+_BATCH_SIZES = {"params": 100, "metrics": 1000}
+_MAX_HISTORY_POINTS = 2000
+"""After this many points, only the latest value of a metric is fetched from MLflow."""
 
 
 class Mlflow:
@@ -31,6 +31,7 @@ class Mlflow:
         self._servers, self._settings = servers, settings
 
     def place(self, job: Manifest) -> Entry:
+        """Returns a job's initial entry, which says which server it uses."""
         uri = job.spec["tracking"]["mlflow"].get("tracking_uri") or self._settings().tracking_uri
         return {"tracking_uri": uri, "shared": not uri, "run_id": None}
 
@@ -43,24 +44,24 @@ class Mlflow:
         assert spec.tracking.mlflow
         if entry.get("run_id"):
             return
-        begun = "teardown" in entry
+        is_retry = "teardown" in entry
         entry.update(self.place(job))
         api = await self.api(entry, secrets)
-        experiment = await _experiment(api, spec.tracking.mlflow.experiment or job.name)
+        experiment = await _ensure_experiment(api, spec.tracking.mlflow.experiment or job.name)
         found = (
-            await _search(api, [experiment], f"tags.`{OWNER_TAG}` = '{job.id}'") if begun else []
+            await _search(api, [experiment], f"tags.`{OWNER_TAG}` = '{job.id}'") if is_retry else []
         )
         if not found:
-            made = await api.post(
+            created = await api.post(
                 "runs/create",
                 experiment_id=experiment,
                 run_name=f"{job.name} {job.trial}" if job.trial else job.name,
-                start_time=_now(),
+                start_time=_now_ms(),
                 tags=_tags(job, entry),
             )
-            found = [made["run"]["info"]]
+            found = [created["run"]["info"]]
         run = found[0]["run_id"]
-        await _log(
+        await _log_batches(
             api,
             run,
             "params",
@@ -77,9 +78,9 @@ class Mlflow:
             return
         api = await self.api(entry, secrets)
         with suppress(Refused):
-            await _take_in(api, run, metrics)
+            await _import_metrics(api, run, metrics)
         while batch := await asyncio.to_thread(
-            lambda: list(islice(metrics.read(metrics.state.sent), _BATCH["metrics"]))
+            lambda: list(islice(metrics.read(metrics.state.sent), _BATCH_SIZES["metrics"]))
         ):
             points = [
                 {
@@ -91,7 +92,7 @@ class Mlflow:
                 for r, _ in batch
                 if r.name not in metrics.state.from_tracker
             ]
-            await _log(api, run, "metrics", points)
+            await _log_batches(api, run, "metrics", points)
             metrics.state.sent = batch[-1][1]
             metrics.save()
 
@@ -105,19 +106,19 @@ class Mlflow:
         with suppress(Refused):
             await api.post("runs/update", run_id=run, **ending)
             await api.post("runs/log-batch", run_id=run, tags=_tags(job, entry))
-            await _attach(api, entry, job)
+            await _attach_manifest(api, entry, job)
         if experiments := entry.get("other_experiments"):
             still_open = f"tags.`{STARTED_BY_TAG}` = '{job.id}' and attributes.status = 'RUNNING'"
             for other in await _search(api, experiments, still_open):
                 await api.post("runs/update", run_id=other["run_id"], **ending)
 
 
-def _now() -> int:
+def _now_ms() -> int:
     return round(time.time() * 1000)
 
 
 def _key(name: str) -> str:
-    """MLflow takes only names that could be a relative path."""
+    """Sanitises a name. MLflow accepts only names that could be a relative path."""
     parts = re.sub(r"[^\w\-. :/]", "_", name).split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts)
 
@@ -144,8 +145,11 @@ def _tags(job: Manifest, entry: Entry) -> list[dict[str, str]]:
     return [{"key": key, "value": str(value)} for key, value in tags.items() if value is not None]
 
 
-async def _experiment(api: Api, name: str) -> str:
-    """A deleted experiment keeps its name and takes no runs, so it is brought back."""
+async def _ensure_experiment(api: Api, name: str) -> str:
+    """Finds or creates an experiment, and returns its id.
+
+    A deleted experiment keeps its name but accepts no runs, so it is restored.
+    """
     try:
         found = (await api.get("experiments/get-by-name", experiment_name=name))["experiment"]
     except Refused:
@@ -157,40 +161,49 @@ async def _experiment(api: Api, name: str) -> str:
     return str(found["experiment_id"])
 
 
-async def _search(api: Api, experiments: list[str], test: str) -> list[dict[str, Any]]:
-    found = await api.post("runs/search", experiment_ids=experiments, filter=test)
+async def _search(api: Api, experiments: list[str], condition: str) -> list[dict[str, Any]]:
+    found = await api.post("runs/search", experiment_ids=experiments, filter=condition)
     return [run["info"] for run in found.get("runs", ())]
 
 
-async def _log(api: Api, run: str, kind: str, items: list[dict[str, Any]]) -> None:
-    """What the server refuses it would refuse for ever, and the manifest has it anyway."""
-    for at in range(0, len(items), _BATCH[kind]):
+async def _log_batches(api: Api, run: str, kind: str, items: list[dict[str, Any]]) -> None:
+    """Logs params or metrics in batches.
+
+    A rejected batch is dropped: a retry would fail too, and the manifest has the values anyway.
+    """
+    for at in range(0, len(items), _BATCH_SIZES[kind]):
         with suppress(Refused):
-            await api.post("runs/log-batch", run_id=run, **{kind: items[at : at + _BATCH[kind]]})
+            await api.post(
+                "runs/log-batch", run_id=run, **{kind: items[at : at + _BATCH_SIZES[kind]]}
+            )
 
 
-async def _take_in(api: Api, run: str, metrics: MetricLog) -> None:
+async def _import_metrics(api: Api, run: str, metrics: MetricLog) -> None:
+    """Copies new metrics that the script logged directly to MLflow into our metric log."""
     ours = {_key(name) for name in metrics.state.counts.keys() - metrics.state.from_tracker.keys()}
     for last in (await api.get("runs/get", run_id=run))["run"].get("data", {}).get("metrics", ()):
-        name, mark = last["key"], (int(last.get("step", 0)), int(last["timestamp"]))
-        if name in ours or metrics.state.from_tracker.get(name) == mark:
+        name, latest = last["key"], (int(last.get("step", 0)), int(last["timestamp"]))
+        if name in ours or metrics.state.from_tracker.get(name) == latest:
             continue
         new, seen = [last], metrics.state.counts.get(name, 0)
-        if seen < _FULL_HISTORY:
+        if seen < _MAX_HISTORY_POINTS:
             answer = await api.get(
-                "metrics/get-history", run_id=run, metric_key=name, max_results=10 * _FULL_HISTORY
+                "metrics/get-history",
+                run_id=run,
+                metric_key=name,
+                max_results=10 * _MAX_HISTORY_POINTS,
             )
             new = sorted(
                 answer.get("metrics", ()),
                 key=lambda m: (int(m["timestamp"]), int(m.get("step", 0))),
             )[seen:]
             new += [last] * bool(answer.get("next_page_token"))
-        metrics.state.from_tracker[name] = mark
+        metrics.state.from_tracker[name] = latest
         metrics.add([(name, float(m.get("value", 0)), int(m.get("step", 0))) for m in new])
 
 
-async def _attach(api: Api, entry: Entry, job: Manifest) -> None:
-    """Only a server that serves artifacts can take a file from us. Others get it in tags."""
+async def _attach_manifest(api: Api, entry: Entry, job: Manifest) -> None:
+    """Uploads the manifest as an artifact, or as tags if the server does not serve artifacts."""
     scheme, _, path = entry["artifact_uri"].partition(":")
     if scheme == "mlflow-artifacts":
         target = (

@@ -1,4 +1,4 @@
-"""MLflow's REST API. Importing its client would cost the driver seconds and 150 MB."""
+"""A small client for MLflow's REST API. MLflow's own would cost the driver seconds and 150 MB."""
 
 import asyncio
 import os
@@ -15,7 +15,7 @@ from fetchml_ray.model.home import Home
 from fetchml_ray.tracking.mlflow_server import SharedServer
 from fetchml_ray.tracking.tracker import TrackerDown
 
-_PATIENCE = aiohttp.ClientTimeout(total=15)
+_TIMEOUT_S = 15
 
 
 @dataclass(frozen=True)
@@ -30,17 +30,21 @@ class Api:
     async def post(self, path: str, /, **body: Any) -> Any:
         return await self.request("POST", f"mlflow/{path}", json=body)
 
-    async def request(self, method: str, path: str, **parts: Any) -> Any:
-        """Raises Refused if the server understood and said no."""
+    async def request(self, method: str, path: str, **options: Any) -> Any:
+        """Returns the JSON response. Raises Refused if it is rejected, else TrackerDown on failure."""
         url = f"{self.uri}/api/2.0/{path}"
         try:
             async with self.servers.http.request(
-                method, url, headers=self.headers, timeout=_PATIENCE, **parts
-            ) as answer:
-                if answer.status in (400, 404) and answer.content_type == "application/json":
-                    raise Refused(str((await answer.json()).get("message"))[:300])
-                answer.raise_for_status()
-                return await answer.json(content_type=None)
+                method,
+                url,
+                headers=self.headers,
+                timeout=aiohttp.ClientTimeout(total=_TIMEOUT_S),
+                **options,
+            ) as response:
+                if response.status in (400, 404) and response.content_type == "application/json":
+                    raise Refused(str((await response.json()).get("message"))[:300])
+                response.raise_for_status()
+                return await response.json(content_type=None)
         except (aiohttp.ClientError, asyncio.TimeoutError, ValueError) as error:
             self.servers.shared.invalidate()
             raise TrackerDown(
@@ -49,6 +53,8 @@ class Api:
 
 
 class Servers:
+    """The HTTP session and shared server behind every Api."""
+
     def __init__(self, home: Home) -> None:
         self.shared = SharedServer(home)
 
@@ -57,12 +63,16 @@ class Servers:
         return aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar())
 
     async def api(self, uri: str | None, secrets: Mapping[str, str], ours: bool) -> Api:
-        """No address means the shared server. The driver's own login is only for one that is `ours`."""
+        """Returns a client for `uri`, or for the shared server if it is None.
+
+        The driver's own credentials are sent only if `ours`, meaning that the settings name the
+        server.
+        """
         if uri is None:
             return Api(self, await self.shared.uri(self.http), {})
-        known = {**(os.environ if ours else {}), **secrets}
+        variables = {**(os.environ if ours else {}), **secrets}
         user, password, token = (
-            known.get(f"MLFLOW_TRACKING_{n}") for n in ("USERNAME", "PASSWORD", "TOKEN")
+            variables.get(f"MLFLOW_TRACKING_{n}") for n in ("USERNAME", "PASSWORD", "TOKEN")
         )
         login = (
             f"Basic {b64encode(f'{user}:{password}'.encode()).decode()}"

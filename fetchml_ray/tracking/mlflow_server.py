@@ -17,7 +17,7 @@ from fetchml_ray.system.text import last_lines
 from fetchml_ray.system.units import KB
 from fetchml_ray.tracking.tracker import TrackerDown
 
-_PATIENCE = 180
+_START_TIMEOUT_S = 180
 _VARIABLES = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "DO_NOT_TRACK": "true",
@@ -43,17 +43,22 @@ class SharedServer:
         self._uri: str | None = None
 
     def invalidate(self) -> None:
-        """A request failed, so the next use looks whether it still runs."""
+        """Forgets the server's address, so that the next use checks whether it still runs."""
         self._uri = None
 
     async def uri(self, http: aiohttp.ClientSession) -> str:
+        """Returns the server's address, starting the server if necessary."""
         async with self._starting:
-            self._uri = self._uri or await self._reach(http)
+            self._uri = self._uri or await self._ensure_running(http)
             return self._uri
 
-    async def _reach(self, http: aiohttp.ClientSession) -> str:
-        end, log, launched = time.monotonic() + _PATIENCE, self._folder / "server.log", False
-        while time.monotonic() < end:
+    async def _ensure_running(self, http: aiohttp.ClientSession) -> str:
+        deadline, log, launched = (
+            time.monotonic() + _START_TIMEOUT_S,
+            self._folder / "server.log",
+            False,
+        )
+        while time.monotonic() < deadline:
             if await asyncio.to_thread(signal_all, _mark(self._home), 0, False):
                 uri = f"http://127.0.0.1:{self._port_file.read_text()}"
                 if await _is_healthy(http, uri):
@@ -65,15 +70,15 @@ class SharedServer:
                 launched = True
             await asyncio.sleep(0.5)
         await asyncio.to_thread(stop_server, self._home)
-        said = last_lines(read_end(log, 8 * KB), 2)
-        raise TrackerDown(f"the MLflow server did not start; {log} ends with: {said}")
+        log_tail = last_lines(read_end(log, 8 * KB), 2)
+        raise TrackerDown(f"the MLflow server did not start; {log} ends with: {log_tail}")
 
     @property
     def _port_file(self) -> Path:
         return self._folder / "port"
 
     def _launch(self, log: Path) -> None:
-        """It keeps its port if it can, so that the links in old manifests go on working."""
+        """Starts the server, on its previous port if possible so that old links keep working."""
         with listen_again("127.0.0.1", int(read_range(self._port_file, 0, 9) or 0)) as probe:
             write_whole(self._port_file, port := str(probe.getsockname()[1]))
         command = [
@@ -109,7 +114,7 @@ class SharedServer:
 
 async def _is_healthy(http: aiohttp.ClientSession, uri: str) -> bool:
     try:
-        async with http.get(f"{uri}/health", timeout=aiohttp.ClientTimeout(total=5)) as answer:
-            return answer.ok
+        async with http.get(f"{uri}/health", timeout=aiohttp.ClientTimeout(total=5)) as response:
+            return response.ok
     except (aiohttp.ClientError, asyncio.TimeoutError):
         return False

@@ -1,4 +1,4 @@
-"""TensorBoard has only files, which are collected with the results, and no run to close."""
+"""The TensorBoard tracker. Its event files are collected with the results, and it has no run."""
 
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.store.metrics import MetricLog
@@ -10,7 +10,7 @@ class TensorBoard:
         entry["log_dir"] = f"{job.run_dir}/tracking/tensorboard"
 
     async def exchange(self, entry: Entry, metrics: MetricLog, secrets: dict[str, str]) -> None:
-        """Event files are read on the node, with the job's other output."""
+        """Does nothing: event files are read on the node, with the job's other output."""
 
     async def tear_down(self, entry: Entry, job: Manifest, secrets: dict[str, str]) -> None:
-        """Nothing is open."""
+        """Does nothing: there is no run to close."""

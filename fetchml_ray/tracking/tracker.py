@@ -1,4 +1,4 @@
-"""What the driver asks of a tracker. Every call may be repeated."""
+"""The interface between the driver and a tracker. Every call must be safe to repeat."""
 
 from typing import Any, Protocol
 
@@ -7,19 +7,19 @@ from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.store.metrics import MetricLog
 
 Entry = dict[str, Any]
-"""A tracker's part of the manifest, which it fills in as it goes."""
+"""A tracker's section of the manifest, which the tracker updates in place."""
 
 
 class TrackerDown(FetchError):
-    """It is worth another try later."""
+    """The tracker is unavailable, and the call should be retried later."""
 
 
 class Tracker(Protocol):
     async def set_up(self, entry: Entry, job: Manifest, secrets: dict[str, str]) -> None:
-        """`entry` has the key `teardown` if this was begun before."""
+        """Prepares the job's run. On a repeated call, `entry` already has the key `teardown`."""
 
     async def exchange(self, entry: Entry, metrics: MetricLog, secrets: dict[str, str]) -> None:
-        """Sends the metrics that we read, and takes in those that the script logged there."""
+        """Sends our new metrics to the tracker, and fetches those that the script logged to it."""
 
     async def tear_down(self, entry: Entry, job: Manifest, secrets: dict[str, str]) -> None:
-        """Makes the tracker agree with the final manifest."""
+        """Closes the run with the state in the final manifest."""
