@@ -1,7 +1,7 @@
 """Compiling a cached environment in the background.
 
-A job cannot write bytecode into its read-only environment, and imports are slow without. Compiling
-takes several times as long as installing, so the first job does not wait for it.
+A job cannot write bytecode into its read-only environment, and imports are slow without it.
+Compiling takes several times as long as installing, so the first job does not wait for it.
 """
 
 import subprocess
@@ -10,12 +10,13 @@ from pathlib import Path
 
 from fetchml_ray.system.files import write_whole
 
-_COMPILED = "fetchml-compiled"
+_COMPILED_MARKER = "fetchml-compiled"
 _compiling: set[Path] = set()
 
 
 def compile_later(folder: Path, after: float = 0) -> None:
-    if folder not in _compiling and not (folder / _COMPILED).exists():
+    """Starts compiling in `after` seconds, unless that is already done or under way."""
+    if folder not in _compiling and not (folder / _COMPILED_MARKER).exists():
         _compiling.add(folder)
         timer = threading.Timer(after, _compile, [folder])
         timer.daemon = True
@@ -26,5 +27,5 @@ def _compile(folder: Path) -> None:
     command = [f"{folder}/bin/python", "-I", "-m", "compileall", "-qq", f"{folder}/lib"]
     done = subprocess.run(["nice", "-n19", *command], capture_output=True)
     if done.returncode >= 0 and folder.exists():
-        write_whole(folder / _COMPILED, "", durable=False)
+        write_whole(folder / _COMPILED_MARKER, "", durable=False)
     _compiling.discard(folder)

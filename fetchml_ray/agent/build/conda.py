@@ -1,4 +1,4 @@
-"""Conda packages, through micromamba or conda."""
+"""Creating conda environments with micromamba or conda."""
 
 import json
 import os
@@ -9,7 +9,10 @@ from fetchml_ray.model.errors import BuildFailed
 from fetchml_ray.agent.build.folder import BuildFolder
 
 
-def create(build: BuildFolder, prefix: Path, arguments: list[str], holding: int | None = None) -> None:
+def create(
+    build: BuildFolder, prefix: Path, arguments: list[str], holding: int | None = None
+) -> None:
+    """Creates an environment at `prefix`. The tool inherits the lock descriptor `holding`."""
     names = (os.environ.get("MAMBA_EXE"), "micromamba", os.environ.get("CONDA_EXE"), "conda")
     if not (tool := next(filter(None, (name and shutil.which(name) for name in names)), None)):
         raise BuildFailed(
@@ -22,4 +25,5 @@ def create(build: BuildFolder, prefix: Path, arguments: list[str], holding: int 
 
 
 def records_in(prefix: Path) -> list[dict[str, str]]:
+    """Returns conda's record of each package installed in `prefix`."""
     return [json.loads(file.read_bytes()) for file in sorted(prefix.glob("conda-meta/*.json"))]

@@ -1,4 +1,4 @@
-"""Container images on a node."""
+"""Finding, pulling and importing container images on a node."""
 
 import json
 import subprocess
@@ -13,6 +13,7 @@ from fetchml_ray.protocol.calls import Image
 from fetchml_ray.protocol.facts import Engine
 from fetchml_ray.protocol.facts import NodeFacts
 from fetchml_ray.agent.probe.host_root import make_host_root
+from fetchml_ray.protocol.facts import Engine, NodeFacts
 
 
 def find_image(engine: Engine, reference: str) -> Image | None:
@@ -31,24 +32,28 @@ def pull_image(build: BuildFolder, engine: Engine, reference: str) -> Image:
 
 
 def just_made(engine: Engine, reference: str) -> Image:
+    """Inspects an image that was just pulled or built. Raises BuildFailed if it is gone."""
     if not (image := find_image(engine, reference)):
         raise BuildFailed(f"the image {reference} was removed just after it was made")
     return image
 
 
 def own_tag(facts: NodeFacts, entry: CacheEntry) -> str:
+    """Returns the tag of the image that belongs to a cache entry."""
     return f"localhost/fetchml-{facts.work.label}:{entry.path.name}"
 
 
 def find_own_image(facts: NodeFacts, entry: CacheEntry, job: str) -> Any:
-    """Someone may have pruned the image behind a cache entry."""
+    """Like `entry.find`, but returns None if the entry's image has been pruned."""
     found = entry.find(job)
     engine = facts.engine(found["engine"]) if found and found.get("image") else None
     return None if engine and not find_image(engine, found["image"]) else found
 
 
-def import_host_root(build: BuildFolder, facts: NodeFacts, engine: Engine, entry: CacheEntry) -> Any:
-    """The empty host root as an image, for what cannot run on a shared folder."""
+def import_host_root(
+    build: BuildFolder, facts: NodeFacts, engine: Engine, entry: CacheEntry
+) -> Any:
+    """Imports the empty host root as an image, for jobs that cannot use the shared folder."""
     with entry.making(), build.scratch() as scratch:
         make_host_root(facts, scratch / "root")
         with tarfile.open(scratch / "root.tar", "w") as archive:

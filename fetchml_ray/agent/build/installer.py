@@ -6,11 +6,9 @@ import shlex
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from uv import find_uv_bin
 
-from fetchml_ray.system.files import write_whole
 from fetchml_ray.agent.build.folder import BuildFolder
 from fetchml_ray.agent.cache.entry import CacheEntry
 from fetchml_ray.protocol.facts import InImage
@@ -24,12 +22,14 @@ from fetchml_ray.launch.container import (
     remove_command,
     ulimits,
 )
+from fetchml_ray.protocol.facts import InImage, NodeFacts
 from fetchml_ray.runner.removal import remove_container
+from fetchml_ray.system.files import write_whole
 
 _INDEX_SETTINGS = re.compile(
     r"UV_(\w*INDEX\w*|HTTP_\w+|INSECURE_HOST|OFFLINE)|(?i:(https?|all|no)_proxy)"
 )
-_IN_IMAGE = """
+_IN_IMAGE_SCRIPT = """
 . /fetchml/variables
 python=$(command -v python3 || command -v python) || { echo "the image has no Python"; exit 1; }
 exec /fetchml/uv pip "$@" --python "$python"
@@ -46,7 +46,7 @@ class Installer:
     def pip(
         self, arguments: list[str], failure: str, cwd: Path, commit_as: str | None = None
     ) -> str:
-        """Returns what uv said. `commit_as` keeps the changed image under that name."""
+        """Runs `uv pip` and returns its output. `commit_as` saves the container as that image."""
         if isinstance(self.target, Path):
             command = [find_uv_bin(), "pip", *arguments, f"--python={self.target}"]
             return self.build.run(command, failure, cwd=cwd, holding=self.holding)
@@ -69,18 +69,28 @@ class Installer:
         ]
         try:
             flags += [f"--volume={mount}" for mount in self._mounts()]
-            command = [*engine.command, "run", *flags, image, "-c", _IN_IMAGE, "sh", *arguments]
-            said = self.build.run(command, failure)
+            command = [
+                *engine.command,
+                "run",
+                *flags,
+                image,
+                "-c",
+                _IN_IMAGE_SCRIPT,
+                "sh",
+                *arguments,
+            ]
+            output = self.build.run(command, failure)
             if commit_as:
                 self.build.run(
                     [*engine.command, "commit", "--quiet", name, commit_as], failure, quiet=True
                 )
-            return said
+            return output
         finally:
             remove_container(remove_command(engine, name), lambda: False)
             (self.build.folder / "variables").unlink(missing_ok=True)
 
     def _mounts(self) -> list[str]:
+        """Prepares and returns the build container's volumes: uv, its cache and its settings."""
         cache = CacheEntry(self.facts.work.downloads("", "uv"))
         cache.find(self.build.job)
         cache.path.mkdir(exist_ok=True)

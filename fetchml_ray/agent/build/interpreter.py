@@ -1,4 +1,4 @@
-"""Finding the Python that a job asks for. uv does the looking, and fetches one if it may."""
+"""Finding or downloading the Python version that a job asks for, with uv."""
 
 import json
 import subprocess
@@ -12,15 +12,15 @@ from fetchml_ray.agent.build.folder import BuildFolder
 from fetchml_ray.protocol.facts import NodeFacts
 from fetchml_ray.protocol.facts import Python
 
-_DESCRIBE = (
+_DESCRIBE_SCRIPT = (
     "import json, os, platform, sys; "
     "print(json.dumps([os.path.realpath(sys.executable), platform.python_version(), sys.base_prefix]))"
 )
-_found: dict[str, Python] = {}
+_cache: dict[str, Python] = {}
 
 
 def find_python(facts: NodeFacts, request: str | None) -> Python | None:
-    """`request` is a version, like 3.11, or a range, like >=3.10."""
+    """Finds an installed Python that matches a version (`3.11`) or a range (`>=3.10`)."""
     try:
         allowed = SpecifierSet(
             f"=={request}.*" if request and request[0].isdigit() else request or ""
@@ -29,19 +29,20 @@ def find_python(facts: NodeFacts, request: str | None) -> Python | None:
         raise BuildFailed(f"{request!r} is not a version of Python, or a range of them") from None
     if not request or facts.base_python.version in allowed:
         return facts.base_python
-    if request not in _found or not Path(_found[request].executable).exists():
+    if request not in _cache or not Path(_cache[request].executable).exists():
         command = [find_uv_bin(), "python", "find", "--system", "--no-project", request]
         done = subprocess.run(command, capture_output=True, text=True, cwd="/")
         if done.returncode:
             return None
-        said = subprocess.check_output([done.stdout.strip(), "-I", "-c", _DESCRIBE])
-        executable, version, prefix = json.loads(said)
+        output = subprocess.check_output([done.stdout.strip(), "-I", "-c", _DESCRIBE_SCRIPT])
+        executable, version, prefix = json.loads(output)
         folders = {prefix, str(Path(prefix).resolve())} - {"/usr", "/usr/local"}
-        _found[request] = Python(executable, version, tuple(sorted(folders)))
-    return _found[request]
+        _cache[request] = Python(executable, version, tuple(sorted(folders)))
+    return _cache[request]
 
 
 def fetch_python(build: BuildFolder, facts: NodeFacts, request: str) -> Python:
+    """Downloads a matching Python with uv."""
     failure = (
         f"Python {request} is not on {facts.name}, and uv could not fetch it; install it there"
     )

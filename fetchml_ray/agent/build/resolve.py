@@ -1,4 +1,4 @@
-"""From what a job declares to a lock. uv, conda and Poetry do the resolving."""
+"""Resolving a job's declared dependencies to a lock, with uv, conda or Poetry."""
 
 import re
 from dataclasses import dataclass
@@ -8,22 +8,18 @@ from urllib.parse import unquote
 from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
-from fetchml_ray.content.blobs import BlobStore
-from fetchml_ray.content.blobs import digest_of_file
-from fetchml_ray.content.tree import read_tree
-from fetchml_ray.content.tree import write_tree
-from fetchml_ray.agent.build.folder import BuildFolder
 from fetchml_ray.agent.build import conda
-from fetchml_ray.dependencies.declare import Declaration
-from fetchml_ray.protocol.facts import InImage
+from fetchml_ray.agent.build.folder import BuildFolder
 from fetchml_ray.agent.build.installer import Installer
+from fetchml_ray.content.blobs import BlobStore, digest_of_file
+from fetchml_ray.content.tree import read_tree, write_tree
+from fetchml_ray.dependencies.declare import Declaration
 from fetchml_ray.dependencies.lock import Lock
 from fetchml_ray.launch.environment import torch_backend
-from fetchml_ray.protocol.facts import NodeFacts
-from fetchml_ray.protocol.facts import Python
+from fetchml_ray.protocol.facts import InImage, NodeFacts, Python
 
 _FAILURE = "the packages could not be resolved"
-_PLACE = re.compile(
+_LOCAL_PATH = re.compile(
     r"(?:-e )?(?:[\w.\[\],-]+ @ )?(?:file://)?(?:/?\$\{PROJECT_ROOT\}/)?"
     r"(.+?)(\[[\w,-]+\])?( ?;.*| +--hash.*)?"
 )
@@ -37,6 +33,7 @@ def resolve(
     wanted: Declaration,
     base: Python | InImage,
 ) -> Lock:
+    """Pins every dependency for `base`, a Python or an image."""
     with build.scratch() as code:
         write_tree(store, read_tree(store, tree), code)
         here = code if wanted.kind == "requirements" else code / wanted.folder
@@ -80,6 +77,7 @@ class _Resolver:
         )
 
     def compiled(self, python: Python, *more: str) -> list[str]:
+        """Returns the pins from `uv pip compile`."""
         flags = [
             "--no-header",
             "--no-annotate",
@@ -91,13 +89,14 @@ class _Resolver:
         return self._read("fetchml-lock.txt")
 
     def on_top_of(self, target: Path | InImage) -> list[str]:
-        """What an image or conda brings stays, wherever it is good enough."""
+        """Returns pins for only what an image or conda environment does not already satisfy."""
         sources = [f"--requirement={source}" for source in self._sources()]
         arguments = ["install", "--dry-run", *self._flags(), *sources]
-        said = Installer(self.build, self.facts, target).pip(arguments, _FAILURE, self.here)
-        return re.findall(r"^ \+ (.+)$", said, re.MULTILINE)
+        output = Installer(self.build, self.facts, target).pip(arguments, _FAILURE, self.here)
+        return re.findall(r"^ \+ (.+)$", output, re.MULTILINE)
 
     def exported(self, python: Python) -> list[str]:
+        """Returns the pins in uv.lock or poetry.lock, plus those of any extra packages."""
         uv, extras = find_uv_bin(), self.wanted.wanted.extras
         if self.wanted.kind == "uv":
             command = [
@@ -121,15 +120,17 @@ class _Resolver:
             command += [f"--extras={name}" for name in extras]
         quiet = {"POETRY_VIRTUALENVS_CREATE": "false", "POETRY_KEYRING_ENABLED": "false"}
         failure = f"{self.wanted.file} could not be read"
-        self.build.run([*command, "-o", "fetchml-export.txt"], failure, self.here, quiet, quiet=True)
+        self.build.run(
+            [*command, "-o", "fetchml-export.txt"], failure, self.here, quiet, quiet=True
+        )
         pins = self._read("fetchml-export.txt")
         if not self.wanted.lines:
             return pins
         versions = [line.partition(" --hash")[0] for line in pins if re.match(r"[\w.-]+==", line)]
         (self.here / "fetchml-locked.txt").write_text("\n".join(versions))
         added = self.compiled(python, "--constraint=fetchml-locked.txt")
-        locked = set(map(_name, pins))
-        return pins + [line for line in added if _name(line) not in locked]
+        locked = set(map(_package_name, pins))
+        return pins + [line for line in added if _package_name(line) not in locked]
 
     def _flags(self) -> list[str]:
         extras = self.wanted.wanted.extras if self.wanted.kind == "pyproject" else []
@@ -157,18 +158,21 @@ class _Resolver:
         ]
 
 
-def _name(line: str) -> str:
+def _package_name(line: str) -> str:
     return canonicalize_name(re.split(r"[=@\[; ]", line)[0])
 
 
 def _split_local(
     pins: list[str], here: Path, code: Path
 ) -> tuple[list[str], dict[str, str], list[str]]:
-    """Names the project's own files relative to it, and sets its folders aside."""
+    """Splits pins into requirements, the hashes of local archives, and local project folders.
+
+    Local paths become relative to `code`.
+    """
     requirements, archives, projects = [], {}, []
     for line in pins:
-        place = _PLACE.fullmatch(line)
-        path = (here / unquote(place[1])[:255]).resolve() if place else None
+        match = _LOCAL_PATH.fullmatch(line)
+        path = (here / unquote(match[1])[:255]).resolve() if match else None
         if not (path and path.is_relative_to(code) and path.exists()):
             requirements.append(line)
         elif path.is_dir():
@@ -180,14 +184,14 @@ def _split_local(
 
 
 def _with_login(line: str, logins: dict[str, str]) -> str:
-    """uv leaves credentials out or stars them. The lock names the secret, as the job did."""
+    """Restores the `${NAME}` credentials in a URL, which uv omits or masks in its output."""
     for host, login in logins.items():
         line = f"://{login}@{host}/".join(re.split(rf"://(?:[^/@\s]*@)?{re.escape(host)}/", line))
     return line
 
 
 def _torch_flags(backend: str | None, requirements: list[str]) -> list[str]:
-    """`auto` becomes the build that it chose, so that a rerun elsewhere gets the same."""
+    """Pins the PyTorch build that `auto` chose, so that a rerun elsewhere gets the same one."""
     builds = (re.match(r"torch\w*==[^+\s]+\+([\w.]+)", line) for line in requirements)
     chosen = next((build[1] for build in builds if build), None)
     return [f"--torch-backend={chosen}"] if backend and chosen else []

@@ -1,7 +1,8 @@
-"""What a node keeps from job to job. All of it can be made again from what the head has.
+"""An entry in a node's cache. Every entry can be rebuilt from what the head stores.
 
-An entry is a folder with two neighbours: `.json`, written once it is whole, and `.users`, where
-each job that looks it up leaves a mark. An entry marked by an active job is never removed.
+An entry is a folder with two siblings: a `.json` file, written once the entry is complete, and a
+`.users` folder, with a marker file for each job that looked it up. An entry marked by an active job
+is never removed.
 """
 
 import json
@@ -28,18 +29,23 @@ class CacheEntry:
         return Path(f"{self.path}.users")
 
     def find(self, job: str) -> Any:
-        """What was published, or None. Either way the entry is now in use by the job."""
+        """Marks the entry as used by the job, and returns its metadata, or None if not built."""
         with cache_locked(self.path.parent):
             self.users.mkdir(parents=True, exist_ok=True)
             (self.users / job).touch()
             return self.published()
 
     def published(self) -> Any:
+        """Returns the entry's metadata, or None if it is not built."""
         return json.loads(self.ready.read_bytes()) if self.ready.exists() else None
 
     @contextmanager
     def making(self) -> Iterator[int]:
-        """Yields a lock for the tools to share, so that one that outlives us spoils no later build."""
+        """Locks and clears the entry for a build, and removes it again if the build fails.
+
+        Yields the lock's descriptor. Pass it to build tools, so that a tool that outlives this
+        process cannot corrupt a later build.
+        """
         with locked(Path(f"{self.path}.lock")) as held:
             self.ready.unlink(missing_ok=True)
             remove_tree(self.path)
@@ -50,6 +56,7 @@ class CacheEntry:
                 raise
 
     def publish(self, result: Any) -> Any:
+        """Marks the entry as complete by storing its metadata, and returns that metadata."""
         write_whole(self.ready, json.dumps(result))
         return result
 
@@ -60,4 +67,5 @@ class CacheEntry:
 
 
 def cache_locked(folder: Path) -> AbstractContextManager[int]:
+    """Locks a cache folder, so that lookups and evictions do not overlap."""
     return locked(folder.with_suffix(".lock"))

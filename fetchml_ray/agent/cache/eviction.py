@@ -1,4 +1,4 @@
-"""Bringing a node's caches under their caps, the longest unused first."""
+"""Evicting the least recently used entries, to keep a node's caches within their size limits."""
 
 import subprocess
 from collections.abc import Collection
@@ -13,21 +13,24 @@ from fetchml_ray.system.files import remove_tree
 def trim_caches(
     facts: NodeFacts, active: Collection[str], since: float, cap: int, download_cap: int
 ) -> int:
-    """Returns the bytes freed. `active` was listed at `since`, so a later mark counts as active."""
+    """Evicts unused entries until the caches fit their limits, and returns the bytes freed.
+
+    `active` lists the jobs that were active at `since`. Entries used after that are kept too.
+    """
     marked = facts.work.caches.glob("*.users")
     entries = [CacheEntry(users.with_suffix("")) for users in marked]
     downloads = [entry for entry in entries if entry.path.name.startswith("downloads-")]
     freed = 0
-    for group, room in ((downloads, download_cap), (set(entries) - set(downloads), cap)):
+    for group, limit in ((downloads, download_cap), (set(entries) - set(downloads), cap)):
         sizes = {}
         for entry in group:
             with suppress(FileNotFoundError):
                 sizes[entry] = entry.size()
-        excess = sum(sizes.values()) - room
+        excess = sum(sizes.values()) - limit
         for entry in sorted(sizes, key=_last_used):
-            if _evict(facts, entry, active, since, wanted=excess > 0):
+            if _evict(facts, entry, active, since, over_limit=excess > 0):
                 excess, freed = excess - sizes[entry], freed + sizes[entry]
-    _sweep_content(facts)
+    _remove_unused_blobs(facts)
     return freed
 
 
@@ -36,29 +39,30 @@ def _last_used(entry: CacheEntry) -> float:
 
 
 def _evict(
-    facts: NodeFacts, entry: CacheEntry, active: Collection[str], since: float, wanted: bool
+    facts: NodeFacts, entry: CacheEntry, active: Collection[str], since: float, over_limit: bool
 ) -> bool:
+    """Removes the entry if it is unused and `over_limit`, or else only prunes old markers."""
     with cache_locked(facts.work.caches):
         marks = sorted((mark.stat().st_mtime, mark) for mark in entry.users.iterdir())
         # A file's time comes from a coarser clock than ours.
         idle = [mark for at, mark in marks if mark.name not in active and at < since - 0.02]
-        if len(idle) < len(marks) or not wanted:
+        if len(idle) < len(marks) or not over_limit:
             for mark in idle[:-1]:
                 mark.unlink()
             return False
-        made = entry.published() or {}
+        metadata = entry.published() or {}
         entry.ready.unlink(missing_ok=True)
-        if made.get("image") and (engine := facts.engine(made["engine"])):
+        if metadata.get("image") and (engine := facts.engine(metadata["engine"])):
             subprocess.run(
-                [*engine.command, "rmi", "--no-prune", made["image"]], capture_output=True
+                [*engine.command, "rmi", "--no-prune", metadata["image"]], capture_output=True
             )
         remove_tree(entry.path)
         remove_tree(entry.users)
     return True
 
 
-def _sweep_content(facts: NodeFacts) -> None:
-    """Removes the files of the trees that were evicted, unless a tree is on its way in."""
+def _remove_unused_blobs(facts: NodeFacts) -> None:
+    """Removes the blobs of evicted trees. Does nothing while a tree is being transferred."""
     store = facts.work.content
     with cache_locked(facts.work.caches):
         trees = [

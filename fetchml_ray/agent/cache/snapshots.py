@@ -1,4 +1,4 @@
-"""A snapshot as a folder on a node, with each file checked against its hash."""
+"""Writing a snapshot into a node's cache, and checking each file against its hash."""
 
 import os
 import shutil
@@ -13,7 +13,11 @@ from fetchml_ray.system.scan import scan_folder
 
 
 def lay_out_snapshot(entry: CacheEntry, store: BlobStore, id: str, linked: bool) -> Any:
-    """Files are `linked` to the store only for containers, which cannot write through the link."""
+    """Writes the snapshot as a read-only folder, and publishes the entry.
+
+    `linked` uses hard links to the store. That is safe only for containers, which mount it
+    read-only.
+    """
     tree = read_tree(store, id)
     with entry.making():
         entry.path.mkdir()
@@ -34,14 +38,17 @@ def lay_out_snapshot(entry: CacheEntry, store: BlobStore, id: str, linked: bool)
                     )
         for folder, _, _ in os.walk(entry.path):
             Path(folder).chmod(0o555)
-        return entry.publish({"bytes": tree.size, "look": _look(entry)})
+        return entry.publish({"bytes": tree.size, "look": _fingerprint(entry)})
 
 
 def find_snapshot(entry: CacheEntry, job: str) -> Any:
-    """Without a container only permissions protect it, so a changed one counts as missing."""
+    """Returns the cached snapshot's metadata, or None if it is missing or was modified.
+
+    A job without a container can modify it, since only permissions protect it.
+    """
     found = entry.find(job)
-    return found if found and found["look"] == _look(entry) else None
+    return found if found and found["look"] == _fingerprint(entry) else None
 
 
-def _look(entry: CacheEntry) -> str:
+def _fingerprint(entry: CacheEntry) -> str:
     return digest_of(repr(sorted(scan_folder(entry.path).found.items())).encode(errors="replace"))

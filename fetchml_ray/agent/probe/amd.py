@@ -1,4 +1,4 @@
-"""AMD GPUs, from what the kernel's compute driver publishes."""
+"""Detecting AMD GPUs from the kfd topology in sysfs."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The GPU of an Apple silicon chip. It shares the machine's memory, and cannot enter a container."""
+"""Detecting an Apple silicon GPU. It shares the machine's memory, and containers cannot use it."""
 
 import platform
 import subprocess

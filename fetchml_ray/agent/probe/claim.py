@@ -9,7 +9,7 @@ from fetchml_ray.system.files import locked, write_whole
 
 
 def claim_work_folder(base: Path, home_id: str, node_id: str, live: Collection[str]) -> WorkFolder:
-    """This Ray node's own folder. Of several nodes on one machine, no two get the same."""
+    """Returns this Ray node's work folder, claiming one that no `live` node owns if it has none."""
     base.mkdir(parents=True, exist_ok=True, mode=0o700)
     with locked(base / "lock"):
         owners = {file.parent: file.read_text() for file in base.glob("*/owner")}

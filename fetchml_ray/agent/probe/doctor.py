@@ -1,4 +1,4 @@
-"""What this machine can and cannot enforce, found out by trying."""
+"""The checks of `fetchml doctor`, which test what this machine can enforce."""
 
 import shutil
 import tempfile
@@ -14,12 +14,14 @@ from fetchml_ray.protocol.facts import Engine, NodeFacts
 from fetchml_ray.protocol.work_folder import WorkFolder
 from fetchml_ray.system.units import counted, format_size
 
-_INSTALL = (
+_INSTALL_ADVICE = (
     "install podman, runc, slirp4netns and uidmap, give your user a range in /etc/subuid and "
     "/etc/subgid, and run `fetchml restart`"
 )
-_DELEGATE = "boot with cgroup v2, and set `Delegate=cpu memory pids` for systemd's user@.service"
-_WITHOUT = {
+_CGROUP_ADVICE = (
+    "boot with cgroup v2, and set `Delegate=cpu memory pids` for systemd's user@.service"
+)
+_FALLBACKS = {
     "cpu": "no cgroup; a job is pinned to whole cores instead",
     "memory": "no cgroup; a job is checked four times a second instead",
     "pids": "no cgroup; only the limit for the whole user applies",
@@ -34,6 +36,7 @@ class Finding(NamedTuple):
 
 
 def examine(home: Home) -> list[Finding]:
+    """Checks the settings, disk, sandbox, limits and GPUs."""
     home.create()
     try:
         settings = load_settings(home.settings)
@@ -43,12 +46,12 @@ def examine(home: Home) -> list[Finding]:
     with tempfile.TemporaryDirectory(prefix="doctor-", dir=home.path) as scratch:
         facts = probe(WorkFolder(Path(scratch), home.id), settings.hardware())
     free = shutil.disk_usage(home.path).free
-    roomy = free >= settings.min_free_disk
+    has_space = free >= settings.min_free_disk
     disk = Finding(
-        roomy,
+        has_space,
         "disk",
         f"{format_size(free)} free under {home.path}",
-        None if roomy else "free some space",
+        None if has_space else "free some space",
     )
     docker = [Finding(True, "docker", f"version {facts.docker.version}")] if facts.docker else []
     return [found, disk, *_isolation(facts.podman, facts.podman_problem), *docker, *_gpus(facts)]
@@ -62,14 +65,19 @@ def _isolation(podman: Engine | None, problem: str | None) -> Iterator[Finding]:
         )
     else:
         yield Finding(
-            False, "sandbox", f"jobs run as plain processes, not isolated: {problem}", _INSTALL
+            False,
+            "sandbox",
+            f"jobs run as plain processes, not isolated: {problem}",
+            _INSTALL_ADVICE,
         )
-    for controller, without in _WITHOUT.items():
+    for controller, fallback in _FALLBACKS.items():
         topic = "process limit" if controller == "pids" else f"{controller} limit"
         if podman and controller in podman.controllers:
             yield Finding(True, topic, "enforced by a cgroup")
         else:
-            yield Finding(False, topic, without, _DELEGATE if podman else "get the sandbox to work")
+            yield Finding(
+                False, topic, fallback, _CGROUP_ADVICE if podman else "get the sandbox to work"
+            )
 
 
 def _gpus(facts: NodeFacts) -> Iterator[Finding]:

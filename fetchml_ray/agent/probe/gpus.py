@@ -22,7 +22,7 @@ VISIBLE = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "HIP_VISIBLE_DEVICES"}
 def find_gpus(
     settings: Hardware, variables: dict[str, Any], ray_gpus: int | None = None
 ) -> tuple[tuple[Gpu, ...], str]:
-    """The GPUs in Ray's order, and how they were found."""
+    """Returns the node's GPUs in Ray's order, and a description of how they were found."""
 
     def source(key: str) -> str:
         return f"FETCH_ML_{key.upper()}" if key in variables else f"the setting {key}"
@@ -45,7 +45,7 @@ def find_gpus(
         return tuple(replace(gpu, found_by=how) for gpu in found[:count]), how
     if count:
         how = f"{counted_by}; no hardware was found, so the slots are logical"
-        ids = _listed(VISIBLE["nvidia"]) or [str(index) for index in range(count)]
+        ids = _ids_in_variable(VISIBLE["nvidia"]) or [str(index) for index in range(count)]
         vendor = hardware.gpu_type or "none"
         slots = (Gpu(i, vendor, "logical", ids[i], how, logical=True) for i in range(len(ids)))
         return tuple(slots)[:count], how
@@ -57,14 +57,14 @@ def find_gpus(
     return (), f"no {', '.join(vendors)} GPU was detected"
 
 
-def _listed(variable: str) -> list[str] | None:
+def _ids_in_variable(variable: str) -> list[str] | None:
     value = os.environ.get(variable)
     return None if value is None else [part.strip() for part in value.split(",") if part.strip()]
 
 
 def _visible(gpus: list[Gpu]) -> list[Gpu]:
-    """Ray offers only the GPUs that its variable lists, and calls them as they are listed."""
-    ids = _listed(VISIBLE.get(gpus[0].vendor, "")) if gpus else None
+    """Keeps the GPUs listed in the vendor's visibility variable. Ray uses those ids and order."""
+    ids = _ids_in_variable(VISIBLE.get(gpus[0].vendor, "")) if gpus else None
     if ids is None:
         return gpus
     return [

@@ -1,4 +1,4 @@
-"""The host root: an empty root folder that borrows the node's programs and nothing personal."""
+"""The host root: a container root with the node's system folders mounted, and no user data."""
 
 from pathlib import Path
 
@@ -14,12 +14,14 @@ _OPT = ("/opt/rocm", "/opt/cuda")
 
 
 def host_files() -> tuple[str, ...]:
+    """Returns the system paths of this node that are mounted into a host root."""
     folders = [path for path in _TOP if not Path(path).is_symlink()]
     wanted = [*folders, *(f"/etc/{name}" for name in _ETC), *_OPT]
     return tuple(path for path in wanted if Path(path).exists())
 
 
 def make_host_root(facts: NodeFacts, root: Path) -> None:
+    """Creates the root's mount points, links and account files. It is safe to repeat."""
     for name in ("etc", "proc", "sys", "dev", "run", "tmp", "var/tmp", "job", "fetchml/cache"):
         (root / name).mkdir(parents=True, exist_ok=True)
     for top in map(Path, _TOP):

@@ -1,11 +1,11 @@
-"""Which of the paths that jobs ask to mount a node can offer."""
+"""Checking which of the requested mount paths a node allows."""
 
 import os
 from pathlib import Path
 
 
 def offered_paths(paths: list[str], roots: list[str], private: list[Path]) -> list[str]:
-    """The paths that exist here and, with links followed, lie within the roots."""
+    """Returns the paths that exist, resolve to within `roots`, and do not overlap `private`."""
 
     def offered(path: Path) -> bool:
         within = any(path.is_relative_to(os.path.realpath(root)) for root in roots)

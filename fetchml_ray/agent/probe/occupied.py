@@ -1,4 +1,4 @@
-"""Noticing GPUs that someone is using behind our back."""
+"""Detecting GPUs that are in use by processes other than our jobs."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,10 @@ from fetchml_ray.system.units import GB
 
 
 def occupied_cards(work: WorkFolder, gpus: Sequence[Gpu]) -> frozenset[int]:
-    """Positions of the cards where others hold more than a desktop and the driver would."""
+    """Returns the positions of the GPUs on which other processes use significant memory.
+
+    The threshold allows for what a desktop and the GPU driver use.
+    """
     readings = nvidia.read([gpu.uuid for gpu in gpus if gpu.vendor == "nvidia" and gpu.uuid])
     occupied = set()
     for position, gpu in enumerate(gpus):
@@ -23,7 +26,7 @@ def occupied_cards(work: WorkFolder, gpus: Sequence[Gpu]) -> frozenset[int]:
 
 
 def _is_ours(work: WorkFolder, pid: int) -> bool:
-    """Every process of a job descends from its init process, whose command names the attempt's folder."""
+    """Whether a process descends from a job's init process, which names an attempt's folder."""
     try:
         parents = psutil.Process(pid).parents()
         return any(word.startswith(f"{work.attempts}/") for p in parents for word in p.cmdline())
