@@ -1,4 +1,4 @@
-"""What the scheduler wants done. The driver commits these to the ledger, then carries them out."""
+"""The scheduler's output. The driver commits these to the ledger, then carries them out."""
 
 from dataclasses import dataclass
 
@@ -36,7 +36,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Withdraw:
-    """Remove a supervisor that never launched, at no cost to the job. Answered by Withdrawn."""
+    """Remove a supervisor that never launched, without using a retry. Answered by Withdrawn."""
 
     job: str
     attempt: int
@@ -44,6 +44,8 @@ class Withdraw:
 
 @dataclass(frozen=True)
 class Stop:
+    """Stop a running attempt. Answered by Ended."""
+
     job: str
     attempt: int
     reason: Reason
@@ -51,7 +53,7 @@ class Stop:
 
 @dataclass(frozen=True)
 class Finalize:
-    """Collect what there is, then publish this state. Answered by Finalized."""
+    """Collect the job's outputs, then publish this state. Answered by Finalized."""
 
     job: str
     state: State

@@ -1,8 +1,7 @@
-"""Choosing among the places where a job fits: the one that strands the least GPU.
+"""Choosing, among the places where a job fits, the one that strands the least GPU capacity.
 
-GPU is stranded when it is free but the jobs that this cluster gets cannot use it, because the
-pieces are too small or the node has run out of CPU or memory. What jobs the cluster gets is
-learned from what has been submitted.
+GPU capacity is stranded when it is free but typical jobs cannot use it, because the pieces are too
+small or the node has run out of CPU or memory. Typical jobs are learned from past submissions.
 """
 
 from collections import Counter
@@ -11,9 +10,9 @@ from typing import NamedTuple
 
 from fetchml_ray.scheduling.capacity import Card, Demand, Node, Room, Slot
 
-_KINDS = 64
-"""The most common demands stand for all."""
-_REFRESH_EVERY = 1024
+_MAX_DEMANDS = 64
+"""Only this many of the most common demands are used to model the workload."""
+_MAX_JOBS_PER_REFRESH = 1024
 _CACHE_SIZE = 100_000
 
 
@@ -30,25 +29,30 @@ class Packer:
         self._stranded: dict[tuple[tuple[Card, ...], Room], float] = {}
 
     def observe(self, demand: Demand) -> None:
+        """Adds a submitted job's demand to the workload mix."""
         if not demand.cards:
             return
         self._seen[demand] += 1
         self._count += 1
-        # A new mix voids the cache, so it is taken ever less often as it settles.
-        if self._count < 64 or self._count % min(_REFRESH_EVERY, _floor2(self._count) // 4) == 0:
-            self._seen = Counter(dict(self._seen.most_common(16 * _KINDS)))
-            common = self._seen.most_common(_KINDS)
+        # Updating the mix clears the cache, so it is done less often as more jobs are seen.
+        if (
+            self._count < 64
+            or self._count % min(_MAX_JOBS_PER_REFRESH, _floor_power_of_two(self._count) // 4) == 0
+        ):
+            self._seen = Counter(dict(self._seen.most_common(16 * _MAX_DEMANDS)))
+            common = self._seen.most_common(_MAX_DEMANDS)
             total = sum(count for _, count in common)
             self._mix = [(kind, count / total) for kind, count in common]
             self._stranded.clear()
 
     def choose(self, demand: Demand, rooms: Iterable[tuple[Node, Room]]) -> Place | None:
+        """Returns the best node and slot for a demand, or None if it fits nowhere."""
         best: tuple[tuple[float, ...], Place] | None = None
-        alike = set()
+        seen_states = set()
         for node, room in rooms:
-            if (state := (room, node.cards, node.features, node.occupied)) in alike:
+            if (state := (room, node.cards, node.features, node.occupied)) in seen_states:
                 continue
-            alike.add(state)
+            seen_states.add(state)
             for slot in node.slots(demand, room):
                 after = room.minus(slot)
                 added = self._stranded_in(node, after) - self._stranded_in(node, room)
@@ -69,22 +73,22 @@ class Packer:
 
 
 def _usable(demand: Demand, node: Node, room: Room) -> float:
-    """How much of the room's GPU is of use to jobs of this kind.
+    """Estimates how much of a node's free GPU capacity jobs with this demand can use.
 
-    The next such job can reach every piece that is large enough. A stream of them gets only as far
-    as the CPUs and memory last. A mix of kinds lies between the two, so this takes their mean.
+    One such job can use any piece that is large enough. Many of them can use only as much as the
+    free CPUs and memory allow. A mixed workload lies between the two, so this returns their mean.
     """
     if demand.cpus > room.cpus or demand.memory > room.memory:
         return 0
-    reach = pieces = share = 0
+    reachable = pieces = share = 0
     for card, free in zip(node.cards, room.gpus, strict=True):
         if free and (needed := demand.share_of(card)) and needed <= free:
-            reach, pieces, share = reach + free, pieces + 1, needed
+            reachable, pieces, share = reachable + free, pieces + 1, needed
     if pieces < demand.cards:
         return 0
     jobs = min(room.cpus / (demand.cpus or 1), room.memory / (demand.memory or 1))
-    return (reach + min(reach, jobs * share * demand.cards)) / 2
+    return (reachable + min(reachable, jobs * share * demand.cards)) / 2
 
 
-def _floor2(number: int) -> int:
+def _floor_power_of_two(number: int) -> int:
     return 1 << (number.bit_length() - 1)

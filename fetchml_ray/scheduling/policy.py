@@ -24,6 +24,7 @@ class Scope(NamedTuple):
 
 
 def scopes_of(queue: str, user: str) -> tuple[Scope, ...]:
+    """Returns every scope whose limits apply to this user's jobs in this queue."""
     return Scope(), Scope(queue), Scope(user=user), Scope(queue, user)
 
 
@@ -45,7 +46,7 @@ class Policy:
     all_drained: bool = False
 
     def queue(self, name: str) -> QueuePolicy:
-        """A queue that was removed from the settings still runs the jobs that it holds."""
+        """Returns a queue's policy. A queue removed from the settings gets the default one."""
         return self.queues.get(name, QueuePolicy())
 
     def limit(self, scope: Scope) -> Limit:

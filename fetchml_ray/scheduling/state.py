@@ -1,4 +1,4 @@
-"""The scheduler's state: who waits, who holds what, and what is free."""
+"""The scheduler's state: waiting jobs, allocations and free capacity."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -13,6 +13,8 @@ from fetchml_ray.scheduling.policy import Policy, Scope, scopes_of
 
 @dataclass
 class Usage:
+    """The running jobs, CPUs and GPUs that count against each scope's limits."""
+
     running: Counter[Scope] = field(default_factory=Counter)
     cpus: Counter[Scope] = field(default_factory=Counter)
     gpus: Counter[Scope] = field(default_factory=Counter)
@@ -42,14 +44,14 @@ class SchedulerState:
         self.last_served: dict[str, int] = {}
 
     def rank(self, shape: Shape) -> tuple[int, int]:
-        """Higher goes first, and may preempt lower."""
+        """Returns (queue priority, job priority). A higher rank goes first, and may preempt."""
         return self.policy.queue(shape.queue).priority, shape.priority
 
     def enqueue(self, job: Job) -> None:
         if job.shape not in self.lines:
             self.lines[job.shape] = Line(job.shape)
         line = self.lines[job.shape]
-        job.shape = line.shape  # One copy serves a whole line.
+        job.shape = line.shape  # The jobs of a line share one Shape object.
         job.phase = Phase.WAITING
         line.add(job)
 
@@ -60,6 +62,7 @@ class SchedulerState:
             del self.lines[job.shape]
 
     def add_node(self, node: Node) -> None:
+        """Adds or replaces a node, subtracting its existing allocations from its free capacity."""
         self.nodes[node.name] = node
         room = node.empty
         for allocation in self.allocations_on[node.name].values():
@@ -67,6 +70,7 @@ class SchedulerState:
         self.free[node.name] = room
 
     def book(self, job: Job, node: str, slot: Slot) -> Allocation:
+        """Allocates a slot on a node to a job."""
         self.starts += 1
         self.last_served[job.shape.user] = self.starts
         allocation = Allocation(job, node, slot, self.starts)
@@ -75,6 +79,7 @@ class SchedulerState:
         return allocation
 
     def move(self, allocation: Allocation, slot: Slot) -> None:
+        """Moves an allocation to another slot on the same node."""
         self._account(allocation, -1)
         allocation.slot = slot
         self._account(allocation, 1)
@@ -87,6 +92,7 @@ class SchedulerState:
         self._account(allocation, -1)
 
     def stop(self, allocation: Allocation, reason: Reason) -> list[Stop | Withdraw]:
+        """Marks an allocation as stopping, and returns the instruction for that, the first time."""
         job = allocation.job
         if allocation.stopping:
             return []

@@ -1,4 +1,7 @@
-"""Clearing what Ray keeps of ended workers. With a worker for every attempt, it adds up over weeks."""
+"""Removing the logs and metrics that Ray keeps for exited workers.
+
+Every attempt has its own worker, so they add up over weeks.
+"""
 
 import re
 import time
@@ -9,23 +12,24 @@ from pathlib import Path
 
 import psutil
 
-_EVERY = 60
-_LOGS_KEPT_FOR = 3600
-"""Seconds. The dashboard shows them meanwhile, and the job's own log is in its run folder."""
+_INTERVAL_S = 60
+_LOG_RETENTION_S = 3600
+"""How long the dashboard can show an exited worker's log. The run folder keeps the job's log."""
 _WORKER_LOG = re.compile(r"(?:python-core-)?worker-.*[-_](\d+)\.(?:out|err|log)(?:\.\d+)?")
 
 
 def keep_tidy(ray_start: list[str], variables: Mapping[str, str]) -> None:
-    """Goes on for ever, for the node that these arguments started."""
+    """Cleans up periodically and forever, for the node that the `ray_start` arguments started."""
     flags = dict(argument.partition("=")[::2] for argument in ray_start)
     while True:
-        time.sleep(_EVERY)
+        time.sleep(_INTERVAL_S)
         with suppress(KeyError, OSError, HTTPException):
-            remove_worker_logs(Path(flags["--temp-dir"]), _LOGS_KEPT_FOR)
+            remove_worker_logs(Path(flags["--temp-dir"]), _LOG_RETENTION_S)
             scrape(flags["--node-ip-address"], int(flags["--metrics-export-port"]), variables)
 
 
 def remove_worker_logs(temp: Path, kept_for: float) -> None:
+    """Removes exited workers' logs that are at least `kept_for` seconds old."""
     for file in temp.glob("session_2*/logs/**/*worker-*"):
         with suppress(FileNotFoundError):
             found, age = _WORKER_LOG.fullmatch(file.name), time.time() - file.stat().st_mtime
@@ -34,8 +38,8 @@ def remove_worker_logs(temp: Path, kept_for: float) -> None:
 
 
 def scrape(host: str, port: int, variables: Mapping[str, str]) -> bytes:
-    """Ray's agent forgets the gauges of an ended worker only when its metrics are read."""
+    """Reads the node's metrics. Ray's agent drops an exited worker's gauges only on a read."""
     token = variables.get("RAY_AUTH_TOKEN") or Path(variables["RAY_AUTH_TOKEN_PATH"]).read_text()
-    with closing(HTTPConnection(host, port, timeout=_EVERY)) as connection:
+    with closing(HTTPConnection(host, port, timeout=_INTERVAL_S)) as connection:
         connection.request("GET", "/metrics", headers={"Authorization": f"Bearer {token.strip()}"})
         return connection.getresponse().read()
