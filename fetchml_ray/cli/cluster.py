@@ -46,7 +46,7 @@ def up(
         raise Refused("give --listen on the head and --join on the other machines, not both")
     connection = _here()
     progress("starting")
-    launch(connection.home, "up", cpus=cpus, gpus=gpus, listen=listen, join=join)
+    launch(connection.home, "up", progress, cpus=cpus, gpus=gpus, listen=listen, join=join)
     if join:
         say(f"this machine has joined {join}; `fetchml down` takes it out")
         return
@@ -78,7 +78,7 @@ def down(
             raise Refused(
                 "the driver does not answer, and jobs may be running; add --force"
             ) from None
-    launch(home, "down")
+    launch(home, "down", progress)
     say("stopped" + (f"; the next start finds {counted(queued, 'job')} queued" if queued else ""))
 
 
@@ -87,7 +87,7 @@ def restart() -> None:
     """Replace the driver, as after an upgrade. Running jobs go on."""
     connection = _here()
     progress("restarting the driver")
-    launch(connection.home, "restart")
+    launch(connection.home, "restart", progress)
     say(f"the driver is back, with version {connection.get('status')['version']}")
 
 

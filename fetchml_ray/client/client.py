@@ -26,7 +26,7 @@ def connect(
     endpoint = home.endpoint()
     if not connection.remote and not (endpoint and endpoint.driver.find() and connection.is_up()):
         progress("starting the cluster; it stays up until `fetchml down`")
-        launch(home, "up")
+        launch(home, "up", progress)
     connection.get("limits")
     return Client(connection, progress)
 

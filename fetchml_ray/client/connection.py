@@ -12,10 +12,10 @@ import httpx
 from fetchml_ray.model.errors import FetchError, NotFound, Refused, Unreachable
 from fetchml_ray.model.home import Home
 
-_PATIENCE = 60
-_FIRST_CONTACT = 3
+_RETRY_FOR_S = 60
+_FIRST_CONTACT_RETRY_FOR_S = 3
 """A remote address that has never answered is more likely wrong than restarting."""
-_LONG_PATIENCE = 3600
+_FOLLOWING_RETRY_FOR_S = 3600
 
 
 def user_name() -> str:
@@ -148,8 +148,10 @@ class Connection:
                 raise Unreachable(
                     f"no driver is running for {self.home.path}; start one with `fetchml up`"
                 )
-            limit = _LONG_PATIENCE if patient else _PATIENCE
-            if waited > (_FIRST_CONTACT if self.remote and not self._answered else limit):
+            limit = _FOLLOWING_RETRY_FOR_S if patient else _RETRY_FOR_S
+            if waited > (
+                _FIRST_CONTACT_RETRY_FOR_S if self.remote and not self._answered else limit
+            ):
                 where = f" at {self.remote[0]}" if self.remote else ""
                 raise Unreachable(f"the driver{where} does not answer ({self._cause})")
             if waited > 10 and not told:

@@ -5,11 +5,14 @@ import os
 import re
 import subprocess
 import sys
+import time
+from collections.abc import Callable
 from typing import Any
 
 from fetchml_ray.model.errors import FetchError, Refused
 from fetchml_ray.model.home import Home
 from fetchml_ray.system.text import last_lines
+from fetchml_ray.system.units import format_duration
 
 _INHERITED = re.compile(
     r"""PATH|HOME|USER|LOGNAME|LANG|LC_\w+|TZ|TMPDIR|XDG_\w+|DBUS_SESSION_BUS_ADDRESS|LD_LIBRARY_PATH
@@ -20,24 +23,45 @@ _INHERITED = re.compile(
     re.VERBOSE,
 )
 """A cluster outlives the shell that started it, and must not keep that shell's secrets."""
+_PROGRESS_INTERVAL_S = 8
 
 
-def launch(home: Home, action: str, **options: Any) -> None:
+def launch(
+    home: Home, action: str, progress: Callable[[str], None] = lambda _: None, **options: Any
+) -> None:
+    """Runs `up`, `down` or `restart` to its end, and reports progress while that takes long."""
     variables = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
-    done = subprocess.run(
+    with subprocess.Popen(
         [sys.executable, "-I", "-m", "fetchml_ray.cluster", action, json.dumps(options)],
         env={**variables, "FETCH_ML_HOME": str(home.path)},
         cwd="/",
         stdin=subprocess.DEVNULL,
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         start_new_session=True,
-    )
-    if done.returncode == 2 and done.stdout:
-        raise Refused(done.stdout.decode(errors="replace").strip())
-    if b"No module named" in done.stderr:
+    ) as process:
+        try:
+            out, err = _communicate(process, progress)
+        finally:
+            process.kill()  # After Ctrl-C, which does not reach another session.
+    if process.returncode == 2 and out:
+        raise Refused(out.decode(errors="replace").strip())
+    if b"No module named" in err:
         raise Refused(
-            f"{last_lines(done.stderr, 1)}. Install fetchml_ray in a virtual environment: "
+            f"{last_lines(err, 1)}. Install fetchml_ray in a virtual environment: "
             "its processes see neither `pip install --user` nor PYTHONPATH."
         )
-    if done.returncode:
-        raise FetchError(f"`{action}` failed:\n{last_lines(done.stderr, 3)}")
+    if process.returncode:
+        raise FetchError(f"`{action}` failed:\n{last_lines(err, 3)}")
+
+
+def _communicate(
+    process: subprocess.Popen[bytes], progress: Callable[[str], None]
+) -> tuple[bytes, bytes]:
+    started = time.monotonic()
+    while True:
+        try:
+            return process.communicate(timeout=_PROGRESS_INTERVAL_S)
+        except subprocess.TimeoutExpired:
+            waited, load = format_duration(round(time.monotonic() - started)), os.getloadavg()[0]
+            progress(f"still waiting after {waited} (the load average is {load:.1f})")

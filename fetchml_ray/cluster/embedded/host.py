@@ -59,7 +59,12 @@ def main(argv: list[str]) -> None:
     told = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: told.set())
     try:
-        if subprocess.run(argv, stdout=sys.stderr).returncode:
+        starting = subprocess.Popen(argv, stdout=sys.stderr)
+        # A start can take minutes, and `down` must not have to wait for it.
+        while starting.poll() is None:
+            if told.wait(0.02):
+                return
+        if starting.returncode:
             return
         vital = _vital()
         print("started", flush=True)

@@ -11,18 +11,29 @@ import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from fetchml_ray.agent.probe.gpus import find_gpus
+from fetchml_ray.cluster.embedded import ray_start
+from fetchml_ray.cluster.embedded.ray_start import START_TIMEOUT_S
+from fetchml_ray.cluster.embedded.start_log import append_server_errors, failure_cause
 from fetchml_ray.cluster.loopback import network_variables, private_home, token_variables
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.home import Home, ProcessId
 from fetchml_ray.model.settings import hardware_overrides, load_settings
 from fetchml_ray.system.files import write_whole
 from fetchml_ray.system.ports import listen_again
-from fetchml_ray.system.text import last_lines
 from fetchml_ray.system.units import MB
 
 LOOPBACK = "127.0.0.1"
+_START_TIMEOUTS = {
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": str(START_TIMEOUT_S),
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": str(START_TIMEOUT_S),
+    # The raylet exits if its runtime environment agent does not answer in this time.
+    "RAY_agent_register_timeout_ms": str(START_TIMEOUT_S * 1000),
+}
+"""Health checks and the time-out for a worker to register stay, since they detect failures later."""
+_PORT_COUNT = 7
 _OBJECT_STORE = 96 * MB
 """Transfers go through it a few megabytes at a time, and in turn touch every page of it."""
 _TUNING = {
@@ -99,6 +110,9 @@ def start(home: Home, options: Options) -> Embedded:
         "max-worker-port": 0,
         "dashboard-agent-listen-port": others[0],
         "metrics-export-port": others[1],
+        # The raylet aborts if an agent is slow to choose its own port. No setting changes that.
+        "dashboard-agent-grpc-port": others[3],
+        "runtime-env-agent-port": others[4],
         "temp-dir": temp,
     }
     if options.join:
@@ -107,10 +121,11 @@ def start(home: Home, options: Options) -> Embedded:
         flags |= {"port": port, "dashboard-port": dashboard, "dashboard-host": LOOPBACK}
         flags["ray-client-server-port"] = others[2]
     beside_head = options.join and _is_loopback(ip)
-    module = f"{__package__}.join_loopback" if beside_head else "ray.scripts.scripts"
-    argv = [sys.executable, "-m", module, "start", "--disable-usage-stats"]
+    where = ray_start.BESIDE_HEAD if beside_head else "anywhere"
+    argv = [sys.executable, "-m", ray_start.__name__, where, "start", "--disable-usage-stats"]
     argv += [f"--{name}={value}" for name, value in flags.items()] + ["--head"] * (not options.join)
     environment = {
+        **_START_TIMEOUTS,
         **{name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"},
         **_TUNING,
         **network_variables(_is_loopback(ip)),
@@ -133,8 +148,10 @@ def start(home: Home, options: Options) -> Embedded:
     write_whole(home.ray_node, json.dumps(asdict(node)))
     if not (host.stdout and host.stdout.readline()):
         host.wait()
+        append_server_errors(log, Path(temp))
         stop(home)
-        raise Refused(f"Ray did not start; {log} ends with:\n{last_lines(log.read_bytes(), 4)}")
+        cause = failure_cause(log.read_bytes())
+        raise Refused(f"Ray did not start: {cause}\nThe full log is {log}")
     return node
 
 
@@ -179,9 +196,10 @@ def _own_address(options: Options) -> str:
 def _ports(home: Home, ip: str) -> list[int]:
     """Free ones, the same as last time where possible, so that bookmarks and joins still hold."""
     file = home.path / "ray" / "ports.json"
+    previous = json.loads(file.read_bytes()) if file.exists() else []
     ports = []
     with ExitStack() as held:
-        for wanted in json.loads(file.read_bytes()) if file.exists() else [0] * 5:
+        for wanted in previous + [0] * (_PORT_COUNT - len(previous)):
             listener = listen_again(ip, wanted)
             ports.append(held.enter_context(listener).getsockname()[1])
     write_whole(file, json.dumps(ports))

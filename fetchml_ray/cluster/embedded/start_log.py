@@ -1,0 +1,37 @@
+"""Finding out from Ray's logs why a node did not start."""
+
+import re
+from pathlib import Path
+
+from fetchml_ray.system.files import read_end
+from fetchml_ray.system.text import last_lines, printable
+from fetchml_ray.system.units import KB
+
+_MAX_LINES = 8
+_FATAL = re.compile(
+    r"^\[[\d :,-]+ C \d+ \d+\] (\(\w+\)) \S+ +(?:An unexpected system state .*? fix it\. )?(.+)",
+    re.MULTILINE,
+)
+"""The line that one of Ray's C++ servers logs as it aborts, without the request to report a bug."""
+_EXCEPTION = re.compile(
+    r"^Traceback \(most recent call last\):\n(?: .*\n)+(.+(?:\n(?!\[?\d{4}-).+)*)", re.MULTILINE
+)
+"""A Python traceback. The group is the exception, up to a blank line or a dated log line."""
+
+
+def append_server_errors(log: Path, temp: Path) -> None:
+    """Copies the ends of the servers' error logs into `log`, since `temp` is about to be removed."""
+    with log.open("ab") as stream:
+        for server in ("gcs_server", "raylet"):
+            if errors := read_end(temp / "session_latest" / "logs" / f"{server}.err", 64 * KB):
+                stream.write(f"\n--- {server}.err ---\n".encode() + errors)
+
+
+def failure_cause(log: bytes) -> str:
+    """Returns a server's first fatal error, or else the last exception, or else the log's end."""
+    text = printable(log.decode(errors="replace"))
+    if fatal := _FATAL.search(text):
+        return f"{fatal[1]} {fatal[2].strip()}"
+    if exceptions := _EXCEPTION.findall(text):
+        return "\n".join(exceptions[-1].splitlines()[:_MAX_LINES])
+    return last_lines(log, _MAX_LINES)
