@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 import sqlite3
+import sys
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -99,9 +100,9 @@ async def _serve(home: Home, host: str, problem: "Future[str | None]") -> None:
     cluster = RayCluster(namespace(home))
 
     from fetchml_ray.api.server import listen, serve
+    from fetchml_ray.cluster.page import Page
     from fetchml_ray.driver.app import run_driver
     from fetchml_ray.driver.log import log_to
-    from fetchml_ray.runner.echo import show
     from fetchml_ray.store.ledger import Ledger
     from fetchml_ray.store.runs import RunFolders
 
@@ -111,8 +112,10 @@ async def _serve(home: Home, host: str, problem: "Future[str | None]") -> None:
     # A large submit makes millions of objects, and by default each 700 set off a collection.
     gc.freeze()
     gc.set_threshold(200_000)
+    # While the loop is busy, a request's thread waits this long after each system call.
+    sys.setswitchinterval(0.001)
     ledger = Ledger(home.ledger, RunFolders(home.runs))
-    async with run_driver(home, cluster, ledger, show) as services:
+    async with run_driver(home, cluster, ledger, Page().show) as services:
         listener = listen(services, host)
         processes = ProcessId.of(os.getpid()), ProcessId.of(os.getppid())
         address = f"http://{host}:{listener.getsockname()[1]}"

@@ -20,11 +20,10 @@ def about(
 
 
 def log_to(file: Path) -> None:
-    """Sends the log to a rotating file, and to both streams that Ray's dashboard shows."""
+    """Sends the log to a rotating file, and to standard output, which Ray's dashboard shows."""
     handlers = (
         RotatingFileHandler(file, maxBytes=8 * MB, backupCount=4, errors="backslashreplace"),
         logging.StreamHandler(sys.stdout),
-        logging.StreamHandler(sys.stderr),
     )
     for handler in handlers:
         handler.setFormatter(logging.Formatter(_FORMAT, defaults={"job": "-", "node": "-"}))

@@ -7,8 +7,9 @@ from itertools import islice
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.queries import JobQueries
 from fetchml_ray.scheduling.jobs import Phase
-from fetchml_ray.system.text import text_table
+from fetchml_ray.system.text import cell
 
+_HEADINGS = ("ID", "NAME", "STATE", "USER", "QUEUE", "DETAIL")
 _MAX_ROWS = 30
 """Of the running jobs, and again of the waiting ones."""
 
@@ -19,7 +20,7 @@ class QueuePage:
         self._shown_at = -1
 
     async def refresh(self) -> None:
-        """Prints the queue again if anything was decided since, so that it is the page's last text."""
+        """Shows the queue again if anything was decided since."""
         if self._engine.problem or self._shown_at == self._engine.decisions:
             return
         self._shown_at, state = self._engine.decisions, self._engine.state
@@ -32,7 +33,7 @@ class QueuePage:
         depending = (job for job in state.jobs.values() if job.phase is Phase.DEPENDING)
         first += islice(depending, _MAX_ROWS - len(first))
         ids = [*islice(state.allocations, _MAX_ROWS), *(job.id for job in first)]
-        rows = [
+        rows: list[tuple[str, ...]] = [
             (
                 job.id,
                 job.name[:32],
@@ -45,9 +46,8 @@ class QueuePage:
         ]
         waiting = len(state.jobs) - len(state.allocations)
         lines = [f"The queue now: {len(state.allocations)} running, {waiting} waiting"]
-        lines += (
-            text_table(("ID", "NAME", "STATE", "USER", "QUEUE", "DETAIL"), rows) if rows else []
-        )
+        # The page collapses spaces, so columns cannot be lined up.
+        lines += (" | ".join(map(cell, row)) for row in ([_HEADINGS, *rows] if rows else []))
         if len(rows) < len(state.jobs):
             lines.append(f"... and {len(state.jobs) - len(rows)} more, which `fetchml ls` lists")
-        self._show("\n".join(["", *lines, ""]))
+        self._show("\n".join(lines))
