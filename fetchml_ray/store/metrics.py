@@ -8,11 +8,12 @@ import math
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from fetchml_ray.model.manifest import Stored
 from fetchml_ray.store.runs import RunFolder
-from fetchml_ray.system.files import write_whole
+from fetchml_ray.system.files import size_of, write_whole
 from fetchml_ray.system.text import cell
 
 MAX_NAMES = 1000
@@ -38,16 +39,29 @@ class _State(Stored):
     """How much of the points' file the tracker has."""
     from_tracker: dict[str, tuple[int, int]] = {}
     """For the names that the script logs to its tracker itself, the last step and time seen."""
+    rebuilt: bool = False
+    """The cursor was lost, so points may have been read twice."""
 
 
 class MetricLog:
     def __init__(self, run: RunFolder) -> None:
         self._points, self._file = run.path / "metrics.jsonl", run.path / "metrics-state.json"
-        self.state = (
-            _State.model_validate(json.loads(self._file.read_bytes()))
-            if self._file.exists()
-            else _State()
-        )
+        try:
+            self.state = _State.model_validate(json.loads(self._file.read_bytes()))
+        except FileNotFoundError:
+            self.state = _State()
+        except ValueError:  # The file is not synced, so a power cut can leave it empty.
+            self._rebuild_state()
+
+    def _rebuild_state(self) -> None:
+        """Counts the points up to the first that cannot be read."""
+        state = self.state = _State(size=size_of(self._points), rebuilt=True)
+        whole = 0
+        with suppress(ValueError, TypeError):
+            for reading, end in self.read():
+                state.counts[reading.name] = state.counts.get(reading.name, 0) + 1
+                state.latest[reading.name], whole = reading.value, end
+        state.size = whole
 
     def add(
         self, points: list[tuple[str, float, int | None]], cursor: dict[str, Any] | None = None

@@ -123,6 +123,8 @@ class Monitor:
         if self._unreadable:
             lines = counted(self._unreadable, "line")
             notices.append(f"{lines} of the metrics file held no JSON object")
+        if self.metrics.state.rebuilt:
+            notices.append("the index of its metrics was damaged, so some points may appear twice")
         if len(known) >= MAX_NAMES:
             notices.append(f"only the first {MAX_NAMES} metrics are kept")
         return notices
