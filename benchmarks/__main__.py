@@ -13,6 +13,7 @@ NAMES = (
     "trials",
     "early_stopping",
     "long_queue",
+    "mass_cancel",
     "endurance",
     "packing",
 )

@@ -52,7 +52,7 @@ _HEAD_JOIN_TIMEOUT_S = 330
 async def run_driver(
     home: Home, cluster: Cluster, ledger: Ledger, show: Callable[[str], None]
 ) -> AsyncIterator[Services]:
-    """Runs the driver for the length of the block. Jobs run on afterwards. `show` prints the queue."""
+    """Runs the driver for the length of the block. Jobs run on afterwards. `show` displays the queue."""
     async with anyio.create_task_group() as group:
         driver = Driver(home, cluster, ledger, Tasks(group), show)
         await driver.start()
@@ -115,7 +115,7 @@ class Driver:
                 lambda job, reported: sweeps.job_reported(job, reported),
             ),
             Finalizer(ledger, transitions, nodes, artifacts, secrets, trackers, tasks),
-            unstarted=anyio.Semaphore(4),
+            unstarted=anyio.Semaphore(2),
             cleanups=anyio.Semaphore(8),
         )
 

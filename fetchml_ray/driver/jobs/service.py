@@ -23,8 +23,10 @@ from fetchml_ray.store.ledger import Ledger, LedgerError
 from fetchml_ray.store.record import Phase, Record
 from fetchml_ray.store.secrets import Secrets
 
-_BATCH = 50
+_BATCH = 20
 """Jobs that a large request handles before it lets other requests have a turn."""
+_PAUSE_S = 0.02
+"""Between batches that write. Another request needs dozens of turns of the loop, not one."""
 
 T = TypeVar("T")
 
@@ -123,7 +125,7 @@ class JobService:
                     for job in some
                     if self._transitions.cancel_requested(job.id, Reason.CANCELLED, by)
                 )
-            await anyio.sleep(0)
+            await anyio.sleep(_PAUSE_S if len(active) > _BATCH else 0)
         return [id for id in ids if id in asked]
 
     async def remove(self, prefixes: list[str], by: str, force: bool) -> list[str]:
