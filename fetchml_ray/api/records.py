@@ -17,7 +17,7 @@ router = APIRouter(route_class=JsonRoute)
 async def build(submission: Submission, driver: Driver) -> Response:
     """Streams JSON lines: any number with `output`, then one with `built` or `error`."""
     lines = (json.dumps(line) + "\n" async for line in driver.builds.build(submission))
-    return StreamingResponse(lines, media_type="application/jsonl")
+    return StreamingResponse(lines, media_type="application/octet-stream")
 
 
 @router.get("/v1/jobs/{id}/diff", response_model=http.Difference)

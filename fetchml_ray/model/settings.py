@@ -99,7 +99,7 @@ class Settings(Hardware):
         10 * GB, ge=MB, description="An attempt's log keeps this much, and then its last 1 MB."
     )
     min_free_disk: Size = Field(
-        256 * MB, description="With less free under the home, new jobs are refused."
+        256 * MB, description="With less free, the head refuses new jobs and a node is set aside."
     )
 
     @model_validator(mode="before")

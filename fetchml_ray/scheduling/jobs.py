@@ -14,7 +14,7 @@ class Phase(Enum):
     DEPENDING = auto()
     WAITING = auto()
     STARTING = auto()
-    """It has a slot in our state, and Ray is being asked for it."""
+    """The scheduler has given it a slot, and Ray is being asked for it."""
     WITHDRAWING = auto()
     RUNNING = auto()
     FINALIZING = auto()
