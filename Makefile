@@ -2,7 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench chaos docs
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+IMAGE := localhost/fetchml-test:latest
+
+.PHONY: demo test test-slow test-image simulate chaos upgrade lint bench docs
 
 demo: $(VENV)/ready
 	rm -rf demo-output
@@ -11,7 +14,28 @@ demo: $(VENV)/ready
 
 test: $(VENV)/ready
 	$(BIN)/python -m compileall -q fetchml_ray
-	$(BIN)/pytest $(ARGS)
+	@if command -v podman >/dev/null && command -v mmdebstrap >/dev/null; then \
+	  $(MAKE) --silent test-image || true; fi
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: $(VENV)/ready
+	$(BIN)/python -m compileall -q fetchml_ray
+	$(PYTEST) -m slow $(ARGS)
+
+# The tests never pull, so their image is made from Debian's packages.
+test-image:
+	@command -v mmdebstrap >/dev/null || { echo 'first run: apt install mmdebstrap' >&2; exit 1; }
+	podman image exists $(IMAGE) || { \
+	  scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && \
+	  mmdebstrap --quiet --variant=essential --include=python3,python3-venv,ca-certificates,procps \
+	    bookworm "$$scratch/base.tar" && \
+	  podman import --quiet "$$scratch/base.tar" $(IMAGE); }
+
+simulate: $(VENV)/ready
+	$(BIN)/python -m tests.simulation $(ARGS)
+
+upgrade: $(VENV)/ready
+	$(BIN)/python -m tests.compatibility.upgrade
 
 bench: $(VENV)/ready
 	$(BIN)/python -m compileall -q fetchml_ray

@@ -1,7 +1,9 @@
 import os
 import shutil
 import subprocess
+from collections import defaultdict
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -16,6 +18,23 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith("FETCH_ML_") and "_TEST_" not in name]:
     del os.environ[name]
 os.environ.update(QUIET, DOCKER_HOST="unix:///nonexistent/docker.sock")
+
+
+def _slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Says in one line which tests were skipped, and what enables them."""
+    files = defaultdict(list)
+    for report in terminalreporter.stats.get("skipped", ()):
+        files[report.longrepr[2].removeprefix("Skipped: ")].append(Path(report.fspath).stem)
+    parts = [
+        f"{len(names)} in {', '.join(sorted(set(names)))} need {what}"
+        for what, names in files.items()
+    ]
+    if parts:
+        terminalreporter.write_line(f"NOT TESTED: {'; '.join(parts)}", yellow=True)
 
 
 @pytest.fixture(autouse=True)
@@ -60,13 +79,13 @@ def lab(shared_lab):
     shared_lab.configure()
 
 
-@pytest.fixture(params=["host-root", "image", "docker", "process"])
+@pytest.fixture(params=["host-root", "process", _slow("image"), _slow("docker")])
 def runtime(request):
     """The keys that choose each way of running a job."""
     return _keys(request.param)
 
 
-@pytest.fixture(params=["host-root", "image", "docker"])
+@pytest.fixture(params=["host-root", "image", _slow("docker")])
 def container(request):
     return _keys(request.param)
 

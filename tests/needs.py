@@ -10,12 +10,12 @@ import pytest
 IMAGE = "localhost/fetchml-test:latest"
 
 
-def need(present, what):
+def need(present, what, how=".ci/run"):
     if present:
         return
     if os.environ.get("FETCH_ML_TEST_REQUIRE_ALL"):
         pytest.fail(f"this run must skip nothing, and it lacks {what}")
-    pytest.skip(f"NOT TESTED: this needs {what}; .ci/run shows how to set that up")
+    pytest.skip(f"{what} (enable with `{how}`)")
 
 
 @functools.cache
@@ -25,12 +25,13 @@ def _podman_says_yes(*arguments):
 
 
 def need_podman():
-    need(_podman_says_yes("info"), "a working podman")
+    need(_podman_says_yes("info"), "a working podman", "apt install podman")
 
 
 def need_image():
-    need(_podman_says_yes("image", "exists", IMAGE), f"podman and the image {IMAGE}")
+    need_podman()
+    need(_podman_says_yes("image", "exists", IMAGE), f"the image {IMAGE}", "make test-image")
 
 
 def need_root():
-    need(os.getuid() == 0, "root, to make namespaces")
+    need(os.getuid() == 0, "root, to make namespaces", "sudo make test")

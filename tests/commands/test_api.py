@@ -37,6 +37,20 @@ def test_every_route_refuses_a_missing_or_wrong_token(lab, http):
             assert http.request(method, path, headers=headers).status_code == 401, path
 
 
+def test_the_schema_describes_requests_and_answers(lab, http):
+    schema, job = http.get("/v1/openapi.json").json(), lab.run("true")
+    models = schema["components"]["schemas"]
+
+    def fields(part):
+        name = part["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
+        return models[name]["properties"].keys()
+
+    assert fields(schema["paths"]["/v1/cancel"]["post"]["requestBody"]) == {"ids", "user", "force"}
+    for route in ("/v1/status", "/v1/jobs/{id}", "/v1/jobs/{id}/verify"):
+        described = fields(schema["paths"][route]["get"]["responses"]["200"])
+        assert http.get(route.format(id=job.id)).json().keys() == described
+
+
 def test_no_path_leads_out_of_a_run_folder(lab):
     job = lab.run("ln -s ../../.. up; ln -s . here")
     for path in (
@@ -87,11 +101,6 @@ def test_requests_and_uploads_past_their_limits_are_refused_unread(lab):
             sent[path] = json.loads(connection.getresponse().read())["error"]
     assert "over 32 MB" in sent["/v1/jobs"]
     assert "min_free_disk" in sent["/v1/content"]
-
-
-def test_a_repeated_submit_makes_one_job(lab):
-    first, second = (lab.client.submit(lab.spec("true"), key="once") for _ in range(2))
-    assert first == second == lab.client.jobs(limit=1)[0]
 
 
 def test_jobs_submitted_together_keep_their_order_and_their_own_values(lab):

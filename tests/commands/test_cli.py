@@ -32,6 +32,7 @@ def test_a_signal_to_run_cancels_the_job(lab, number):
     assert (process.returncode, lab.client.jobs(limit=1)[0].state) == (130, "cancelled")
 
 
+@pytest.mark.slow
 def test_the_log_resumes_after_the_driver_is_lost(lab):
     process = lab.start("run", "--", "sh", "-c", f"{GATE}; echo done")
     assert process.stdout.readline() == "waiting\n"

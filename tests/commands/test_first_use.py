@@ -12,6 +12,8 @@ from tests import needs
 from tests.lab import BIN, Lab, is_alive, write
 from tests.projects import commit, copy_of_package, installed
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def source(tmp_path):

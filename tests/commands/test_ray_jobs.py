@@ -12,6 +12,8 @@ from fetchml_ray.cluster.loopback import private_home
 from fetchml_ray.system.files import token_in
 from tests.lab import BIN, GATE, Lab, processes_of, until, write
 
+pytestmark = pytest.mark.slow
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:

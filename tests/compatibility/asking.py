@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from fetchml_ray.cli.main import app
 
-USER = "ada"
+USER = "user1"
 
 
 def ask(lab, *arguments):

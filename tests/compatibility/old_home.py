@@ -43,7 +43,7 @@ def answers(lab, ids):
         "ls --sweeps": ask(lab, "ls", "--sweeps", "--json"),
         "diff": ask(lab, "diff", ids["succeeded"], ids["failed"], "--json"),
     }
-    filters = {"state": "failed", "queue": "paused", "user": "grace", "sweep": ids["sweep"]}
+    filters = {"state": "failed", "queue": "paused", "user": "user2", "sweep": ids["sweep"]}
     for option, value in filters.items():
         listed = ask(lab, "ls", f"--{option}", value, "--json")
         found[f"ls --{option}"] = [job["id"] for job in listed]

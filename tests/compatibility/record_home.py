@@ -54,7 +54,7 @@ def fill(lab):
         "keyed": lab.succeeded(client.submit(JobSpec(**KEYED), key=KEY)),
         "sweep": client.sweep(project, **SWEEP),
     }
-    os.environ["FETCH_ML_USER"] = "grace"
+    os.environ["FETCH_ML_USER"] = "user2"
     jobs["cancelled"] = lab.hold(name="cancelled", **locked)
     jobs["cancelled"].cancel()
     os.environ.update(FETCH_ML_USER=USER, GREETING="hello")

@@ -15,6 +15,8 @@ from tests.compatibility.comparing import lost_values
 from tests.compatibility.old_home import KEY, KEYED, QUEUES, SWEEP
 from tests.lab import Lab
 
+pytestmark = pytest.mark.slow
+
 IDS = json.loads((RECORDED / "ids.json").read_text())
 LOG = "moving 1\nold data\naccuracy: 0.75\n"
 """The index has version 2 by now, so only the stored lock leads to version 1."""

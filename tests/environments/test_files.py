@@ -31,6 +31,7 @@ SIX = python("import six; print(six.__version__)")
 
 
 @pytest.mark.parametrize("kind", ["pyproject", "uv", "poetry"])
+@pytest.mark.slow
 def test_a_project_with_extras_and_one_more_package(lab, tmp_path, kind):
     write(tmp_path, {"pyproject.toml": PROJECT})
     locking = {
@@ -50,6 +51,7 @@ def test_a_project_with_extras_and_one_more_package(lab, tmp_path, kind):
     assert sorted(record.packages) == ["iniconfig", "mdurl", "six"]
 
 
+@pytest.mark.slow
 def test_conda_with_a_pip_section(lab, tmp_path):
     needs.need(shutil.which("micromamba") or shutil.which("conda"), "micromamba or conda")
     file = "name: x\nchannels: [conda-forge, nodefaults]\ndependencies:\n- python=3.12\n- pip:\n  - -r more.txt\n"
@@ -182,6 +184,7 @@ def test_an_extra_index_and_a_git_dependency_behind_a_build_secret(lab, tmp_path
     ).stdout
 
 
+@pytest.mark.slow
 def test_a_warm_image_is_built_once_and_holds_no_secret(lab, monkeypatch):
     needs.need_image()
     monkeypatch.setenv("BUILD_TOKEN", "s3cret-for-the-image")

@@ -30,6 +30,7 @@ def builders(gate):
     return [int(file.suffix[1:]) for file in gate.parent.glob("gate.*")]
 
 
+@pytest.mark.slow
 def test_eight_jobs_share_one_build_which_survives_being_killed(lab, slow):
     code, gate = slow
     jobs = lab.client.submit_many(
@@ -56,6 +57,7 @@ def test_a_job_is_prepared_while_it_waits_and_the_work_is_dropped_with_it(lab, s
     until(lambda: not any(lab.home.node.glob("*/drafts/*")))
 
 
+@pytest.mark.slow
 def test_configured_images_are_pulled_ahead(tmp_path):
     """Tests reach no registry, so a wrapper around podman turns a pull into a local tag."""
     needs.need_image()

@@ -11,6 +11,8 @@ from fetchml_ray.runner import nvidia
 from tests import needs
 from tests.lab import GATE, Lab, until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def faked(tmp_path_factory):
@@ -82,7 +84,7 @@ def test_a_job_over_its_gpu_memory_is_stopped_and_its_neighbour_is_not(lab):
     assert (peaks["gpu_memory"], peaks["gpu_percent"]) == (4000 * 2**20, 75)
 
 
-@pytest.mark.skipif(not nvidia.detect(), reason="NOT TESTED: this needs a real NVIDIA GPU")
+@pytest.mark.skipif(not nvidia.detect(), reason="a real NVIDIA GPU")
 def test_on_real_hardware_cuda_sees_exactly_the_granted_gpu(tmp_path):
     count = """
 import ctypes, uuid

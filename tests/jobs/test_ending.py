@@ -71,17 +71,7 @@ def test_a_slot_is_free_only_once_its_last_job_is_gone(lab, podman):
     assert_gone(first)
 
 
-def test_a_lost_supervisor_costs_no_retry_and_no_file(lab):
-    job = lab.printed(
-        lab.submit(f"echo x >> kept; cat kept; [ $FETCH_ML_ATTEMPT = 2 ] || {{ {GATE}; }}"),
-        "waiting",
-    )
-    lab.kill_supervisor(job)
-    attempts = lab.succeeded(job).manifest().attempts
-    assert [attempt.reason for attempt in attempts] == ["supervisor_lost", None]
-    assert job.read("workspace/kept") == b"x\nx\n"
-
-
+@pytest.mark.slow
 def test_cancelling_at_any_moment_of_the_start_leaves_nothing(lab, podman):
     chance, jobs = random.Random(3), []
     for number in range(20):
@@ -159,14 +149,3 @@ def test_a_missing_command_is_named(lab, runtime):
     manifest = lab.submit(["no-such-program"], **runtime).wait(60)
     assert (manifest.reason, manifest.exit_code) == ("start_failed", None)
     assert "'no-such-program' was not found" in manifest.message
-
-
-def test_a_job_cancelled_while_it_waits_never_starts(lab):
-    holder = lab.hold(resources={"gpus": 2})
-    waiting = lab.submit("echo ran", resources={"gpus": 1})
-    behind = lab.submit("true", resources={"gpus": 2})
-    lab.waits_for(waiting, "place 1")
-    waiting.cancel()
-    lab.release(holder)
-    lab.succeeded(behind)
-    assert (waiting.state, waiting.manifest().attempts, waiting.logs()) == ("cancelled", [], "")

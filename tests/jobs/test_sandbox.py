@@ -94,6 +94,7 @@ def test_the_network_can_be_none_or_the_hosts(lab, podman):
 
 
 @pytest.mark.parametrize("container", [{}, {"image": needs.IMAGE}], ids=["host-root", "image"])
+@pytest.mark.slow
 def test_the_default_sandbox_rootless(rootless, container):
     seen = look(rootless, resources={"cpus": 1}, **{"runtime": "podman", **container})
     assert_default_sandbox(seen)
@@ -103,6 +104,7 @@ def test_the_default_sandbox_rootless(rootless, container):
 @pytest.mark.parametrize(
     "container", [{"image": needs.IMAGE}, {"sandbox": {"uid": 1234}}], ids=["image", "uid"]
 )
+@pytest.mark.slow
 def test_rootless_memory_limit_and_ownership(rootless, container):
     hog = python("import time\nopen('made', 'w').close()\nheld = b'x' * 2**29\ntime.sleep(60)")
     manifest = rootless.submit(hog, resources={"memory": "128MB"}, **container).wait(60)
@@ -111,11 +113,13 @@ def test_rootless_memory_limit_and_ownership(rootless, container):
     assert pwd.getpwuid(owner).pw_name == rootless.variables["USER"]
 
 
+@pytest.mark.slow
 def test_rootless_doctor_cleans_up_after_itself(rootless):
     assert "rootless, ran a job in the default sandbox" in rootless.cli("doctor").stdout
     assert not list(rootless.home.path.glob("doctor-*"))
 
 
+@pytest.mark.slow
 def test_a_rootless_job_dies_with_its_supervisor(rootless, podman):
     rootless.configure(max_losses=1)
     job = rootless.hold(**podman)

@@ -14,6 +14,8 @@ from tests import needs
 from tests.lab import GATE, ROOT, Lab, processes_of, until, write
 from tests.projects import serving
 
+pytestmark = pytest.mark.slow
+
 
 def hiding(folder):
     """Runs a command in a mount namespace where the folder is empty."""

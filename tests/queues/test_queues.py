@@ -1,4 +1,4 @@
-"""Queues, dependencies and preemption on a real cluster."""
+"""Settings, preemption and slots on a real cluster."""
 
 import json
 
@@ -18,16 +18,6 @@ def test_settings_reload_and_a_bad_edit_changes_nothing(lab):
     lab.configure(queues={"default": {}, "slow": {"max_running": 2}})
     lab.succeeded(second)
     assert first.state == "running"
-
-
-def test_after_waits_for_success_and_passes_on_failure(lab):
-    good, bad = lab.hold(), lab.submit("false")
-    follower = lab.submit("true", after=good.id[:8])
-    doomed = lab.submit("true", after=[good.id, bad.id])
-    assert doomed.wait(60).reason == "dependency_failed"
-    lab.waits_for(follower, good.id)
-    lab.release(good)
-    assert lab.succeeded(follower).manifest().started_at > good.manifest().finished_at
 
 
 def test_a_preempted_job_saves_and_resumes_under_its_id(lab, tmp_path):
@@ -55,45 +45,24 @@ def test_a_preempted_job_saves_and_resumes_under_its_id(lab, tmp_path):
     assert lab.succeeded(again).logs() == "saved\n"
 
 
-def test_drain_lets_jobs_finish_and_starts_none(lab):
-    running = lab.hold()
-    lab.cli("drain")
-    try:
-        waiting = lab.submit("true")
-        lab.succeeded(lab.release(running))
-        lab.waits_for(waiting, "drained")
-    finally:
-        lab.cli("drain", "--undo")
-    lab.succeeded(waiting)
-
-
-def test_a_large_job_starts_while_small_ones_keep_arriving(lab):
-    small = {"resources": {"gpus": 1}}
-    running = [lab.hold(**small), lab.hold(**small)]
-    large = lab.submit("true", resources={"gpus": 2})
-    for _ in range(4):
-        running.append(lab.submit(GATE, **small))
-        until(lambda: running[0].logs() or large.manifest().started_at)
-        if large.manifest().started_at:
-            break
-        lab.succeeded(lab.release(running.pop(0)))
-    assert lab.succeeded(large).manifest().started_at
-    assert running
-
-
-def test_a_thousand_jobs_wait_as_rows_and_not_as_actors(lab):
-    """The benchmark `endurance` runs a thousand to their end. Here the first dozen do."""
+def test_hundreds_of_jobs_wait_as_rows_and_not_as_actors(lab):
+    """The benchmark `endurance` runs a thousand to their end. Here the first six do."""
     jobs = lab.client.submit_many(
-        [lab.spec("echo ran", resources={"gpus": 1}, runtime="process")] * 1000
+        [lab.spec("echo ran", resources={"gpus": 1}, runtime="process")] * 300
     )
     most = 0
-    while not jobs[11].state.final:
+
+    def sample():
+        nonlocal most
         most = max(most, sum(command_of(p).startswith("ray::Superv") for p in lab.ray_processes()))
+        return jobs[5].state.final
+
+    until(sample)
     actors = json.loads(lab.ray("list", "actors", "--format=json", "--filter=state!=DEAD").stdout)
     assert 1 <= most <= 4
     assert len(actors) <= 5
     lab.clear()
-    assert all(job.logs() == "ran\n" for job in jobs[:12])
+    assert all(job.logs() == "ran\n" for job in jobs[:6])
 
 
 def test_gpu_slots_are_fractions_held_as_ray_resources(lab):

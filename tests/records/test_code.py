@@ -3,6 +3,8 @@
 import json
 import os
 
+import pytest
+
 from tests.lab import python, write
 from tests.projects import commit, git
 
@@ -60,6 +62,7 @@ def test_running_from_a_git_url_and_ref(lab, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_notebook_runs_with_parameters_and_is_kept(lab, tmp_path):
     def cell(source, *tags):
         return {

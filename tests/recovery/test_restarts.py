@@ -9,10 +9,12 @@ import pytest
 
 from fetchml_ray import Refused
 from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.store.runs import RunFolders
 from tests import needs
 from tests.lab import GATE, Lab, processes_of, until
 
 
+@pytest.mark.slow
 def test_a_new_driver_adopts_running_jobs_and_their_slots(lab):
     running, ending = lab.hold(resources={"gpus": 1}), lab.hold("exit 4", resources={"gpus": 1})
     queued = lab.submit("true", resources={"gpus": 2})
@@ -28,6 +30,7 @@ def test_a_new_driver_adopts_running_jobs_and_their_slots(lab):
     lab.succeeded(queued)
 
 
+@pytest.mark.slow
 def test_history_queue_and_logs_survive_a_restart_of_ray(tmp_path):
     with Lab(tmp_path).up("--cpus", 1) as lab:
         finished = lab.run("echo old")
@@ -55,6 +58,7 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", tmp_path / "home"], check=True)
 
 
+@pytest.mark.slow
 def test_a_full_disk_refuses_new_jobs_and_marks_partial_results(small_disk):
     with Lab(small_disk, min_free_disk="20MB").up("--cpus", 2) as lab:
         job = lab.hold('head -c 50000000 /dev/zero > "$FETCH_ML_RESULTS_DIR/model"')
@@ -81,4 +85,4 @@ def test_a_ledger_from_a_later_version_is_refused_untouched(tmp_path):
     with closing(sqlite3.connect(tmp_path / "ledger")) as ledger:
         ledger.execute("PRAGMA user_version = 999")
     with pytest.raises(Refused, match="upgrade fetchml"):
-        Ledger(tmp_path / "ledger")
+        Ledger(tmp_path / "ledger", RunFolders(tmp_path))

@@ -22,7 +22,7 @@ class Promises:
         self.cancels_sent, self.excused = set(), set()
         """Jobs that may end as cancelled, and jobs that a test has broken on purpose."""
         self.violations = []
-        self._safe = set()
+        self._safe, self._removed = set(), set()
 
     def close(self):
         self._db.close()
@@ -35,6 +35,16 @@ class Promises:
         return json.loads(
             self._db.execute("SELECT record FROM jobs WHERE id = ?", (job,)).fetchone()[0]
         )
+
+    def count(self, condition):
+        return self._db.execute(f"SELECT count(*) FROM jobs WHERE {condition}").fetchone()[0]
+
+    def forget(self, *jobs):
+        """For jobs that are about to be removed."""
+        for job in jobs:
+            self.accepted.discard(job)
+            self.final.pop(job, None)
+            self._removed.add(job)
 
     def after_step(self):
         """Runs after each commit and after each call has had its effect."""
@@ -52,7 +62,8 @@ class Promises:
             alive.update(process.job for process in running)
             self._check_room(node, running)
             for process in node.processes:
-                self._check_files(process)
+                if process.job not in self._removed:
+                    self._check_files(process)
                 if process.attempt > self.cancelled.get(process.job, process.attempt):
                     self.broken(1, f"job {process.job} started after its cancel was acknowledged")
         for job, count in alive.items():

@@ -8,7 +8,7 @@ import logging
 import random
 import sqlite3
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from unittest import mock
 
@@ -117,6 +117,11 @@ class World:
         found = (each for node in self.cluster.nodes.values() for each in node.processes)
         return sorted((each for each in found if each.job == job), key=lambda each: each.attempt)
 
+    def write_row(self, job, record):
+        """Changes a job's row behind the driver's back."""
+        with closing(sqlite3.connect(self.home.ledger)) as db, db:
+            db.execute("UPDATE jobs SET record = ? WHERE id = ?", (record, job))
+
     def step(self):
         self.steps += 1
         self.promises.after_step()
@@ -210,7 +215,7 @@ class World:
         store.add(data)
         plan = {
             name: keys.pop(name)
-            for name in ("seconds", "codes", "stubborn", "files")
+            for name in ("seconds", "codes", "stubborn", "score", "files")
             if name in keys
         }
         spec = {"command": script(**plan), "cache": False, "stop": {"grace": 10}, **keys}

@@ -62,6 +62,7 @@ def test_a_call_that_cannot_work_is_refused_at_once(lab):
 
 
 @pytest.mark.parametrize("name", sorted(file.name for file in (ROOT / "notebooks").glob("*.ipynb")))
+@pytest.mark.slow
 def test_the_notebook_runs_and_shows_a_table(lab, tmp_path, name):
     lab.cli(
         "--cwd",

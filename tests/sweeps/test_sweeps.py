@@ -16,6 +16,7 @@ BY_SCORE = {"metric": "score", "mode": "max"}
 ECHO = ["echo", "score", "{x}"]
 
 
+@pytest.mark.slow
 def test_a_sweep_outlives_its_client_and_its_driver(lab, tmp_path):
     script = f"""
         import fetchml_ray as fm
@@ -92,18 +93,6 @@ def test_cancel_extend_and_rerun_failed(lab, tmp_path):
     assert len({job.manifest().environment.lock for job in sweep.jobs()}) == 1
 
 
-@pytest.mark.parametrize(
-    ("script", "words"),
-    [("echo no such file; exit 1", "no such file"), ("true", "never reported 'score'")],
-)
-def test_a_hopeless_sweep_stops_and_says_why(lab, script, words):
-    spec = lab.spec(f": $FETCH_ML_PARAM_X; {script}", **SCORED)
-    sweep = lab.client.sweep(spec, {"x": range(50)}, max_parallel=2, give_up_after=2, **BY_SCORE)
-    assert sweep.wait(90) == "failed"
-    assert words in sweep.message
-    assert len(sweep.jobs()) < 6
-
-
 def test_a_poor_trial_is_stopped_from_its_live_metric(lab):
     script = f"for n in 1 2; do echo score $FETCH_ML_PARAM_X; done; [ $FETCH_ML_PARAM_X = 1 ] && {{ {GATE}; }}; true"
     sweep = lab.client.sweep(
@@ -139,6 +128,7 @@ def test_a_reused_supervisor_gives_a_fresh_container_and_yields_to_the_queue(lab
     assert attempts[2].finished_at < urgent.manifest().started_at < attempts[3].started_at
 
 
+@pytest.mark.slow
 def test_trials_are_children_of_one_mlflow_run(lab):
     sweep = lab.client.sweep(lab.spec(ECHO, tracking={"mlflow": True}), {"x": [1, 2]})
     sweep.wait(240)

@@ -3,8 +3,11 @@
 import json
 
 import httpx
+import pytest
 
 from tests.lab import write
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_workspace_lasts_through_stop_trash_and_restore(lab, podman, tmp_path):

@@ -9,6 +9,8 @@ import pytest
 from tests.lab import GATE, python, until
 from tests.projects import serving
 
+pytestmark = pytest.mark.slow
+
 ON = {"tracking": {"mlflow": True}}
 
 

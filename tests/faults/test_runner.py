@@ -1,0 +1,88 @@
+"""A real keeper and job, whose watchdog or container engine fails."""
+
+import pytest
+
+from fetchml_ray import JobSpec
+from fetchml_ray.agent.attempt.stage import stage_attempt
+from fetchml_ray.agent.probe.machine import probe
+from fetchml_ray.launch.plan import plan_launch
+from fetchml_ray.model.settings import Hardware
+from fetchml_ray.protocol.launch_request import LaunchRequest
+from fetchml_ray.protocol.work_folder import WorkFolder
+from fetchml_ray.runner import removal, supervision
+from fetchml_ray.runner.reaper import confirm_gone, stored_outcome
+from fetchml_ray.runner.watchdog import Watchdog
+from fetchml_ray.system.units import MB
+from tests import needs
+from tests.lab import GATE, containers_of, processes_of, until
+
+
+@pytest.fixture(scope="module")
+def facts(tmp_path_factory):
+    return probe(WorkFolder(tmp_path_factory.mktemp("work"), "home"), Hardware(), 0)
+
+
+@pytest.fixture
+def staged(facts, request):
+    """Stages a job that waits at the gate, and returns its supervision, launch and folder."""
+    watched = supervision.Supervision()
+
+    def stage(runtime):
+        job = f"{hash(request.node.name) % 16**12:012x}"
+        wanted = LaunchRequest(job, 1, "", JobSpec(shell=GATE, cache=False), runtime, MB)
+        stage_attempt(wanted, facts, facts.work.content, None)
+        return job, watched, plan_launch(wanted, facts), facts.work.attempt(job, 1)
+
+    yield stage
+    watched.abandon()
+
+
+def test_a_watchdog_that_raises_costs_the_job_nothing_and_is_reported(staged, monkeypatch):
+    checks = []
+
+    def check(_):
+        checks.append(1)
+        raise ZeroDivisionError("a bug")
+
+    monkeypatch.setattr(Watchdog, "check", check)
+    _, watched, launch, folder = staged("process")
+    watched.start(launch, {})
+    until(lambda: len(checks) > 1)
+    (folder.tmp / "go").touch()
+    outcome = watched.wait(60)
+    assert (outcome.reason, outcome.exit_code) == (None, 0)
+    assert "a bug" in outcome.watchdog_problem
+    assert stored_outcome(folder) == outcome
+
+
+def test_a_supervision_that_fails_still_ends_its_job_with_an_outcome(staged, monkeypatch):
+    monkeypatch.setattr(supervision, "Watchdog", None)
+    job, watched, launch, folder = staged("process")
+    watched.start(launch, {})
+    assert "its supervisor failed" in watched.wait(60).cleanup_problem
+    assert confirm_gone(folder).reason == "supervisor_lost"
+    assert not processes_of(job)
+
+
+def test_a_removal_that_keeps_failing_does_not_count_as_done(staged, tmp_path):
+    needs.need_podman()
+    job, watched, launch, folder = staged("podman")
+    (broken := tmp_path / "broken").touch()
+    guard = f'[ ! -e {broken} ] || {{ echo device is busy >&2; exit 1; }}; exec "$@"'
+    watched.start(launch._replace(remove=["sh", "-c", guard, "sh", *launch.remove]), {})
+    until(lambda: folder.log.exists() and "waiting" in folder.log.read_text())
+    (client,) = [each for each in processes_of(job) if each.name() == "podman"]
+    client.kill()
+    assert watched.wait(60).cleanup_problem == "device is busy"
+    assert confirm_gone(folder).cleanup_problem == "device is busy"
+    broken.unlink()
+    assert confirm_gone(folder).cleanup_problem is None
+    assert not (containers_of(job) or processes_of(job))
+
+
+def test_a_removal_that_hangs_is_given_up_and_named(monkeypatch):
+    monkeypatch.setattr(removal, "_COMMAND_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(removal, "_TIMEOUT_S", 0.2)
+    assert (
+        removal.remove_container(["sleep", "600"], lambda: False) == "removing it took over 0.05 s"
+    )

@@ -1,0 +1,74 @@
+"""Seeded storms break no promise, and the checker notices when a guard is taken out."""
+
+import pytest
+
+from fetchml_ray.driver.jobs import finalize
+from fetchml_ray.model.states import Reason
+from fetchml_ray.protocol.launch import Outcome
+from fetchml_ray.scheduling import events
+from tests.simulation.storm import storm
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_no_promise_is_broken(seed):
+    world = storm(seed)
+    assert world.promises.violations == [], f"see `make simulate ARGS='--show {seed}'`"
+    assert world.promises.final
+
+
+def test_a_seed_gives_the_same_storm_each_time():
+    first, second = storm(1), storm(1)
+    assert (first.promises.final, first.steps) == (second.promises.final, second.steps)
+
+
+async def trust_that_it_is_gone(*_):
+    return Outcome(Reason.SUPERVISOR_LOST)
+
+
+async def collect_nothing(*_):
+    return finalize.Collected({})
+
+
+async def blame_the_job(_, outcome, *__):
+    return outcome
+
+
+def cancel_without_storing(self, job, reason, by):
+    self._engine.feed(events.StopAsked(job, reason))
+    return True
+
+
+async def keep_the_supervisor(*_):
+    pass
+
+
+def record_no_cards(*_):
+    return []
+
+
+GUARDS = {
+    "the node confirms that an attempt is gone": (
+        1,
+        "attempt.Attempts._confirm_gone",
+        trust_that_it_is_gone,
+    ),
+    "a cancel is stored": (1, "transitions.Transitions.cancel_requested", cancel_without_storing),
+    "files are collected before the node's copy goes": (
+        2,
+        "finalize.Finalizer._collect",
+        collect_nothing,
+    ),
+    "the cards are recorded": (3, "attempt.gpu_records", record_no_cards),
+    "the slot is freed before collection": (4, "attempt.Attempts._remove", keep_the_supervisor),
+    "a waiting job says why": (5, "queries.JobQueries._live", lambda _, record: record.manifest),
+    "a sick node costs a job no retry": (6, "attempt.Attempts._whose_fault", blame_the_job),
+}
+
+
+@pytest.mark.parametrize("guard", GUARDS)
+@pytest.mark.slow
+def test_the_checker_fails_without_a_guard(monkeypatch, guard):
+    promise, target, replacement = GUARDS[guard]
+    monkeypatch.setattr(f"fetchml_ray.driver.jobs.{target}", replacement)
+    found = (each for seed in range(60) for each in storm(seed).promises.violations)
+    assert any(each.startswith(f"promise {promise}:") for each in found)
