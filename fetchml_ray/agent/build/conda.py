@@ -5,8 +5,8 @@ import os
 import shutil
 from pathlib import Path
 
-from fetchml_ray.model.errors import BuildFailed
 from fetchml_ray.agent.build.folder import BuildFolder
+from fetchml_ray.model.errors import BuildFailed
 
 
 def create(

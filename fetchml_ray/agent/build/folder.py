@@ -8,16 +8,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fetchml_ray.model.errors import BuildFailed
-from fetchml_ray.model.errors import BuildKilled
-from fetchml_ray.system.files import read_range
-from fetchml_ray.system.files import remove_tree
-from fetchml_ray.system.files import size_of
-from fetchml_ray.system.text import last_lines
-from fetchml_ray.system.text import redact
-from fetchml_ray.system.units import KB
-from fetchml_ray.system.units import MB
+from fetchml_ray.model.errors import BuildFailed, BuildKilled
 from fetchml_ray.protocol.work_folder import WorkFolder
+from fetchml_ray.system.files import read_range, remove_tree, size_of
+from fetchml_ray.system.text import last_lines, redact
+from fetchml_ray.system.units import KB, MB
 
 _PRIVATE = ("RAY_", "FETCH_ML_", "VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "PYTHONHOME")
 _UNATTENDED = {"GIT_TERMINAL_PROMPT": "0", "NO_COLOR": "1", "UV_NO_WRAP": "1"}
@@ -108,5 +103,3 @@ class BuildFolder:
                 f"{failure}:\n{redact(last_lines(said[-16 * KB :], 25), dict(self.secrets))}"
             )
         return said.decode(errors="replace")
-
-

@@ -3,16 +3,13 @@
 import json
 import subprocess
 import tarfile
-from dataclasses import dataclass
 from typing import Any
 
-from fetchml_ray.model.errors import BuildFailed
 from fetchml_ray.agent.build.folder import BuildFolder
 from fetchml_ray.agent.cache.entry import CacheEntry
-from fetchml_ray.protocol.calls import Image
-from fetchml_ray.protocol.facts import Engine
-from fetchml_ray.protocol.facts import NodeFacts
 from fetchml_ray.agent.probe.host_root import make_host_root
+from fetchml_ray.model.errors import BuildFailed
+from fetchml_ray.protocol.calls import Image
 from fetchml_ray.protocol.facts import Engine, NodeFacts
 
 

@@ -11,10 +11,6 @@ from uv import find_uv_bin
 
 from fetchml_ray.agent.build.folder import BuildFolder
 from fetchml_ray.agent.cache.entry import CacheEntry
-from fetchml_ray.protocol.facts import InImage
-from fetchml_ray.protocol.facts import Engine
-from fetchml_ray.protocol.facts import InImage
-from fetchml_ray.protocol.facts import NodeFacts
 from fetchml_ray.launch.container import (
     DEFAULT_OPEN_FILES,
     DEFAULT_PROCESSES,

@@ -7,10 +7,9 @@ from pathlib import Path
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from uv import find_uv_bin
 
-from fetchml_ray.model.errors import BuildFailed
 from fetchml_ray.agent.build.folder import BuildFolder
-from fetchml_ray.protocol.facts import NodeFacts
-from fetchml_ray.protocol.facts import Python
+from fetchml_ray.model.errors import BuildFailed
+from fetchml_ray.protocol.facts import NodeFacts, Python
 
 _DESCRIBE_SCRIPT = (
     "import json, os, platform, sys; "

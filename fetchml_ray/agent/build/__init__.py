@@ -1,0 +1,1 @@
+"""Building environments, images and projects on a node."""
