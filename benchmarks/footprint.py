@@ -44,7 +44,7 @@ def measure() -> Iterator[Figure]:
         driver = psutil.Process(lab.client.status()["driver_pid"])
         job = lab.hold(FLOOD, runtime="podman")
         supervisor = psutil.Process(job.manifest().attempts[0].supervisor_pid)
-        (keeper,) = [p for p in processes_of(job.id) if "runtimes.keeper" in command_of(p)]
+        (keeper,) = [p for p in processes_of(job.id) if "runner.keeper" in command_of(p)]
         busy = percent_of_core(supervisor)
         yield Figure("% of a core for a supervisor, sampling usage included", busy, at_most=2)
         sizes = [process.memory_full_info().pss / MB for process in (supervisor, keeper)]
@@ -58,6 +58,9 @@ def measure() -> Iterator[Figure]:
         added = growth([supervisor, driver], lambda: lab.succeeded(lab.release(job)))
         yield Figure("MB added to supervisor and driver by 1 GB of output", sum(added), at_most=50)
         yield Figure("% of a core for an idle driver", percent_of_core(driver, 30), at_most=1)
+        (agent,) = [p for p in lab.ray_processes() if command_of(p).startswith("ray::Agent")]
+        size = f"{agent.memory_full_info().pss / MB:.0f} MB (PSS)"
+        yield Figure("% of a core for the head's idle agent", percent_of_core(agent), size)
 
         lab.run("true", tracking={"mlflow": True})
         times = medians(
