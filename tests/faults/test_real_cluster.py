@@ -49,13 +49,14 @@ def test_a_supervisor_takes_a_launch_with_a_new_field_and_outlives_an_error(lab)
 
 def test_the_queue_goes_on_after_ctrl_c_during_down(lab):
     job = lab.submit(
-        f"trap '' TERM; [ $FETCH_ML_ATTEMPT = 2 ] || {{ {GATE}; }}", stop={"grace": 600}
+        f"trap '' TERM; [ $FETCH_ML_ATTEMPT = 2 ] || {{ {GATE}; }}", stop={"grace": 90}
     )
     lab.printed(job, "waiting")
-    with lab.start("down", "--force") as down:
+    # Under a shell's `&`, SIGINT is ignored, and children inherit that.
+    with lab.start("--default-signal=INT", lab.program, "down", "--force", program="env") as down:
         lab.waits_for(job, "stopping")
         down.send_signal(signal.SIGINT)
-        assert "Traceback" not in down.communicate()[1]
+        assert "Traceback" not in down.communicate(timeout=60)[1]
     assert lab.submit("true").wait(20).state == "succeeded"
     assert lab.succeeded(lab.release(job)).manifest().attempts[0].reason == "preempted"
 

@@ -35,12 +35,12 @@ async def test_a_sweeps_key_belongs_to_its_user(world):
 
 @simulated(max_running=0)
 async def test_others_are_served_during_a_mass_cancel(world):
-    """The benchmark `mass_cancel` has the times. Here it is counted in turns of the loop."""
+    """The benchmark `mass_cancel` has the times. Here another task must see it progress."""
     ids = await world.submit_many(400)
     cancelling, seen = asyncio.ensure_future(world.post("cancel", ids=ids, user="user1")), set()
     while not cancelling.done():
         seen.add(world.promises.count("json_extract(record, '$.cancel') IS NOT NULL"))
-        await asyncio.sleep(0)
+        await asyncio.sleep(0.005)
     assert len(seen) >= 5
     assert cancelling.result() == ids
     await world.until(lambda: world.promises.count("state = 'cancelled'") == len(ids))
