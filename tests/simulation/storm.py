@@ -98,8 +98,7 @@ class _Storm:
     async def _sweep(self):
         sweep = {"space": {"x": [3, 2, 1]}, "metric": "score", "mode": "max", "max_parallel": 2}
         sweep |= {"give_up_after": 0, "early_stopping": self.chance.choice([None, "asha"])}
-        submission = await self.world.uploaded(sweep=sweep, **self._keys())
-        self.sweeps.append(await self.world.post("sweeps", **submission))
+        self.sweeps.append(await self.world.upload_and_post("sweeps", sweep=sweep, **self._keys()))
 
     async def _cancel(self):
         if self.jobs:

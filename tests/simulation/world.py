@@ -227,8 +227,18 @@ class World:
             "secrets": {"KEY": "value"},
         }
 
+    async def upload_and_post(self, path, **keys):
+        """A new driver knows nothing of an earlier upload, so its `gc` may make a user submit again."""
+        while True:
+            driver = self.services
+            try:
+                return await self.post(path, **await self.uploaded(**keys))
+            except Failed as error:
+                if self.services is driver or "is not stored; submit again" not in str(error):
+                    raise
+
     async def submit_many(self, count, **keys):
-        ids = await self.post("jobs", **await self.uploaded(count=count, **keys))
+        ids = await self.upload_and_post("jobs", count=count, **keys)
         self.promises.accepted.update(ids)
         return ids
 
