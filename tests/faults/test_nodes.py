@@ -57,6 +57,21 @@ async def test_a_broken_engine_costs_no_retry(world):
     assert "its storage is corrupt" in (await world.node("worker"))["problem"]
 
 
+@simulated()
+async def test_a_failed_start_that_is_heard_of_after_the_node_is_well_costs_no_retry(world):
+    node = world.cluster.nodes["head"]
+    node.engine_problem = "it is out of order"
+    world.cluster.rule = lambda name, _: "hang" if name == "Report" else None
+    id = await world.submit(retries=0)
+    await world.until(lambda: world.cluster.calls["Report"])
+    node.disk_full = True
+    await state_becomes(world, "head", "sick")
+    node.engine_problem = node.disk_full = None
+    await state_becomes(world, "head", "ready")
+    world.cluster.rule = lambda *_: None
+    assert [attempt.reason for attempt in (await world.ended(id)).attempts] == ["node_lost", None]
+
+
 @simulated("head", "worker")
 async def test_a_node_that_passes_its_checks_and_fails_jobs_is_set_aside(world):
     world.cluster.nodes["worker"].broken_calls.add("Stage")

@@ -113,7 +113,7 @@ class Attempts:
         """Starts or takes over the attempt, and frees its slot once nothing of it is left."""
         job, attempt = record.manifest.id, record.manifest.attempts[-1]
         (task,), (running,) = attempt.tasks, record.running
-        outcome, reusable = None, False
+        outcome, reusable, began = None, False, anyio.current_time()
         if node and node.machine.id == task.node_id:
             self.cluster.adopt(_slot_request(record, task, node, Slot(*running.slot)))
             with suppress(NodeLost):
@@ -142,7 +142,7 @@ class Attempts:
         if not (outcome and gone):
             confirmed = await self._confirm_gone(job, attempt.number, node)
             outcome = outcome._replace(cleanup_problem=None) if outcome else confirmed
-        ended = self.transitions.ended(job, await self._whose_fault(outcome, task, node))
+        ended = self.transitions.ended(job, await self._whose_fault(outcome, task, node, began))
         if ended.started_at and ended.finished_at:
             self.metrics.attempt_ended(
                 max(0, (ended.finished_at - ended.started_at).total_seconds())
@@ -225,13 +225,18 @@ class Attempts:
         finally:
             node.health.slot_stuck(job, None)
 
-    async def _whose_fault(self, outcome: Outcome, task: Task, node: Node | None) -> Outcome:
+    async def _whose_fault(
+        self, outcome: Outcome, task: Task, node: Node | None, began: float
+    ) -> Outcome:
         """An attempt that a sick node could not start or keep costs the job no retry."""
         if not node or outcome.reason not in (Reason.START_FAILED, Reason.SUPERVISOR_LOST):
             return outcome
         if node.machine.id != task.node_id and outcome.reason is Reason.SUPERVISOR_LOST:
             return Outcome(Reason.NODE_LOST, detail="Ray was restarted")
-        if problem := await node.health.check(sandbox=True):
+        problem = await node.health.check(sandbox=True)
+        if outcome.reason is Reason.START_FAILED:  # Word of that may come after the node is well.
+            problem = problem or node.health.fault_since(began)
+        if problem:
             detail = f"its node {node.name} was set aside: {problem}"
             return outcome._replace(reason=Reason.NODE_LOST, detail=detail)
         return outcome

@@ -35,7 +35,8 @@ class Health:
             on_change,
         )
         self._fault: str | None = None
-        self._not_before = 0.0
+        self._last_fault: str | None = None
+        self._well_since = self._not_before = 0.0
         self._stuck: dict[str, str] = {}
         self._failed_jobs: set[str] = set()
         self._times_set_aside = 0
@@ -50,6 +51,10 @@ class Health:
             if not self._fault and (fault := await self._find_fault(sandbox)):
                 self._set_fault(fault)
         return self.problem
+
+    def fault_since(self, moment: float) -> str | None:
+        """The fault that the node has recovered from since this time on the loop's clock, if any."""
+        return cell(self._last_fault) if self._well_since > moment else None
 
     def job_failed_here_only(self, job: str, error: str) -> None:
         """Counts a job that could be prepared on another node and not on this one."""
@@ -112,6 +117,8 @@ class Health:
         return None
 
     def _set_fault(self, fault: str | None) -> None:
+        if self._fault and not fault:
+            self._last_fault, self._well_since = self._fault, anyio.current_time()
         self._fault = fault
         self._wake.set()
         self._publish()
