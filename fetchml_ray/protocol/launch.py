@@ -59,6 +59,8 @@ class Outcome(NamedTuple):
     """The error that kept the watchdog from checking the job, if there was one."""
     cleanup_problem: str | None = None
     """Why the container could not be removed. Until it is, the slot is not free."""
+    engine_failed: bool = False
+    """The container engine gave up before anything of the job ran."""
 
     def encode(self) -> str:
         return json.dumps(self._asdict())

@@ -55,7 +55,7 @@ class Keeper:
         self.requests = b""
         self.client: subprocess.Popen[bytes] | None = None
         self.deadline: float | None = time.monotonic() + _START_TIMEOUT_S
-        self.started = self.stopping = self.ending = self.out_of_memory = False
+        self.started = self.stopping = self.ending = self.out_of_memory = self.engine_failed = False
         self.exit_code: int | None = None
         self.reason: Reason | None = None
         self.detail: str | None = None
@@ -93,6 +93,7 @@ class Keeper:
             log_problem=self.sink.close(),
             watchdog_problem=self.watchdog_problem,
             cleanup_problem=problem if may_run else None,
+            engine_failed=self.engine_failed,
         )
 
     def _client_runs(self) -> bool:
@@ -193,7 +194,7 @@ class Keeper:
             self.reason = Reason.SUPERVISOR_LOST
             self.detail = "its container or init process was killed from outside"
         else:
-            self.reason = Reason.START_FAILED
+            self.reason, self.engine_failed = Reason.START_FAILED, bool(self.launch.remove)
             self.detail = last_lines(read_range(self.folder.runtime_log, 0, MB), 3)
 
 

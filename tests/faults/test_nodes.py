@@ -72,6 +72,21 @@ async def test_a_failed_start_that_is_heard_of_after_the_node_is_well_costs_no_r
     assert [attempt.reason for attempt in (await world.ended(id)).attempts] == ["node_lost", None]
 
 
+@pytest.mark.parametrize(("failures", "last"), [(1, None), (2, "start_failed")])
+@simulated()
+async def test_an_engines_failure_that_no_check_sees_is_forgiven_once(world, failures, last):
+    def fail_only_starts(name, _):
+        starts = world.cluster.calls["start_task"]
+        if name in ("start_task", "TrySandbox"):
+            broken = name == "start_task" and starts <= failures
+            world.cluster.nodes["head"].engine_problem = "it is out of order" if broken else None
+
+    world.cluster.rule = fail_only_starts
+    attempts = (await world.ended(await world.submit(retries=0))).attempts
+    assert [attempt.reason for attempt in attempts] == ["supervisor_lost", last]
+    assert "it is out of order" in attempts[0].message
+
+
 @simulated("head", "worker")
 async def test_a_node_that_passes_its_checks_and_fails_jobs_is_set_aside(world):
     world.cluster.nodes["worker"].broken_calls.add("Stage")

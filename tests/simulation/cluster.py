@@ -95,7 +95,8 @@ class SimulatedCluster:
             if folder.launch.exists() or folder.outcome.exists() or not folder.path.exists():
                 found.failure = Outcome(Reason.START_FAILED, detail="its folder cannot be used")
             elif found.node.engine_problem:
-                found.failure = Outcome(Reason.START_FAILED, detail=found.node.engine_problem)
+                problem = found.node.engine_problem
+                found.failure = Outcome(Reason.START_FAILED, detail=problem, engine_failed=True)
             else:
                 found.process = Process(found.node, decoded, slot.cpus, slot.share)
                 found.node.processes.append(found.process)

@@ -42,6 +42,7 @@ from fetchml_ray.system.text import cell
 _REFUSAL_BACKOFF_S = 5
 """Before a node that did not grant a slot is asked for the like again."""
 _SUPERVISOR_TRIES = 3
+_ONCE_MORE = "its container did not start, so it is tried once more"
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,8 @@ class Attempts:
         if not (outcome and gone):
             confirmed = await self._confirm_gone(job, attempt.number, node)
             outcome = outcome._replace(cleanup_problem=None) if outcome else confirmed
-        ended = self.transitions.ended(job, await self._whose_fault(outcome, task, node, began))
+        outcome = await self._whose_fault(outcome, record.manifest, node, began)
+        ended = self.transitions.ended(job, outcome)
         if ended.started_at and ended.finished_at:
             self.metrics.attempt_ended(
                 max(0, (ended.finished_at - ended.started_at).total_seconds())
@@ -226,12 +228,13 @@ class Attempts:
             node.health.slot_stuck(job, None)
 
     async def _whose_fault(
-        self, outcome: Outcome, task: Task, node: Node | None, began: float
+        self, outcome: Outcome, manifest: Manifest, node: Node | None, began: float
     ) -> Outcome:
         """An attempt that a sick node could not start or keep costs the job no retry."""
+        *earlier, attempt = manifest.attempts
         if not node or outcome.reason not in (Reason.START_FAILED, Reason.SUPERVISOR_LOST):
             return outcome
-        if node.machine.id != task.node_id and outcome.reason is Reason.SUPERVISOR_LOST:
+        if node.machine.id != attempt.node_id and outcome.reason is Reason.SUPERVISOR_LOST:
             return Outcome(Reason.NODE_LOST, detail="Ray was restarted")
         problem = await node.health.check(sandbox=True)
         if outcome.reason is Reason.START_FAILED:  # Word of that may come after the node is well.
@@ -239,6 +242,10 @@ class Attempts:
         if problem:
             detail = f"its node {node.name} was set aside: {problem}"
             return outcome._replace(reason=Reason.NODE_LOST, detail=detail)
+        # An engine may fail for too short a time for any check to see it.
+        if outcome.engine_failed and not (earlier and _ONCE_MORE in (earlier[-1].message or "")):
+            detail = f"{_ONCE_MORE}: {outcome.detail}"
+            return outcome._replace(reason=Reason.SUPERVISOR_LOST, detail=detail)
         return outcome
 
     def _last_words(self, job: str, outcome: Outcome | None) -> str:
