@@ -30,10 +30,13 @@ WEIGHTS = {
     "ray": 0.3,
 }
 GUARD = {
-    "runner/keeper.py": ("self._stop(Reason.SUPERVISOR_LOST, now=True)", "pass"),
+    "runner/keeper.py": (
+        "self._stop(Reason.SUPERVISOR_LOST, now=True)",
+        "self.folder.lock.unlink()",
+    ),
     "runner/reaper.py": ("if not folder.path.exists():", "if True:"),
 }
-"""Taken out, a job outlives its supervisor, and its slot is freed without the node's word."""
+"""Taken out, a job outlives its supervisor unseen, and its slot is freed without the node's word."""
 
 
 class Storm:
