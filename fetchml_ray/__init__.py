@@ -11,6 +11,8 @@ _EXPORTS = {
     "Job": "client.job",
     "JobSpec": "model.spec.job",
     "checkout": "content.git",
+    "backup": "client.backups",
+    "restore": "client.backups",
     "Sweep": "client.sweep",
     "uniform": "model.spec.sweep",
     "loguniform": "model.spec.sweep",
@@ -24,6 +26,7 @@ _EXPORTS = {
     "Refused": "model.errors",
     "NotFound": "model.errors",
     "Unreachable": "model.errors",
+    "StorageError": "model.errors",
 }
 __all__ = list(_EXPORTS)
 

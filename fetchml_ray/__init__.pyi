@@ -1,3 +1,5 @@
+from fetchml_ray.client.backups import backup as backup
+from fetchml_ray.client.backups import restore as restore
 from fetchml_ray.client.client import Client as Client
 from fetchml_ray.client.client import connect as connect
 from fetchml_ray.client.job import Job as Job
@@ -8,6 +10,7 @@ from fetchml_ray.model.errors import FetchError as FetchError
 from fetchml_ray.model.errors import JobFailed as JobFailed
 from fetchml_ray.model.errors import NotFound as NotFound
 from fetchml_ray.model.errors import Refused as Refused
+from fetchml_ray.model.errors import StorageError as StorageError
 from fetchml_ray.model.errors import Unreachable as Unreachable
 from fetchml_ray.model.manifest import Manifest as Manifest
 from fetchml_ray.model.spec.job import JobSpec as JobSpec

@@ -11,13 +11,19 @@ from hypothesis import settings
 from fetchml_ray.cluster.loopback import QUIET
 from tests import needs
 from tests.lab import Lab, until
+from tests.network import Network
+from tests.s3 import S3Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith("FETCH_ML_") and "_TEST_" not in name]:
     del os.environ[name]
-os.environ.update(QUIET, DOCKER_HOST="unix:///nonexistent/docker.sock")
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
+os.environ.update(
+    QUIET, AWS_EC2_METADATA_DISABLED="true", DOCKER_HOST="unix:///nonexistent/docker.sock"
+)
 
 
 def _slow(value):
@@ -93,6 +99,41 @@ def container(request):
 @pytest.fixture
 def podman():
     return _keys("host-root")
+
+
+@pytest.fixture(scope="session")
+def shared_s3(tmp_path_factory):
+    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(shared_s3, monkeypatch):
+    """An empty bucket, whose keys are in this process's variables."""
+    for name, value in shared_s3.variables.items():
+        monkeypatch.setenv(name, value)
+    yield shared_s3
+    shared_s3.start()
+    shared_s3.bucket("s3://lab").keep_only()
+
+
+@pytest.fixture
+def network():
+    needs.need_root()
+    needs.need(shutil.which("ip"), "iproute2")
+    with Network() as made:
+        yield made
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    needs.need_root()
+    (tmp_path / "home").mkdir()
+    subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=120m", "none", tmp_path / "home"], check=True
+    )
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path / "home"], check=True)
 
 
 def _keys(kind):

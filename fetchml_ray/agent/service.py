@@ -7,7 +7,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from fetchml_ray.agent.attempt import outputs
+from fetchml_ray.agent.attempt import outputs, restoring, sending
 from fetchml_ray.agent.attempt.leftovers import clear_builds_and_containers, discard
 from fetchml_ray.agent.attempt.ordering import Ordering, Superseded
 from fetchml_ray.agent.attempt.reports import Reporter
@@ -19,13 +19,15 @@ from fetchml_ray.agent.build.projects import build_projects
 from fetchml_ray.agent.build.resolve import resolve
 from fetchml_ray.agent.cache.entry import CacheEntry
 from fetchml_ray.agent.cache.eviction import trim_caches
-from fetchml_ray.agent.cache.receiving import receive_pieces
+from fetchml_ray.agent.cache.receiving import fetch_blobs, forget_trees, receive_pieces
 from fetchml_ray.agent.cache.snapshots import find_snapshot, lay_out_snapshot
 from fetchml_ray.agent.probe.disk import check_disk, require_free
 from fetchml_ray.agent.probe.engines import CHECK_PREFIX, try_sandbox
 from fetchml_ray.agent.probe.machine import probe_for_home
 from fetchml_ray.agent.probe.mounts import offered_paths
 from fetchml_ray.agent.probe.occupied import occupied_cards
+from fetchml_ray.content.blobs import WrongHash
+from fetchml_ray.model.errors import NotFound
 from fetchml_ray.protocol import calls, wire
 from fetchml_ray.protocol.attempt_folder import AttemptFolder
 from fetchml_ray.protocol.cluster import NodeError
@@ -45,7 +47,14 @@ class Agent:
         """Answers one call. An error is part of the answer, and is never raised."""
         try:
             call = wire.decode_call(request)
-            return wire.encode_answer(call, self.run(call, request["serial"]))
+            try:
+                return wire.encode_answer(call, self.run(call, request["serial"]))
+            except (WrongHash, NotFound) as error:
+                # The head may well have what this node's own store has lost.
+                reads = calls.Stage, calls.LayOutSnapshot, calls.BuildFromCode
+                if isinstance(call, reads) and forget_trees(call.content):
+                    raise NodeError("its cached copy of a file was damaged") from error
+                raise
         except Exception as error:
             return wire.encode_error(error)
 
@@ -75,20 +84,24 @@ class Agent:
         finally:
             lock.release()
 
-    def _clear_leftovers(self, call: calls.ClearLeftovers, serial: int) -> None:
-        keep = set(call.keep)
+    def _clear_leftovers(self, call: calls.ClearLeftovers, serial: int) -> list[tuple[str, int]]:
+        keep, ran = set(call.keep), []
         for folder in map(AttemptFolder, call.facts.work.attempts.glob("*")):
-            job = folder.path.name.partition(".")[0]
+            job, _, number = folder.path.name.partition(".")
+            has_run = folder.launch.exists() and not job.startswith(CHECK_PREFIX)
+            if has_run:
+                ran.append((job, int(number)))
             in_use = job in keep or (job.startswith(CHECK_PREFIX) and not call.builds_too)
             if not in_use and not has_keeper(folder):
                 with suppress(Superseded), self._ordering.changing(folder.path, serial):
-                    if not confirm_gone(folder).cleanup_problem:
+                    if not confirm_gone(folder).cleanup_problem and not has_run:
                         discard(folder)
         # Only once, since a repeat that comes late would find the builds of new jobs.
         with self._clearing:
             if call.builds_too and not self._builds_cleared:
                 self._builds_cleared = True
                 clear_builds_and_containers(call.facts)
+        return ran
 
 
 def _on_node(call: calls.Call[Any]) -> Any:
@@ -133,25 +146,35 @@ def _on_attempt(call: calls.AttemptCall[Any]) -> Any:
             require_free(call.facts.work, call.min_free_disk)
             return stage_attempt(call.request, call.facts, call.content, call.tree)
         case calls.RestoreLayout():
-            return outputs.restore_layout(folder, call.outputs, call.link_from)
+            return restoring.restore_layout(folder, call.outputs, call.copy_from)
         case calls.RestoreBytes():
-            return outputs.restore_bytes(folder, call.parts)
+            return restoring.restore_bytes(folder, call.parts)
+        case calls.DownloadOutputs():
+            return restoring.download(folder, call.files, call.bucket)
+        case calls.UploadOutputs():
+            return sending.upload_outputs(folder, call.files, call.from_outbox, call.bucket)
         case calls.HandOver():
             return hand_over(call.request, call.facts)
         case calls.ConfirmGone():
             return confirm_gone(folder)
         case calls.ListOutputs():
             return outputs.list_outputs(folder, call.ended)
+        case calls.FillOutbox():
+            return sending.fill_outbox(folder, call.files, call.min_free_disk)
         case calls.ReadOutputs():
-            return outputs.read_outputs(folder, call.spans)
+            return sending.read_outputs(folder, call.spans, call.from_outbox)
+        case calls.StreamOutputs():
+            return sending.stream_outputs(folder, call)
+        case calls.HashOutputs():
+            return sending.hash_outputs(folder, call.files, call.from_outbox)
         case calls.LinkOutputs():
-            return outputs.link_outputs(folder, call.paths, call.run_folder)
+            return sending.link_outputs(folder, call.files, call.from_outbox, call.into)
         case calls.MarkActive():
             return folder.sign_of_life.touch()
         case calls.ReadAddress():
             return read_range(folder.address, 0, 99).decode()
         case calls.Discard():
-            return discard(folder)
+            return discard(folder) if call.job_removed or not folder.incomplete.exists() else None
     raise NotImplementedError(type(call).__name__)
 
 
@@ -168,6 +191,8 @@ def _on_build(call: calls.BuildCall[Any]) -> Any:
             return build.close()
         case calls.ReceiveContent(_, content, pieces):
             return receive_pieces(content, build, pieces)
+        case calls.FetchContent(_, content, bucket, digests):
+            return fetch_blobs(content, build, bucket, digests)
         case calls.PullImage(_, engine, reference):
             return images.pull_image(build, engine, reference)
         case calls.ImportHostRoot(_, facts, engine, entry):

@@ -18,7 +18,7 @@ from fetchml_ray import __version__
 from fetchml_ray.api import admin, content, files, jobs, monitoring, records, sweeps, workspaces
 from fetchml_ray.api.requests import with_file_names
 from fetchml_ray.driver.services import Services
-from fetchml_ray.model.errors import FetchError, NotFound, Unreachable
+from fetchml_ray.model.errors import FetchError, NotFound, StorageError, Unreachable
 from fetchml_ray.protocol.cluster import ClusterError
 from fetchml_ray.protocol.http import Error
 
@@ -70,6 +70,8 @@ async def _answer_error(request: Request, error: Exception) -> Response:
             return _error(404, str(error))
         case Unreachable() | ClusterError():
             return _error(503, str(error))
+        case StorageError():
+            return _error(502, str(error))
         case FetchError():
             return _error(400, str(error))
         case RequestValidationError():

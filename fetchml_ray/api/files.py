@@ -2,12 +2,14 @@
 
 from collections.abc import AsyncIterator, Callable
 from typing import Annotated
+from urllib.parse import unquote
 
 from anyio.to_thread import run_sync
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Depends, Query, Response
 from fastapi.responses import StreamingResponse
 
 from fetchml_ray.api.requests import Driver, JobId, JsonRoute, with_file_names
+from fetchml_ray.model.errors import Refused
 from fetchml_ray.protocol import http
 from fetchml_ray.system.scan import PathInfo
 from fetchml_ray.system.units import MB
@@ -29,17 +31,27 @@ async def files(job: JobId, driver: Driver) -> Response:
     return with_file_names(await driver.queries.files(job))
 
 
+async def _opened(
+    job: JobId, asked: Annotated[http.FilePath, Query()], driver: Driver
+) -> AsyncIterator[Response]:
+    """Keeps the file open until the answer has been sent."""
+    path = unquote(asked.path, errors="surrogateescape") if asked.quoted else asked.path
+    async with driver.queries.file(job, path) as (read, found):
+        if asked.offset and asked.modified_ns not in (None, found.modified_ns):
+            raise Refused(f"{path!r:.200} has changed since that part was read; read it afresh")
+        yield _send(read, asked.offset, found.size)
+
+
 @router.get("/v1/jobs/{id}/file", response_class=StreamingResponse)
-async def file(job: JobId, asked: Annotated[http.FilePath, Query()], driver: Driver) -> Response:
-    """One file of the run folder."""
-    read, size = driver.queries.file(job, asked.path)
-    return _send(read, 0, size)
+async def file(response: Annotated[Response, Depends(_opened)]) -> Response:
+    """One file of the run folder, from an offset."""
+    return response
 
 
 def _send(read: Callable[[int, int], bytes], start: int, end: int) -> Response:
     async def chunks() -> AsyncIterator[bytes]:
         at = start
-        while at < end and (data := await run_sync(read, at, min(MB, end - at))):
+        while at < end and (data := await run_sync(read, at, min(4 * MB, end - at))):
             yield data
             at += len(data)
 

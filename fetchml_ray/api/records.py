@@ -40,5 +40,11 @@ async def remove(asked: http.JobSelection, driver: Driver) -> list[str]:
 
 @router.post("/v1/gc")
 async def collect_garbage(asked: http.Collect, driver: Driver) -> http.Freed:
-    """Frees the content that no kept job needs, and trims the nodes' caches."""
-    return await driver.gc.collect(asked.max_cache_size)
+    """Applies the setting `keep`, frees the content that no kept job needs, and trims caches."""
+    return await driver.retention.free_space(asked.max_cache_size, asked.dry_run)
+
+
+@router.post("/v1/storage/move")
+async def move_storage(driver: Driver) -> http.Moved:
+    """Moves some of what is stored to where the setting `storage` says. Repeat it until `finished`."""
+    return await driver.mover.step()

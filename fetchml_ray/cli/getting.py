@@ -27,12 +27,14 @@ def get(
 ) -> None:
     """Copy a job's run folder: its results, changed workspace files, logs and manifest.
 
-    Each trial of a sweep gets a folder of its own.
+    Each trial of a sweep gets a folder of its own. Exits 1 if a node still owes some of the results.
     """
-    from fetchml_ray.client.download import download
+    from fetchml_ray.client.download import download, not_synced, results_owed
 
     connection, files = driver(), list[PathInfo]()
+    missing: list[str] = []
     for job in each_job(connection, id):
+        missing += filter(None, [results_owed(connection, job)])
         try:
             files += download(
                 connection,
@@ -43,7 +45,12 @@ def get(
                 progress,
             ).values()
         except NotFound:
-            if not is_sweep(id):
+            if not is_sweep(id) and not missing:
                 raise
+        if behind := not_synced(connection, job):
+            say(behind)
     size = format_size(sum(output.size for output in files))
     say(f"{counted(len(files), 'file')} ({size}) in {destination}")
+    for text in missing:
+        say(text)
+    raise typer.Exit(bool(missing))

@@ -14,6 +14,7 @@ from fetchml_ray.cli import (
     events,
     getting,
     jupyter,
+    keeping,
     listing,
     logs,
     records,
@@ -35,7 +36,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 _JOBS = (running, ending, sweeping, listing, logs, getting, showing, events, records, watching)
-for module in (*_JOBS, status, cluster):
+for module in (*_JOBS, keeping, status, cluster):
     app.add_typer(module.app)
 app.add_typer(jupyter.app, name="jupyter")
 

@@ -12,7 +12,8 @@ from fetchml_ray.cli.connecting import driver
 from fetchml_ray.cli.terminal import progress, show_fields, show_json
 from fetchml_ray.client.client import Client
 from fetchml_ray.client.outbox import Outbox
-from fetchml_ray.content.blobs import BlobStore, chunks_of
+from fetchml_ray.content.blobs import BlobStore
+from fetchml_ray.content.pack import open_source
 from fetchml_ray.driver.jobs.preview import preview
 from fetchml_ray.driver.jobs.validate import Validator
 from fetchml_ray.driver.nodes.node import capacity_of
@@ -60,11 +61,7 @@ def _plan_here(home: Home, spec: JobSpec) -> dict[str, Any]:
         store = BlobStore(Path(scratch, "content"))
         for found in outbox.captures():
             for digest, source in found.sources.items():
-                store.receive(
-                    digest,
-                    [source] if isinstance(source, bytes) else chunks_of(Path(source)),
-                    durable=False,
-                )
+                store.receive(digest, open_source(source)[1], durable=False)
         submission = Submission.model_validate(outbox.submission())
         (record,) = Validator(store, home.runs, settings, submission).records()
         facts = probe(WorkFolder(Path(scratch), "plan"), settings.hardware())

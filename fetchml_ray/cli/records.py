@@ -13,7 +13,7 @@ from fetchml_ray.client.following import job_path
 from fetchml_ray.client.listing import each_job
 from fetchml_ray.model import wording
 from fetchml_ray.model.states import is_sweep
-from fetchml_ray.system.units import counted, format_size
+from fetchml_ray.system.units import counted
 
 app = typer.Typer()
 
@@ -78,24 +78,3 @@ def rm(
 ) -> None:
     """Remove ended jobs, with their logs and results. `gc` then frees their code and data."""
     say(f"removed {wording.some(driver().post('remove', ids=ids, user=user_name(), force=force))}")
-
-
-@app.command()
-def gc(
-    max_cache_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="A cap for this once. 0 empties the caches.")
-    ] = None,
-    as_json: Json = False,
-) -> None:
-    """Free the code and data of removed jobs, and bring each node's caches under their caps."""
-    freed = driver().post("gc", max_cache_size=max_cache_size)
-    if as_json:
-        show_json(freed)
-        return
-    rows = [
-        ("stored code and data", freed["content"]),
-        *((f"caches on {n}", b) for n, b in freed["nodes"].items()),
-    ]
-    show_table(("WHERE", "FREED"), [(where, format_size(size)) for where, size in rows])
-    for node, problem in freed.get("problems", {}).items():
-        say(f"the caches on {node} were not trimmed: {problem}")

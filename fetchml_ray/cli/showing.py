@@ -91,12 +91,19 @@ def _fields(job: wording.Data) -> Iterator[tuple[str, object]]:
         took = wording.since(attempt["started_at"], attempt["finished_at"])
         ended = f": {attempt['message']}" if attempt["message"] else ""
         yield f"attempt {attempt['number']}", f"{took} on {attempt['node']}{gpus}{ended}"
+        if attempt.get("owed"):
+            yield "", f"what was not synced is in {attempt['folder']} there, until the node returns"
     yield (
         "phases",
         ", ".join(
             f"{name} {format_duration(took)}" for name, took in (job["phases"] or {}).items()
         ),
     )
+    if sync := job.get("sync"):
+        last = sync["at"] and f"{wording.clock(sync['at'])}, in {format_duration(sync['seconds'])}"
+        yield "last sync", last or "none yet"
+        yield "not synced", "\n".join(f"{path}: {why}" for path, why in sync["held"].items())
+    yield "owed", wording.owed(job)
     if kept := job["results"]:
         yield "kept", f"{counted(kept['files'], 'file')}, {format_size(kept['bytes'])}"
         for kind in ("partial", "skipped"):

@@ -48,6 +48,7 @@ def show_status(found: dict[str, Any], connection: Connection) -> None:
                 f"{_address(connection)}, pid {found['driver_pid']}, version {found['version']}{stale}",
             ),
             ("home", found["home"]),
+            ("storage", found.get("storage")),
             ("ray", found["ray_address"]),
             ("dashboard", found["dashboard_url"]),
             (
@@ -56,6 +57,7 @@ def show_status(found: dict[str, Any], connection: Connection) -> None:
                 or "none",
             ),
             *(("problem", problem) for problem in found["problems"]),
+            *(("warning", warning) for warning in found.get("warnings", ())),
         ]
     )
     show()
@@ -64,7 +66,7 @@ def show_status(found: dict[str, Any], connection: Connection) -> None:
     show_table(("QUEUE", *(key.upper().replace("_", " ") for key in keys)), queues)
     show()
     show_table(
-        ("NODE", "STATE", "JOBS", "FREE CPUS", "FREE MEMORY", "RUNTIME", "GPUS"),
+        ("NODE", "STATE", "JOBS", "FREE CPUS", "FREE MEMORY", "FREE DISK", "RUNTIME", "GPUS"),
         map(_node_row, found["nodes"]),
     )
     if cards := [_gpu_row(node, gpu) for node in found["nodes"] for gpu in node["gpus"]]:
@@ -79,6 +81,7 @@ def _node_row(node: dict[str, Any]) -> tuple[object, ...]:
         node["running"],
         f"{node['cpus_free']:g} of {node['cpus']:g}",
         f"{format_size(node['memory_free'])} of {format_size(node['memory'])}",
+        node.get("disk_free") and format_size(node["disk_free"]),
         f"podman {node['podman']}" if node["podman"] else "process",
         f"{len(node['gpus'])}: {node['gpus_found_by']}",
     )

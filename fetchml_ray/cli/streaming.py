@@ -25,11 +25,11 @@ def stream(
             target.buffer.write(news.data)
             target.buffer.flush()
             continue
-        for notice in news.notices[len(told) :]:
+        for notice in [each for each in news.notices if each not in told]:
             say(f"note: {notice}")
         if attempts and len(news.attempts) > attempts:
             say(f"attempt {len(news.attempts)} starts; last time {news.attempts[-2]}")
-        told, attempts = news.notices, len(news.attempts)
+        told, attempts = list({*told, *news.notices}), len(news.attempts)
         if news.state is State.QUEUED and news.message:
             progress(news.message)
         else:

@@ -91,9 +91,19 @@ class Client:
             output(line["output"])
         raise Unreachable("the driver stopped during the build; try again")
 
-    def gc(self, max_cache_size: int | str | None = None) -> dict[str, Any]:
-        """Frees what no kept job needs. Returns the bytes freed."""
-        return dict(self.connection.post("gc", max_cache_size=max_cache_size))
+    def gc(
+        self, max_cache_size: int | str | None = None, *, dry_run: bool = False
+    ) -> dict[str, Any]:
+        """Applies the setting `keep`, and frees what no kept job needs. Returns the bytes freed."""
+        asked = {"dry_run": True} if dry_run else {}
+        return dict(self.connection.post("gc", max_cache_size=max_cache_size, **asked))
+
+    def move_storage(self) -> dict[str, Any]:
+        """Moves what is stored to where the setting `storage` says. `problems` names what stayed."""
+        self.status()  # It has the driver read its settings.
+        while not (moved := self.connection.post("storage/move"))["finished"]:
+            self._progress(f"moving: {moved['done']} of {moved['total']} jobs and folders")
+        return dict(moved)
 
     def get_job(self, id: str) -> Job:
         return Job(self.connection, Job(self.connection, id).manifest().id)

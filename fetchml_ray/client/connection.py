@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from fetchml_ray.model.errors import FetchError, NotFound, Refused, Unreachable
+from fetchml_ray.model.errors import FetchError, NotFound, Refused, StorageError, Unreachable
 from fetchml_ray.model.home import Home
 
 _RETRY_FOR_S = 60
@@ -125,7 +125,8 @@ class Connection:
         self._cause = response.json().get("error", response.reason_phrase)
         if response.status_code == 503:
             return None
-        raise {404: NotFound, 500: FetchError}.get(response.status_code, Refused)(self._cause)
+        kinds = {404: NotFound, 500: FetchError, 502: StorageError}
+        raise kinds.get(response.status_code, Refused)(self._cause)
 
     def _target(self) -> tuple[str, str] | None:
         if self.remote:

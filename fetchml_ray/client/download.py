@@ -1,18 +1,49 @@
 """Copying a run folder from the driver."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from urllib.parse import quote
 
 from pathspec import GitIgnoreSpec
 
 from fetchml_ray.client.connection import Connection
 from fetchml_ray.client.following import job_path
 from fetchml_ray.content.tree import is_relative
-from fetchml_ray.model.errors import NotFound, Refused
-from fetchml_ray.model.outputs import Outputs, link_stays_inside
-from fetchml_ray.system.files import replacing
+from fetchml_ray.model.errors import NotFound, Refused, StorageError, Unreachable
+from fetchml_ray.model.outputs import Outputs, link_stays_inside, set_metadata, version_name
+from fetchml_ray.model.wording import owed
+from fetchml_ray.system.files import size_of
 from fetchml_ray.system.scan import FILE, FOLDER, LINK, PathInfo
+from fetchml_ray.system.text import printable
+from fetchml_ray.system.units import progress_bar
+
+_TRIES = 5
+
+
+def read_file(connection: Connection, id: str, path: str, **part: int) -> Iterator[bytes]:
+    """The bytes of one file of the run folder, whose name need not be UTF-8."""
+    name = (
+        {"path": path}
+        if path == printable(path)
+        else {"path": quote(os.fsencode(path)), "quoted": True}
+    )
+    return connection.download(f"{job_path(id)}/file", **name, **part)
+
+
+def results_owed(connection: Connection, id: str) -> str | None:
+    """Says what a copy of the run folder lacks, if the job's node still has some of its results."""
+    missing = owed(connection.get(job_path(id)))
+    return missing and f"the copy of job {id} is as last synced, since {missing}"
+
+
+def not_synced(connection: Connection, id: str) -> str | None:
+    """Says what the last sync of a running job has left out, if anything."""
+    held = (connection.get(job_path(id)).get("sync") or {}).get("held", {})
+    for path, why in held.items():
+        more = f", nor {len(held) - 1} more" if len(held) > 1 else ""
+        return f"the newest {path} is not in the copy ({why}){more}"
+    return None
 
 
 def download(
@@ -40,9 +71,17 @@ def download(
             raise Refused(
                 f"{destination / taken[0]} is already there; choose another folder, or add --force"
             )
-        for count, (path, output) in enumerate(todo.items(), 1):
-            progress(f"copying {count} of {len(todo)}")
-            _fetch(connection, id, path, output, destination / path)
+        total, done = sum(output.size for output in todo.values()), 0
+
+        def advance(size: int) -> None:
+            nonlocal done
+            done += size
+            progress(f"copying: {progress_bar(done, total)}")
+
+        for path, output in todo.items():
+            _fetch(connection, id, path, output, destination / path, advance)
+    except StorageError:
+        raise
     except OSError as error:
         raise Refused(f"cannot write {error.filename or destination}: {error.strerror}") from None
     return {path: output for path, output in wanted.items() if output.kind == FILE}
@@ -59,7 +98,14 @@ def _is_there(target: Path, output: PathInfo) -> bool:
     return output.kind == FOLDER and target.is_dir()
 
 
-def _fetch(connection: Connection, id: str, path: str, output: PathInfo, target: Path) -> None:
+def _fetch(
+    connection: Connection,
+    id: str,
+    path: str,
+    output: PathInfo,
+    target: Path,
+    advance: Callable[[int], None],
+) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     if output.kind == FOLDER:
         target.mkdir()
@@ -67,6 +113,34 @@ def _fetch(connection: Connection, id: str, path: str, output: PathInfo, target:
         target.unlink(missing_ok=True)
         target.symlink_to(output.target)
     elif output.kind == FILE:
-        with replacing(target, output.mode | 0o600, durable=False) as stream:
-            stream.writelines(connection.download(f"{job_path(id)}/file", path=path))
-        os.utime(target, ns=(output.modified_ns, output.modified_ns))
+        draft = target.with_name(f".{version_name(path, output)}.part")
+        advance(size_of(draft))
+        _receive(connection, id, path, output, draft, advance)
+        set_metadata(draft, output._replace(mode=output.mode | 0o600))
+        draft.replace(target)
+
+
+def _receive(
+    connection: Connection,
+    id: str,
+    path: str,
+    output: PathInfo,
+    draft: Path,
+    advance: Callable[[int], None],
+) -> None:
+    """Goes on from what a broken connection, or an earlier `get`, has left in the draft."""
+    for left in reversed(range(_TRIES)):
+        offset = size_of(draft)
+        part = {"offset": offset, "modified_ns": output.modified_ns} if offset else {}
+        try:
+            with draft.open("ab") as stream:
+                for chunk in read_file(connection, id, path, **part):
+                    advance(stream.write(chunk))
+            return
+        except Refused:
+            draft.unlink()
+            if not (offset and left):
+                raise
+        except Unreachable:
+            if not left:
+                raise

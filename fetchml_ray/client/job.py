@@ -10,7 +10,7 @@ from typing import Any
 
 from fetchml_ray.client.connection import Connection, user_name
 from fetchml_ray.client.display import show_live
-from fetchml_ray.client.download import download
+from fetchml_ray.client.download import download, read_file, results_owed
 from fetchml_ray.client.following import Output, follow, job_path
 from fetchml_ray.client.tables import Table, as_html, as_text, job_table
 from fetchml_ray.model.errors import JobFailed, NotFound, Refused
@@ -107,8 +107,14 @@ class Job:
         self._connection.post("cancel", ids=[self.id], user=user_name(), force=force)
 
     def get(self, destination: str | os.PathLike[str], only: str | None = None) -> Path:
-        """Copies the run folder, or the paths in it that match the pattern `only`."""
+        """Copies the run folder, or the paths in it that match the pattern `only`.
+
+        If its node still owes results, this copies what there is, and then raises Refused.
+        """
+        missing = results_owed(self._connection, self.id)
         download(self._connection, self.id, Path(destination).expanduser(), only)
+        if missing:
+            raise Refused(missing)
         return Path(destination).expanduser()
 
     def diff(self, other: "Job") -> dict[str, Any]:
@@ -125,7 +131,7 @@ class Job:
 
     def read(self, path: str) -> bytes:
         """One file of the run folder, such as `results/model.pt`."""
-        return b"".join(self._connection.download(f"{job_path(self.id)}/file", path=path))
+        return b"".join(read_file(self._connection, self.id, path))
 
     def _table(self) -> Table:
         job = self._connection.get(job_path(self.id))

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from fetchml_ray.model.errors import FetchError, Refused
@@ -30,6 +31,15 @@ def launch(
     home: Home, action: str, progress: Callable[[str], None] = lambda _: None, **options: Any
 ) -> None:
     """Runs `up`, `down` or `restart` to its end, and reports progress while that takes long."""
+    from fetchml_ray.content.bucket import Storage
+    from fetchml_ray.model.settings import load_settings
+
+    home.draw_on_reserve()
+    with suppress(Refused):  # The cluster's own start says what is wrong with the settings.
+        if action != "down" and (
+            home.storage_keys.exists() or load_settings(home.settings).uses_s3
+        ):
+            Storage(home.storage_keys).save()
     variables = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
     with subprocess.Popen(
         [sys.executable, "-I", "-m", "fetchml_ray.cluster", action, json.dumps(options)],

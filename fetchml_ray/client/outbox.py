@@ -9,14 +9,16 @@ from typing import Any
 from fetchml_ray.client.connection import Connection, user_name
 from fetchml_ray.content import git
 from fetchml_ray.content.capture import Capture, capture
-from fetchml_ray.content.pack import pack
-from fetchml_ray.model.errors import Refused
+from fetchml_ray.content.capture_bucket import capture_bucket
+from fetchml_ray.content.pack import Source, open_source, pack
+from fetchml_ray.model.addresses import S3_SCHEME
+from fetchml_ray.model.errors import Refused, StorageError
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.secrets import secrets_of
 from fetchml_ray.model.settings import hardware_overrides
 from fetchml_ray.model.spec.job import JobSpec
 from fetchml_ray.protocol.submission import MAX_JOBS_PER_SUBMISSION, VARIANT_KEYS
-from fetchml_ray.system.units import format_size
+from fetchml_ray.system.units import progress_bar
 
 Progress = Callable[[str], None]
 
@@ -26,7 +28,8 @@ class Outbox:
         self._home, self._limits, self._progress = home, limits, progress
         self._captures: dict[str, Capture] = {}
         self._code: dict[tuple[str | None, tuple[Path, ...]], tuple[Capture, dict[str, Any]]] = {}
-        self._data: dict[Path, str] = {}
+        self._hashes = home.path / "hashes" if home.path.exists() else None
+        self._data: dict[Path | str, str] = {}
         self._entries: list[dict[str, Any]] = []
         self._jobs: list[tuple[int, dict[str, Any]]] = []
         self._shared: dict[str, tuple[int, dict[str, Any]]] = {}
@@ -83,29 +86,35 @@ class Outbox:
 
     def upload(self, connection: Connection) -> None:
         for found in self.captures():
-            sources = found.sources
-            if missing := connection.post("content/missing", digests=list(sources)):
-                self._upload(connection, {digest: sources[digest] for digest in missing})
+            self._upload(connection, found.sources)
 
-    def _upload(self, connection: Connection, sources: dict[str, str | bytes]) -> None:
+    def _upload(self, connection: Connection, sources: dict[str, Source]) -> None:
+        def ask() -> list[str]:
+            return list(connection.post("content/missing", digests=list(sources)))
+
         def chunks() -> Iterator[bytes]:
-            sent = 0
-            for chunk in pack(sources.items()):
+            """After a cut this is called again, and leaves out the files that have arrived."""
+            missing = {digest: sources[digest] for digest in (first.pop() if first else ask())}
+            sent, total = 0, sum(open_source(source)[0] for source in missing.values())
+            for chunk in pack(missing.items()):
                 if sent:
-                    self._progress(f"sending files: {format_size(sent)}")
+                    self._progress(f"sending files: {progress_bar(sent, total)}")
                 yield chunk
                 sent += len(chunk)
 
+        first = [ask()]
         try:
-            connection.upload("content", chunks)
+            if first[0]:
+                connection.upload("content", chunks)
+        except StorageError:
+            raise
         except OSError as error:
             raise Refused(f"cannot read {error.filename}: {error.strerror}; submit again") from None
 
     def _capture(self, folder: Path, leave_out: Iterable[Path], as_data: bool) -> Capture:
         limit = self._limits["max_snapshot_size" if as_data else "max_code_size"]
-        hashes = self._home.path / "hashes" if self._home.path.exists() else None
         return capture(
-            folder, limit, [self._home.path, *leave_out], self._progress, hashes, as_data
+            folder, limit, [self._home.path, *leave_out], self._progress, self._hashes, as_data
         )
 
     def _project(self, code: str | None, data: tuple[Path, ...]) -> tuple[Capture, dict[str, Any]]:
@@ -120,6 +129,13 @@ class Outbox:
     def _snapshot(self, spec: JobSpec, entry: dict[str, Any]) -> list[Path]:
         """Returns the folder to leave out of the code, since it arrives as the snapshot."""
         if not spec.snapshot or not (source := spec.snapshot.source):
+            return []
+        if source.startswith(S3_SCHEME):
+            if (address := source.rstrip("/")) not in self._data:
+                limit = self._limits["max_snapshot_size"]
+                found = capture_bucket(address, limit, self._progress, self._hashes)
+                self._captures[found.tree.id], self._data[address] = found, found.tree.id
+            entry["snapshot"] = self._data[address]
             return []
         project, at = Path(spec.code or ".").expanduser().resolve(), spec.snapshot.at
         places = [

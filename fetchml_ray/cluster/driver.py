@@ -114,12 +114,15 @@ async def _serve(home: Home, host: str, problem: "Future[str | None]") -> None:
     gc.set_threshold(200_000)
     # While the loop is busy, a request's thread waits this long after each system call.
     sys.setswitchinterval(0.001)
+    home.draw_on_reserve()
     ledger = Ledger(home.ledger, RunFolders(home.runs))
     async with run_driver(home, cluster, ledger, Page().show) as services:
         listener = listen(services, host)
         processes = ProcessId.of(os.getpid()), ProcessId.of(os.getppid())
         address = f"http://{host}:{listener.getsockname()[1]}"
+        home.draw_on_reserve()
         home.publish(Endpoint(address, cluster.address, *processes))
+        home.hold_reserve()
         problem.set_result(None)
         await asyncio.gather(serve(services, home.token, listener), _keep_main_thread_asleep())
 

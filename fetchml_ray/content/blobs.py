@@ -1,20 +1,27 @@
-"""Files stored under the SHA-256 of their bytes."""
+"""Files stored under the SHA-256 of their bytes.
+
+A blob that has been copied to object storage has a `.stored` file beside it, with its address and
+size. Its own file is then only a cache.
+"""
 
 import hashlib
 import os
 import re
 import time
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from fetchml_ray.content.bucket import Bucket, Storage
 from fetchml_ray.model.errors import NotFound, Refused
-from fetchml_ray.system.files import replacing
+from fetchml_ray.system.files import read_range, replacing, write_whole
 from fetchml_ray.system.units import MB
 
 CHUNK = 4 * MB
 _DIGEST = re.compile(r"[0-9a-f]{64}")
+_STORED = ".stored"
 
 
 def digest_of(data: bytes) -> str:
@@ -27,16 +34,39 @@ def chunks_of(path: Path) -> Iterator[bytes]:
             yield chunk
 
 
-def digest_of_file(path: Path) -> str:
+def digest_of_chunks(chunks: Iterable[bytes]) -> str:
     digest = hashlib.sha256()
-    for chunk in chunks_of(path):
+    for chunk in chunks:
         digest.update(chunk)
     return digest.hexdigest()
+
+
+def digest_of_file(path: Path) -> str:
+    return digest_of_chunks(chunks_of(path))
+
+
+class WrongHash(Refused):
+    """Bytes were not what their hash says."""
+
+
+def checked(chunks: Iterable[bytes], digest: str, complaint: str) -> Iterator[bytes]:
+    """Passes the chunks on, and raises WrongHash after the last unless they have this hash."""
+    actual = hashlib.sha256()
+    for chunk in chunks:
+        actual.update(chunk)
+        yield chunk
+    if actual.hexdigest() != digest:
+        raise WrongHash(complaint)
+
+
+def damaged(what: str) -> str:
+    return f"the stored copy of {what} was damaged; submit it again from its folder to replace it"
 
 
 @dataclass(frozen=True)
 class BlobStore:
     root: Path
+    storage: Storage = field(default_factory=Storage)
 
     def path(self, digest: str) -> Path:
         return Path(self._filename(digest))
@@ -46,25 +76,40 @@ class BlobStore:
             raise Refused(f"{digest!r:.80} is not a SHA-256 hash")
         return f"{self.root}/{digest[:2]}/{digest}"
 
+    def _note(self, digest: str) -> Path:
+        return Path(self._filename(digest) + _STORED)
+
+    def in_storage(self, digest: str) -> tuple[str, int] | None:
+        """The address and size of the blob's object, if it has one."""
+        address, _, size = read_range(self._note(digest), 0, MB).decode().rpartition(" ")
+        return (address, int(size)) if address else None
+
     def size(self, digest: str) -> int | None:
         try:
             # It runs for every file of every submit, and making a Path costs more than the call.
             return os.stat(self._filename(digest)).st_size  # noqa: PTH116
         except FileNotFoundError:
-            return None
+            return (self.in_storage(digest) or (None, None))[1]
+
+    def digests(self, prefix: str = "") -> set[str]:
+        found = self.root.glob(f"{prefix[:2] or '*'}/{prefix}*")
+        return {file.stem for file in found if _DIGEST.fullmatch(file.stem)}
 
     def complete(self, prefix: str) -> str | None:
         """Expands a hash prefix. Returns None unless exactly one blob matches."""
-        found = list((self.root / prefix[:2]).glob(f"{prefix}*"))
-        return found[0].name if len(found) == 1 else None
+        found = self.digests(prefix)
+        return found.pop() if len(found) == 1 else None
 
     def keep_only(self, digests: Collection[str]) -> int:
         """Deletes all other blobs, and returns the bytes freed. Partial uploads stay for a day."""
-        freed = 0
-        for file in self.root.glob("*/*"):
+        unwanted = self.digests() - set(digests)
+        freed = sum(self.size(digest) or 0 for digest in unwanted)
+        self._delete_objects(unwanted)
+        for digest in unwanted:
+            self.path(digest).unlink(missing_ok=True)
+        for file in self.root.glob("*/.*.part"):
             with suppress(FileNotFoundError):
-                uploading = file.suffix == ".part" and time.time() - file.stat().st_mtime < 86400
-                if file.name not in digests and not uploading:
+                if time.time() - file.stat().st_mtime > 86400:
                     freed += file.stat().st_size
                     file.unlink()
         return freed
@@ -72,26 +117,94 @@ class BlobStore:
     def missing(self, digests: Iterable[str]) -> list[str]:
         return [digest for digest in dict.fromkeys(digests) if self.size(digest) is None]
 
-    def read(self, digest: str) -> bytes:
+    def drop_damaged(self, digests: Iterable[str], budget: int) -> list[str]:
+        """Checks the blobs on this disk, as many as fit in `budget` bytes. Returns those it removed."""
+        found = []
+        for digest in digests:
+            with suppress(FileNotFoundError):
+                if (size := (path := self.path(digest)).stat().st_size) <= budget:
+                    budget -= size
+                    if digest_of_file(path) != digest:
+                        path.unlink()
+                        found.append(digest)
+        return found
+
+    def chunks(self, digest: str, what: str | None = None) -> Iterator[bytes]:
+        """A blob's bytes. A damaged copy raises WrongHash at its end, and is removed."""
+        what, path = what or f"the content {digest[:12]}", self.path(digest)
         try:
-            return self.path(digest).read_bytes()
+            yield from checked(chunks_of(path), digest, damaged(what))
+            return
+        except WrongHash:
+            path.unlink(missing_ok=True)
+            raise
         except FileNotFoundError:
-            raise NotFound(f"the content {digest[:12]} is not stored; submit again") from None
+            pass
+        try:
+            yield from checked(self._object(digest, what), digest, damaged(what))
+        except Refused:
+            self.forget_object(digest)
+            raise
+
+    def read(self, digest: str) -> bytes:
+        return b"".join(self.chunks(digest))
+
+    def read_range(self, digest: str, offset: int, size: int) -> bytes:
+        """Part of a blob, unchecked."""
+        if self.path(digest).exists():
+            return read_range(self.path(digest), offset, size)
+        return b"".join(self._object(digest, f"the content {digest[:12]}", offset, size))
 
     def add(self, data: bytes) -> str:
         digest = digest_of(data)
-        if self.missing([digest]):
+        if not self.path(digest).exists():
             self.receive(digest, [data])
         return digest
 
     def receive(self, digest: str, chunks: Iterable[bytes], durable: bool = True) -> None:
-        """Stores a blob, or raises Refused if its bytes do not match `digest`."""
+        """Stores a blob on this disk, or raises WrongHash."""
         path = self.path(digest)
         path.parent.mkdir(parents=True, exist_ok=True)
-        actual = hashlib.sha256()
         with replacing(path, 0o444, durable) as stream:
-            for chunk in chunks:
-                actual.update(chunk)
-                stream.write(chunk)
-            if actual.hexdigest() != digest:
-                raise Refused("a file changed while it was being sent; submit again")
+            complaint = "a file changed while it was being sent; submit again"
+            stream.writelines(checked(chunks, digest, complaint))
+
+    def move(self, digest: str, bucket: Bucket | None, cache_up_to: int) -> None:
+        """Stores the blob in the bucket, and here too only if it is small. With none, only here."""
+        address, old = bucket and f"{bucket.address}/{digest}", self.in_storage(digest)
+        size = self.size(digest) or 0
+        if not bucket:
+            if old and not self.path(digest).exists():
+                self.receive(digest, self.chunks(digest))
+            self._delete_objects([digest])
+            return
+        if not old or old[0] != address:
+            bucket.put(digest, self.chunks(digest), size)
+            write_whole(self._note(digest), f"{address} {size}")
+            if old:
+                source, key = self.storage.object(old[0])
+                source.delete([key])
+        if size > cache_up_to:
+            self.path(digest).unlink(missing_ok=True)
+
+    def forget_object(self, digest: str) -> None:
+        """For a blob whose object is damaged or gone, so that it is stored again."""
+        self._note(digest).unlink(missing_ok=True)
+
+    def _object(self, digest: str, what: str, *part: int) -> Iterator[bytes]:
+        with suppress(NotFound):
+            if stored := self.in_storage(digest):
+                bucket, key = self.storage.object(stored[0])
+                yield from bucket.chunks(key, *part)
+                return
+        raise NotFound(f"{what} is not stored; submit again")
+
+    def _delete_objects(self, digests: Iterable[str]) -> None:
+        by_place = defaultdict(list)
+        for digest in digests:
+            if stored := self.in_storage(digest):
+                by_place[stored[0].rpartition("/")[0]].append(digest)
+        for place, keys in by_place.items():
+            self.storage.bucket(place).delete(keys)
+            for digest in keys:
+                self.forget_object(digest)

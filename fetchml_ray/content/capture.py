@@ -10,6 +10,7 @@ from pathlib import Path
 from fetchml_ray.content.blobs import digest_of
 from fetchml_ray.content.hashes import Hashes
 from fetchml_ray.content.ignore import Rules, rules_for
+from fetchml_ray.content.pack import Source
 from fetchml_ray.content.tree import EXECUTABLE, FILE, FOLDER, LINK, MAX_ENTRIES, Item, Tree
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.system.units import MB, format_size
@@ -25,12 +26,12 @@ class Capture:
     """A folder's tree, and where to read the content of each file."""
 
     tree: Tree = field(default_factory=lambda: Tree({}))
-    files: dict[str, str | bytes] = field(default_factory=dict)
-    """Each file's path or bytes, by hash."""
+    files: dict[str, Source] = field(default_factory=dict)
+    """By hash."""
     notices: list[str] = field(default_factory=list)
 
     @property
-    def sources(self) -> dict[str, str | bytes]:
+    def sources(self) -> dict[str, Source]:
         """The blobs to upload. The tree is last, so a store that has it has all its files."""
         return {**self.files, self.tree.id: self.tree.encoded}
 
@@ -111,7 +112,7 @@ def _hash_files(
     folder: Path, found: Found, hashes: Hashes, progress: Callable[[str], None]
 ) -> Capture:
     items: dict[str, Item] = {}
-    files: dict[str, str | bytes] = {}
+    files: dict[str, Source] = {}
     outside = []
     for count, (path, status) in enumerate(found.items(), 1):
         source = f"{folder}/{path}"

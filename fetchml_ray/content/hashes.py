@@ -3,10 +3,11 @@
 import json
 import os
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from fetchml_ray.content.blobs import digest_of, digest_of_file
+from fetchml_ray.content.blobs import digest_of, digest_of_chunks, digest_of_file
 from fetchml_ray.system.files import write_whole
 
 _SETTLED_NS = 2 * 10**9
@@ -14,7 +15,7 @@ _SETTLED_NS = 2 * 10**9
 
 
 class Hashes:
-    def __init__(self, cache: Path | None, folder: Path) -> None:
+    def __init__(self, cache: Path | None, folder: Path | str) -> None:
         self._file = cache and cache / digest_of(os.fsencode(folder))[:32]
         self._known: dict[str, str] = {}
         self._used: dict[str, str] = {}
@@ -30,6 +31,11 @@ class Hashes:
         if status.st_ctime_ns < self._settled:
             self._used[key] = digest
         return digest
+
+    def of_version(self, version: str, chunks: Iterable[bytes]) -> str:
+        """Returns the hash of what this text names for good, reading it only if it is new."""
+        self._used[version] = self._known.get(version) or digest_of_chunks(chunks)
+        return self._used[version]
 
     def save(self) -> None:
         if self._file and self._used != self._known:

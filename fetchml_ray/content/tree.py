@@ -1,7 +1,6 @@
 """A folder as a list of paths and hashes. The list is stored as a blob, whose hash is its id."""
 
 import json
-import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +14,7 @@ from fetchml_ray.system.units import MB
 
 FORMAT_VERSION = 1
 MAX_ENTRIES = 200_000
-_MAX_BYTES = 64 * MB
+MAX_TREE_BYTES = 64 * MB
 
 FILE, EXECUTABLE, FOLDER, LINK = "file", "executable", "folder", "link"
 
@@ -67,7 +66,7 @@ def is_relative(path: str) -> bool:
 def read_tree(store: BlobStore, tree_id: str) -> Tree:
     """Loads an untrusted tree, and checks that each path's parent is a folder in that tree."""
     try:
-        if size_of(store.path(tree_id)) > _MAX_BYTES:
+        if size_of(store.path(tree_id)) > MAX_TREE_BYTES:
             raise ValueError
         listed = json.loads(store.read(tree_id))["items"]
         items = {
@@ -91,7 +90,7 @@ def digests_in(store: BlobStore, trees: Iterable[str]) -> set[str]:
 
 
 def write_tree(store: BlobStore, tree: Tree, folder: Path) -> None:
-    """Writes a private, writable copy of the tree into a new folder."""
+    """Writes a private, writable copy of the tree into a new folder, checking each file's hash."""
     folder.mkdir(parents=True)
     for path, item in sorted(tree.items.items()):
         target = folder / path
@@ -100,6 +99,7 @@ def write_tree(store: BlobStore, tree: Tree, folder: Path) -> None:
         elif item.kind == LINK:
             target.symlink_to(item.content)
         else:
-            shutil.copyfile(store.path(item.content), target)
+            with target.open("wb") as stream:
+                stream.writelines(store.chunks(item.content, repr(path)))
             if item.kind == EXECUTABLE:
                 target.chmod(0o755)

@@ -2,6 +2,8 @@
 
 import math
 import os
+import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
@@ -21,7 +23,7 @@ from fetchml_ray.scheduling.events import StopAsked
 from fetchml_ray.scheduling.jobs import Phase
 from fetchml_ray.scheduling.policy import Scope
 from fetchml_ray.store.ledger import Ledger
-from fetchml_ray.system.units import WHOLE, counted
+from fetchml_ray.system.units import WHOLE, counted, format_size
 
 _PORT_NOTE = "port"
 
@@ -35,6 +37,7 @@ class AdminService:
     configuration: Configuration
     nodes: NodeRegistry
     provisioner: Provisioner
+    other_problems: Callable[[], list[str]]
 
     def settings(self) -> Settings:
         return self.configuration.settings()
@@ -75,6 +78,8 @@ class AdminService:
             queues=queues,
             nodes=[self._node(node) for node in self.nodes.nodes.values()],
             problems=self._problems(),
+            warnings=self._warnings(),
+            storage=settings.storage,
         )
 
     def drain(self, node: str | None, undo: bool) -> str | None:
@@ -112,13 +117,37 @@ class AdminService:
             if node.health.problem:
                 problems.append(f"node {node.name} is set aside: {node.health.problem}")
         problems += filter(None, [self.configuration.problem, self.engine.problem])
-        problems += self.provisioner.problems.values()
+        problems += [*self.provisioner.problems.values(), *self.other_problems()]
         for id, problem in self.ledger.damaged.problems().items():
             problems.append(
                 f"the ledger's row for {id} is damaged ({problem}), and is kept in its table `damaged` "
                 f"until `fetchml rm {id}`"
             )
         return problems
+
+    def _warnings(self) -> list[str]:
+        warnings = []
+        for node in self.nodes.nodes.values():
+            if (
+                free := self._disk_free(node)
+            ) is not None and free < self.settings().warn_free_disk:
+                warnings.append(
+                    f"the disk of {node.name} is filling up: {format_size(free)} is free. "
+                    "See `fetchml gc`, and the settings keep and max_cache_size"
+                )
+        if owing := [
+            job for job in self.ledger.cleanup_pending()[:100] if self.ledger.owes_results(job)
+        ]:
+            warnings.append(f"nodes still owe the results of these jobs: {', '.join(owing[:10])}")
+        return warnings
+
+    def _disk_free(self, node: Node) -> int | None:
+        known = node.health.disk_free
+        return (
+            shutil.disk_usage(self.home.path).free
+            if known is None and node.machine.is_head
+            else known
+        )
 
     def _node(self, node: Node) -> http.NodeStatus:
         state, facts, capacity = self.engine.state, node.facts, node.capacity()
@@ -145,6 +174,7 @@ class AdminService:
             cpus_free=free.cpus / WHOLE,
             memory=capacity.memory,
             memory_free=free.memory,
+            disk_free=self._disk_free(node),
             gpus=[
                 http.GpuStatus(
                     **asdict(gpu), free=free.gpus[at] / WHOLE, occupied=at in node.occupied

@@ -7,15 +7,18 @@ from contextlib import asynccontextmanager
 import anyio
 
 from fetchml_ray.driver.admin import AdminService
+from fetchml_ray.driver.backups import RegularBackups
 from fetchml_ray.driver.build_ahead import BuildService
 from fetchml_ray.driver.configuration import Configuration
 from fetchml_ray.driver.data.artifacts import ArtifactStore
 from fetchml_ray.driver.data.content import ContentStore
 from fetchml_ray.driver.data.gc import GarbageCollector
+from fetchml_ray.driver.data.moving import StorageMover
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.admit import Admission
 from fetchml_ray.driver.jobs.attempt import Attempts
 from fetchml_ray.driver.jobs.finalize import Finalizer
+from fetchml_ray.driver.jobs.leftovers import Leftovers
 from fetchml_ray.driver.jobs.monitor import Monitors
 from fetchml_ray.driver.jobs.prepare import Preparer
 from fetchml_ray.driver.jobs.queries import JobQueries
@@ -30,6 +33,7 @@ from fetchml_ray.driver.nodes.registry import NodeRegistry
 from fetchml_ray.driver.provision.provisioner import Provisioner
 from fetchml_ray.driver.provision.request import RecentResults
 from fetchml_ray.driver.queue_page import QueuePage
+from fetchml_ray.driver.retention import Retention
 from fetchml_ray.driver.services import Services
 from fetchml_ray.driver.sweeps.runner import SweepRunner
 from fetchml_ray.driver.sweeps.service import SweepService
@@ -45,6 +49,7 @@ from fetchml_ray.store.runs import RunFolders
 from fetchml_ray.store.secrets import Secrets
 
 _TRIM_INTERVAL_S = 3600
+_RETENTION_INTERVAL_S = 600
 _HEAD_JOIN_TIMEOUT_S = 330
 
 
@@ -84,7 +89,8 @@ class Driver:
             return [*jobs.active, *provisioner.jobs, *ledger.with_files_on_nodes()]
 
         transitions = Transitions(ledger, engine, on_final)
-        content, artifacts = ContentStore(home, ledger, settings), ArtifactStore(runs, metrics)
+        content = ContentStore(home, ledger, settings)
+        artifacts = ArtifactStore(home, metrics, settings)
         nodes = NodeRegistry(home, cluster, engine, tasks, settings, jobs_in_use)
         provisioner = Provisioner(
             nodes, content, RecentResults(ledger, engine), tasks, metrics, settings
@@ -125,8 +131,11 @@ class Driver:
         def new_sweep_runner(id: str) -> SweepRunner:
             return SweepRunner(id, ledger, engine, transitions, jobs, runs, secrets)
 
+        leftovers = Leftovers(
+            ledger, engine, transitions, nodes, artifacts, tasks, lambda job: jobs.clean_up(job)
+        )
         jobs: JobService = JobService(
-            ledger, engine, transitions, artifacts, secrets, tasks, new_job_runner
+            ledger, engine, transitions, artifacts, secrets, tasks, leftovers, new_job_runner
         )
         feasibility = Feasibility(cluster, engine, nodes, settings)
         admission = Admission(
@@ -136,6 +145,11 @@ class Driver:
         sweeps: SweepService = SweepService(
             ledger, engine, admission, queries, trackers, secrets, tasks, new_sweep_runner
         )
+        gc = GarbageCollector(
+            engine, nodes, content, settings, jobs_in_use, leftovers.discard_collected
+        )
+        retention = Retention(ledger, engine, jobs, artifacts, gc, settings)
+        backups = RegularBackups(home, settings)
         self.services = Services(
             admission,
             jobs,
@@ -144,10 +158,20 @@ class Driver:
             WorkspaceService(ledger, engine, admission, jobs, nodes, secrets),
             BuildService(admission, nodes, provisioner, tasks),
             content,
-            GarbageCollector(engine, nodes, content, settings, jobs_in_use),
             trackers,
             metrics,
-            AdminService(home, cluster, ledger, engine, configuration, nodes, provisioner),
+            AdminService(
+                home,
+                cluster,
+                ledger,
+                engine,
+                configuration,
+                nodes,
+                provisioner,
+                lambda: [*backups.problems(), *retention.problems],
+            ),
+            retention,
+            StorageMover(ledger, content, artifacts),
         )
         self._cluster, self._ledger, self._tasks, self._engine = cluster, ledger, tasks, engine
         self._configuration, self._nodes, self._secrets, self._relay = (
@@ -156,13 +180,16 @@ class Driver:
             secrets,
             relay,
         )
+        self._gc = gc
         self._regular_steps = (
             (1, configuration.refresh),
             (2, nodes.refresh),
             (2, Autoscaling(cluster, engine).report),
+            (2, leftovers.attend),
             (2, provisioner.pull_ahead),
             (2, QueuePage(engine, queries, show).refresh),
             (5, self._export_metrics),
+            (5, backups.make_if_due),
             (10, nodes.check_awaited_mounts),
             (30, trackers.close_sweeps),
             (30, relay.reopen),
@@ -176,7 +203,8 @@ class Driver:
         self._tasks.spawn(self._recover_after_failed_writes)
         for seconds, step in self._regular_steps:
             self._tasks.every(seconds, step)
-        self._tasks.every(_TRIM_INTERVAL_S, self.services.gc.trim_nodes, after=_TRIM_INTERVAL_S)
+        self._tasks.every(_TRIM_INTERVAL_S, self._gc.trim_nodes, after=_TRIM_INTERVAL_S)
+        self._tasks.every(_RETENTION_INTERVAL_S, self.services.retention.enforce, after=60)
 
     async def _recover(self) -> None:
         """Picks up from the ledger: after a crash, a restart of Ray, an upgrade or a failed write."""

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from fetchml_ray.driver.admin import AdminService
 from fetchml_ray.driver.build_ahead import BuildService
 from fetchml_ray.driver.data.content import ContentStore
-from fetchml_ray.driver.data.gc import GarbageCollector
+from fetchml_ray.driver.data.moving import StorageMover
 from fetchml_ray.driver.jobs.admit import Admission
 from fetchml_ray.driver.jobs.queries import JobQueries
 from fetchml_ray.driver.jobs.service import JobService
 from fetchml_ray.driver.metrics import Metrics
+from fetchml_ray.driver.retention import Retention
 from fetchml_ray.driver.sweeps.service import SweepService
 from fetchml_ray.driver.trackers.runs import Trackers
 from fetchml_ray.driver.workspaces import WorkspaceService
@@ -24,7 +25,8 @@ class Services:
     workspaces: WorkspaceService
     builds: BuildService
     content: ContentStore
-    gc: GarbageCollector
     trackers: Trackers
     metrics: Metrics
     admin: AdminService
+    retention: Retention
+    mover: StorageMover

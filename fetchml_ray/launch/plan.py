@@ -77,6 +77,7 @@ def plan_launch(request: LaunchRequest, facts: NodeFacts) -> Launch:
         grace=spec.stop.grace,
         max_log_size=request.max_log_size,
         timeout=spec.timeout,
+        disk=spec.resources.disk,
         memory=spec.resources.memory,
         watch_memory=bool(spec.resources.memory) and "memory" not in enforced,
         cores=math.ceil(cpus) if cpus and "cpu" not in enforced else None,

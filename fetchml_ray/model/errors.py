@@ -40,6 +40,10 @@ class TryAgain(Unreachable):
     """The driver is recovering from a failed write to its ledger, and has stored nothing."""
 
 
+class StorageError(FetchError, OSError):
+    """Object storage failed or refused. That is no fault of a job or a node, so work waits for it."""
+
+
 class BuildFailed(FetchError):
     """Something that the job needs could not be made. The message ends with the tool's own words."""
 

@@ -2,13 +2,18 @@
 
 import json
 import os
+import shutil
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import psutil
 
 from fetchml_ray.model.errors import Refused
-from fetchml_ray.system.files import token_in, write_whole
+from fetchml_ray.system.files import size_of, token_in, write_whole
+from fetchml_ray.system.units import KB, MB
+
+_RESERVE = 4 * MB
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,16 @@ class Home:
         return self.path / "secrets"
 
     @property
+    def storage_keys(self) -> Path:
+        """The `AWS_*` variables that `fetchml up` was last run with, if a setting needs them."""
+        return self.path / "storage-keys.json"
+
+    @property
+    def removed(self) -> Path:
+        """Run folders whose removal is not finished."""
+        return self.path / "removed"
+
+    @property
     def node(self) -> Path:
         return self.path / "node"
 
@@ -102,6 +117,18 @@ class Home:
     @property
     def endpoint_file(self) -> Path:
         return self.path / "driver.json"
+
+    def hold_reserve(self) -> None:
+        """Sets some space aside, as much as there is, so that a driver can start on a full disk."""
+        with suppress(OSError), (self.path / "reserve").open("ab", buffering=0) as stream:
+            while stream.tell() < _RESERVE:
+                stream.write(bytes(64 * KB))
+
+    def draw_on_reserve(self) -> None:
+        """Frees a little of that space, if the disk is full."""
+        with suppress(OSError):
+            if shutil.disk_usage(self.path).free < MB:
+                os.truncate(reserve := self.path / "reserve", max(0, size_of(reserve) - MB))
 
     def endpoint(self) -> Endpoint | None:
         try:

@@ -113,6 +113,10 @@ class Attempt(_OnNode):
     tasks: list[Task] = []
     reason: Reason | None = None
     message: str | None = None
+    folder: str | None = None
+    """Where its node keeps its files."""
+    owed: bool = False
+    """Its node was lost, and may have files that were not synced. They are fetched if it returns."""
     prepared_in: float = 0
     placed_at: datetime
     started_at: datetime | None = None
@@ -147,6 +151,8 @@ class Results(Stored):
     files: int = 0
     bytes: int = 0
     complete: bool = True
+    owed: bool = False
+    """The last attempt's node still has some of them, and collection goes on."""
     partial: dict[str, str] = {}
     """Files that should be in the run folder and are missing or out of date, and why."""
     skipped: dict[str, str] = {}
@@ -155,6 +161,17 @@ class Results(Stored):
     """SHA-256 by path."""
     hash_list: str | None = None
     """If there are too many for here, the hash of `hashes.json`, which has them all."""
+
+
+class Sync(Stored):
+    """How far the run folder is behind a running job."""
+
+    at: datetime | None = None
+    """When the last sync that has finished began."""
+    seconds: float | None = None
+    held: dict[str, str] = {}
+    """The files that it left out, and why."""
+    problem: str | None = None
 
 
 class Phases(Stored):
@@ -192,6 +209,8 @@ class Manifest(Stored):
     """Peaks of `cpus`, `memory`, `gpu_percent` and `gpu_memory`."""
     tracking: dict[str, Any] = {}
     results: Results | None = None
+    sync: Sync | None = None
+    """Only while it runs."""
     phases: Phases | None = None
     sweep: str | None = None
     trial: int | None = None

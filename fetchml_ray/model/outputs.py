@@ -3,8 +3,10 @@
 Paths start with the name of an area, as in the run folder.
 """
 
+import hashlib
 import os
 import posixpath
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fetchml_ray.system.scan import PathInfo
@@ -14,6 +16,32 @@ DELETED = "deleted"
 """The kind of an output that the job removed from its workspace."""
 
 Outputs = dict[str, PathInfo]
+
+
+@dataclass
+class Listing:
+    """An attempt's outputs as its node sees them."""
+
+    found: Outputs = field(default_factory=dict)
+    problems: dict[str, str] = field(default_factory=dict)
+    """By path, why something could not be listed."""
+    writing: list[str] = field(default_factory=list)
+    """The files that are open for writing, or were when the job was stopped."""
+    at_ns: int = 0
+    """The node's time now, or when the job ended."""
+    ending: bool = False
+    """The job was thought to run, and has been stopped or has ended."""
+    signalled_ns: list[int] = field(default_factory=list)
+    """When the keeper told the job to stop, and when it killed it."""
+    incomplete: bool = False
+    """The ended job has files that this lacks, so the node keeps its folder."""
+    elsewhere: list[str] = field(default_factory=list)
+    """What an ended job wrote outside the folders that are kept."""
+
+
+def version_name(path: str, info: PathInfo) -> str:
+    """A file name for one version of an output, while it is on its way."""
+    return hashlib.sha256(os.fsencode(f"{path} {tuple(info)}")).hexdigest()[:32]
 
 
 def link_stays_inside(path: str, target: str) -> bool:
@@ -33,6 +61,10 @@ def write_part(file: Path, info: PathInfo, offset: int, data: bytes) -> bool:
         stream.write(data)
     if offset + len(data) < info.size:
         return False
+    set_metadata(file, info)
+    return True
+
+
+def set_metadata(file: Path, info: PathInfo) -> None:
     file.chmod(info.mode)
     os.utime(file, ns=(info.modified_ns, info.modified_ns))
-    return True

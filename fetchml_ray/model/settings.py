@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
+from fetchml_ray.model.addresses import S3_SCHEME
 from fetchml_ray.model.errors import Invalid, Refused
 from fetchml_ray.model.loading.yamlfile import YamlFile, read_yaml
-from fetchml_ray.model.spec.fields import Image, Label, NodePath
+from fetchml_ray.model.spec.fields import Destination, Image, Label, NodePath, S3Address
 from fetchml_ray.model.spec.sandbox import Sandbox
 from fetchml_ray.model.spec.tracking import ServerUrl
 from fetchml_ray.model.strict import Document, Duration, Section, Size, nearest
@@ -30,6 +31,20 @@ class Limit(Section):
 class Queue(Limit):
     priority: int = Field(0, description="Higher goes first, before any job's own priority.")
     per_user: Limit = Field(default_factory=Limit, description="For each user in this queue.")
+
+
+class Keep(Section):
+    max_age: Duration | None = Field(None, gt=0, description="Since a job ended, like `90d`.")
+    max_size: Size | None = Field(None, gt=0, description="Of all ended jobs' results and logs.")
+    dry_run: bool = Field(False, description="Remove nothing. `gc --dry-run` lists what would go.")
+
+
+class Backups(Section):
+    to: Destination | None = Field(
+        None, description="A folder or `s3://` address, for regular ones."
+    )
+    every: Duration = Field(86400, ge=1, description="The time between two of them.")
+    keep: int = Field(7, ge=1, le=10_000, description="How many a destination holds.")
 
 
 class Hardware(Document):
@@ -64,7 +79,7 @@ class Settings(Hardware):
         30, gt=0, description="How long Ray gets to grant a slot before the job is placed again."
     )
     sync_interval: Duration = Field(
-        60, ge=0.1, description="How often a running job's results are copied to the head."
+        60, ge=0.1, description="How often a running job's results are copied to the store."
     )
     pull: Literal["missing", "always", "never"] = Field(
         "missing",
@@ -101,6 +116,14 @@ class Settings(Hardware):
     min_free_disk: Size = Field(
         256 * MB, description="With less free, the head refuses new jobs and a node is set aside."
     )
+    warn_free_disk: Size = Field(10 * GB, description="With less free on a node, `status` warns.")
+    storage: S3Address | None = Field(
+        None, description="`s3://BUCKET/PREFIX`, to store code, snapshots and results there."
+    )
+    keep: Keep = Field(
+        default_factory=Keep, description="Ended jobs past these limits are removed."
+    )
+    backup: Backups = Field(default_factory=Backups, description="Backups of the home.")
 
     @model_validator(mode="before")
     @classmethod
@@ -116,6 +139,10 @@ class Settings(Hardware):
             advice = nearest(self.default_queue, self.queues)
             raise Invalid([(("default_queue",), f"there is no such queue; {advice}")])
         return self
+
+    @property
+    def uses_s3(self) -> bool:
+        return bool(self.storage or (self.backup.to or "").startswith(S3_SCHEME))
 
     def hardware(self) -> Hardware:
         return Hardware.model_validate(self.model_dump(include=set(Hardware.model_fields)))

@@ -33,6 +33,7 @@ class State(_Word):
 class Reason(_Word):
     EXIT_CODE = "exit_code"
     OUT_OF_MEMORY = "out_of_memory"
+    OUT_OF_DISK = "out_of_disk"
     TIMEOUT = "timeout"
     STALLED = "stalled"
     START_FAILED = "start_failed"
@@ -54,7 +55,14 @@ class NodeState(_Word):
 
 
 OWN_FAILURES = frozenset(
-    {Reason.EXIT_CODE, Reason.OUT_OF_MEMORY, Reason.TIMEOUT, Reason.STALLED, Reason.START_FAILED}
+    {
+        Reason.EXIT_CODE,
+        Reason.OUT_OF_MEMORY,
+        Reason.OUT_OF_DISK,
+        Reason.TIMEOUT,
+        Reason.STALLED,
+        Reason.START_FAILED,
+    }
 )
 """These spend `retries`."""
 

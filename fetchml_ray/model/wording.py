@@ -62,6 +62,15 @@ def outcome(job: Data) -> str:
     return (job["message"] or "").partition("\n")[0].removesuffix(". The end of its log:")
 
 
+def owed(job: Data) -> str | None:
+    """Says where the results are, if the head does not have them all yet."""
+    if not (job["results"] or {}).get("owed"):
+        return None
+    attempt = job["attempts"][-1]
+    place = f" in {attempt['folder']}" if attempt.get("folder") else ""
+    return f"results are still owed: {attempt['node']} keeps them{place} until they are collected"
+
+
 def ending(job: Data) -> str:
     if "trials" in job:
         return f"sweep {job['id']} {job['state']}" + (
@@ -75,6 +84,8 @@ def ending(job: Data) -> str:
     if kept.get("files"):
         files = f"{counted(kept['files'], 'file')} ({format_size(kept['bytes'])})"
         head += f"\n{files} kept in {job['run_dir']}"
+    if missing := owed(job):
+        return f"{head}\n{missing}"
     return head + (
         "\nsome results are partial; `fetchml show` lists them" if kept.get("partial") else ""
     )

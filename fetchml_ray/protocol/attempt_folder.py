@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 WORKSPACE = "scratch/code"
 """The code's path in a job's folder. Its parent is scratch space, which scripts reach as `..`."""
+JOB_MARK = "/job/"
+"""Part of the path of every file that a job keeps, in a container or not."""
 
 
 class AttemptFolder(NamedTuple):
@@ -53,6 +55,21 @@ class AttemptFolder(NamedTuple):
     def outcome(self) -> Path:
         """How the attempt ended. It is written once all the job's processes are gone."""
         return self.path / "outcome.json"
+
+    @property
+    def interrupted(self) -> Path:
+        """For each signal that the keeper sent the job, its time and the inodes open for writing."""
+        return self.path / "interrupted.json"
+
+    @property
+    def incomplete(self) -> Path:
+        """Exists if the job left files that cannot be listed or read, so that its folder stays."""
+        return self.path / "incomplete"
+
+    @property
+    def outbox(self) -> Path:
+        """Copies of a running job's finished files, which stay as they are during a sync."""
+        return self.path / "outbox"
 
     @property
     def lock(self) -> Path:

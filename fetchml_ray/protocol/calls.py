@@ -8,24 +8,29 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from fetchml_ray.content.blobs import BlobStore
+from fetchml_ray.content.bucket import Bucket
 from fetchml_ray.dependencies.declare import Declaration
 from fetchml_ray.dependencies.lock import Lock
-from fetchml_ray.model.outputs import Outputs
+from fetchml_ray.model.outputs import Listing, Outputs
 from fetchml_ray.model.settings import Hardware
 from fetchml_ray.protocol.facts import Engine, Gpu, InImage, NodeFacts, Python
 from fetchml_ray.protocol.launch import Outcome
 from fetchml_ray.protocol.launch_request import LaunchRequest
 from fetchml_ray.protocol.report import NodeReport, TaskQuery
 from fetchml_ray.protocol.work_folder import WorkFolder
-from fetchml_ray.system.scan import PathInfo, Scan
+from fetchml_ray.system.scan import PathInfo
 
 VERSION = 1
+STREAM_STALL_S = 60
+"""Either end gives a stream up after this long without progress."""
 
 _LOOKUP_S = 10
 _DISK_S = 120
 """For a call that moves a few megabytes, or runs a quick command."""
 _FOLDER_S = 900
 """For one whose work grows with the size of a job's folders."""
+_HASHING_S = 4 * 3600
+"""For one that reads every byte of a job's files."""
 _BUILD_S = 12 * 3600
 
 T = TypeVar("T")
@@ -106,8 +111,11 @@ class Report(Call[NodeReport]):
 
 
 @dataclass(frozen=True)
-class ClearLeftovers(Call[None]):
-    """Removes the attempts of jobs not in `keep`, and containers, that have no living keeper."""
+class ClearLeftovers(Call[list[tuple[str, int]]]):
+    """Removes containers that have no keeper, and the unused folders of jobs not in `keep`.
+
+    Returns the job and number of each attempt that has run there. Only `Discard` removes those.
+    """
 
     deadline_s = _FOLDER_S
     facts: NodeFacts
@@ -146,12 +154,22 @@ class RestoreLayout(AttemptChange[list[str]]):
 
     deadline_s = _FOLDER_S
     outputs: Outputs
-    link_from: Path | None
+    copy_from: Path | None
+    """On the head, the run folder, from which the node copies the files itself."""
 
 
 @dataclass(frozen=True)
 class RestoreBytes(AttemptChange[None]):
     parts: list[tuple[Span, bytes]]
+
+
+@dataclass(frozen=True)
+class DownloadOutputs(AttemptChange[None]):
+    """Fetches an earlier attempt's files from storage. Each has the hash that names its object."""
+
+    deadline_s = _HASHING_S
+    files: dict[str, tuple[PathInfo, str]]
+    bucket: Bucket
 
 
 @dataclass(frozen=True)
@@ -171,9 +189,18 @@ class ConfirmGone(AttemptCall[Outcome]):
 
 
 @dataclass(frozen=True)
-class ListOutputs(AttemptCall[Scan]):
+class ListOutputs(AttemptCall[Listing]):
     deadline_s = _FOLDER_S
     ended: bool
+
+
+@dataclass(frozen=True)
+class FillOutbox(AttemptChange[dict[str, PathInfo | str]]):
+    """Leaves copies of just these files in the outbox. Returns the version copied, or why none was."""
+
+    deadline_s = _HASHING_S
+    files: Outputs
+    min_free_disk: int
 
 
 @dataclass(frozen=True)
@@ -181,15 +208,50 @@ class ReadOutputs(AttemptCall[list[bytes | str]]):
     """Returns each span's bytes, or why not."""
 
     spans: list[Span]
+    from_outbox: bool
+
+
+@dataclass(frozen=True)
+class StreamOutputs(AttemptCall[None]):
+    """Connects to the head, which is several times faster than answering through Ray.
+
+    It sends `key`, and for each file its bytes from the offset and then the SHA-256 of all of it.
+    """
+
+    deadline_s = _BUILD_S
+    files: list[tuple[str, PathInfo, int]]
+    from_outbox: bool
+    address: tuple[str, int]
+    key: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class HashOutputs(AttemptCall[dict[str, str]]):
+    """Returns the SHA-256 of each of these files that can be read."""
+
+    deadline_s = _HASHING_S
+    files: Outputs
+    from_outbox: bool
+
+
+@dataclass(frozen=True)
+class UploadOutputs(AttemptCall[tuple[dict[str, str], dict[str, str]]]):
+    """Stores each file under its hash. Returns the hashes, and why the others could not be read."""
+
+    deadline_s = _HASHING_S
+    files: Outputs
+    from_outbox: bool
+    bucket: Bucket
 
 
 @dataclass(frozen=True)
 class LinkOutputs(AttemptChange[list[str]]):
-    """On the head, gives files a second name in the run folder. Returns those that it could not."""
+    """On the head, gives files a second name in the folder `into`. Returns those that it could not."""
 
     deadline_s = _FOLDER_S
-    paths: list[str]
-    run_folder: Path
+    files: Outputs
+    from_outbox: bool
+    into: Path
 
 
 @dataclass(frozen=True)
@@ -211,6 +273,8 @@ class Discard(AttemptChange[None]):
     """Removes the folder of an attempt that never started, or that was confirmed gone."""
 
     deadline_s = _FOLDER_S
+    job_removed: bool = False
+    """Unless it is, a folder with files that could not be collected stays."""
 
 
 # Caches
@@ -353,6 +417,15 @@ class BuildStep(BuildCall[T]):
     """Runs tools for as long as they take. `ReadBuildLog` meanwhile shows that the node answers."""
 
     deadline_s = _BUILD_S
+
+
+@dataclass(frozen=True)
+class FetchContent(BuildStep[list[str]]):
+    """Fetches blobs from storage. Returns those that are damaged there, or gone."""
+
+    content: BlobStore
+    bucket: Bucket
+    sizes: dict[str, int]
 
 
 @dataclass(frozen=True)

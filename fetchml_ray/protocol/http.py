@@ -59,6 +59,9 @@ class LogRange(Document):
 
 class FilePath(Document):
     path: str
+    quoted: bool = Field(False, description="`path` is percent-encoded once more, as bytes.")
+    offset: int = Field(0, ge=0, le=2**62)
+    modified_ns: int | None = Field(None, description="With an offset, the version to go on with.")
 
 
 class History(Document):
@@ -76,6 +79,7 @@ class Digests(Document):
 
 class Collect(Document):
     max_cache_size: Size | None = None
+    dry_run: bool = Field(False, description="Only list the jobs that the setting `keep` lets go.")
 
 
 class Drain(Document):
@@ -198,12 +202,33 @@ class Plan(Answer):
     launch: dict[str, Any]
 
 
+class Expired(Answer):
+    """A job or sweep that the setting `keep` lets go."""
+
+    id: str
+    name: str
+    bytes: int
+    why: str
+
+
+class Moved(Answer):
+    """How far the move to the setting `storage` has come."""
+
+    storage: str | None
+    done: int
+    total: int
+    finished: bool
+    problems: dict[str, str] = Field({}, description="Why a job, or some content, was not moved.")
+
+
 class Freed(Answer):
     """In bytes."""
 
     content: int = 0
     nodes: dict[str, int] = {}
     problems: dict[str, str] = Field({}, description="Why a node's caches could not be trimmed.")
+    removed: list[Expired] = []
+    damaged: list[str] = Field([], description="Lists of files that were damaged, by hash.")
 
 
 class Limits(Answer):
@@ -294,6 +319,7 @@ class NodeStatus(Answer):
     cpus_free: float
     memory: int
     memory_free: int
+    disk_free: int | None = None
     gpus: list[GpuStatus]
     gpus_found_by: str
     podman: str | None
@@ -314,3 +340,5 @@ class Status(Answer):
     queues: list[QueueStatus]
     nodes: list[NodeStatus]
     problems: list[str]
+    warnings: list[str] = []
+    storage: str | None = None

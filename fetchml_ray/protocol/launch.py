@@ -38,6 +38,7 @@ class Launch(NamedTuple):
     relay: tuple[str, int] | None = None
     """Where connections to the socket in the control folder are passed on to."""
     serve_on: str | None = None
+    disk: int | None = None
 
     def encode(self) -> str:
         return json.dumps(self._asdict())

@@ -48,6 +48,8 @@ class TaskQuery:
     """None if the driver needs nothing of the log."""
     link_log_to: Path | None = None
     """On the head, a second name for the log, which makes copying it needless."""
+    every_point: bool = True
+    """False once the driver keeps only each metric's last value."""
 
 
 @dataclass

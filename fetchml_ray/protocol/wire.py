@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypedDict, TypeVar, get_args
 
 from pydantic import TypeAdapter
 
-from fetchml_ray.model.errors import BuildFailed, BuildKilled, FetchError, Refused
+from fetchml_ray.model.errors import BuildFailed, BuildKilled, FetchError, Refused, StorageError
 from fetchml_ray.protocol import calls
 from fetchml_ray.protocol.cluster import NodeError
 
@@ -22,8 +22,9 @@ _JOB_ERRORS: dict[str, type[FetchError]] = {
     "build_killed": BuildKilled,
     "build_failed": BuildFailed,
     "refused": Refused,
+    "storage": StorageError,
 }
-"""These are about what was asked for. Any other error is the node's."""
+"""These are about what was asked for, or about the storage. Any other error is the node's."""
 
 
 class Request(TypedDict):

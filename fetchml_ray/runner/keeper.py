@@ -17,11 +17,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from fetchml_ray.model.states import Reason
-from fetchml_ray.protocol.attempt_folder import AttemptFolder
+from fetchml_ray.protocol.attempt_folder import JOB_MARK, AttemptFolder
 from fetchml_ray.protocol.launch import Launch, Outcome
 from fetchml_ray.runner.logsink import LogSink
 from fetchml_ray.runner.removal import remove_container
 from fetchml_ray.system.files import read_range, write_whole
+from fetchml_ray.system.open_files import open_for_writing
 from fetchml_ray.system.subreaper import adopt_orphans
 from fetchml_ray.system.text import last_lines
 from fetchml_ray.system.units import MB
@@ -60,10 +61,12 @@ class Keeper:
         self.reason: Reason | None = None
         self.detail: str | None = None
         self.watchdog_problem: str | None = None
+        self.signals: list[tuple[int, list[int]]] = []
 
     def run(self) -> Outcome:
         while not self.ending and (self.client is None or self._client_runs()):
             self._step()
+        self._note_open_files()
         os.close(self.lifeline)
         self.deadline = time.monotonic() + (_EXIT_TIMEOUT_S if self.started else 0)
         while self._client_runs() and time.monotonic() < self.deadline:
@@ -180,7 +183,16 @@ class Keeper:
             self.ending = True
         elif not self.stopping and not self.ending:
             self.stopping, self.deadline = True, time.monotonic() + self.launch.grace
+            self._note_open_files()
             os.write(self.lifeline, self.launch.stop_signal.removeprefix("SIG").encode() + b"\n")
+
+    def _note_open_files(self) -> None:
+        """A file that the job is writing as it gets a signal may be left half-written."""
+        if self.started and self.exit_code is None:
+            with suppress(OSError):
+                inodes = list(open_for_writing(self.folder.path, JOB_MARK))
+                self.signals.append((time.time_ns(), inodes))
+                write_whole(self.folder.interrupted, json.dumps(self.signals))
 
     def _judge(self) -> None:
         if self.reason or self.exit_code == 0:

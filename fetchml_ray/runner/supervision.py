@@ -103,7 +103,7 @@ class Supervision:
         while not select.select([reports], [], [], watchdog.interval)[0]:
             try:
                 if complaint := watchdog.check():
-                    self.stop(*complaint, now=complaint[0] is Reason.OUT_OF_MEMORY)
+                    self.stop(*complaint, now=complaint[0] is not Reason.STALLED)
             except Exception as error:
                 if not told:
                     self._send({"watchdog_problem": f"{error!r:.300}"})

@@ -12,6 +12,7 @@ from fetchml_ray.protocol.launch import Launch
 from fetchml_ray.runner.stalling import StallWatch
 from fetchml_ray.runner.usage import Sampler, gpu_use, resident
 from fetchml_ray.system.processes import find_init
+from fetchml_ray.system.scan import scan_folder
 from fetchml_ray.system.units import format_size
 
 _SAMPLE_INTERVAL_S = 2
@@ -22,6 +23,7 @@ class Watchdog:
         self._launch, self._cores = launch, cores
         self._init: psutil.Process | None = None
         self._sampler, self._sample_at = Sampler(launch), 0.0
+        self._count_files_at = 0.0
         timeout = launch.stall_timeout
         self._stall = StallWatch(AttemptFolder(Path(launch.folder)), timeout) if timeout else None
 
@@ -30,7 +32,8 @@ class Watchdog:
         """The seconds to wait between calls to `check`."""
         if self._launch.watch_memory:
             return 0.25
-        return 1 if self._launch.gpu_memory or self._cores or not self._init else _SAMPLE_INTERVAL_S
+        limited = self._launch.gpu_memory or self._launch.disk or self._cores
+        return 1 if limited or not self._init else _SAMPLE_INTERVAL_S
 
     def check(self) -> tuple[Reason, str | None] | None:
         """Samples the job. Returns a reason and message if it must be stopped, or else None."""
@@ -50,6 +53,8 @@ class Watchdog:
                     process.cpu_affinity(self._cores or [])
         if message := self._check_memory(processes) or self._check_gpu_memory(processes):
             return Reason.OUT_OF_MEMORY, message
+        if message := self._check_disk():
+            return Reason.OUT_OF_DISK, message
         return (Reason.STALLED, None) if self._stall and self._stall.stalled() else None
 
     def _check_memory(self, processes: list[psutil.Process]) -> str | None:
@@ -63,6 +68,21 @@ class Watchdog:
                 info = process.memory_full_info()
                 used += getattr(info, "pss", info.uss)
         return _over_limit_message(used, limit, "memory")
+
+    def _check_disk(self) -> str | None:
+        """Counts its files, in at most a twentieth of the time."""
+        if not self._launch.disk or (began := time.monotonic()) < self._count_files_at:
+            return None
+        folder, used = AttemptFolder(Path(self._launch.folder)), 0
+        for scan in map(scan_folder, (folder.job, folder.tmp)):
+            sizes = {
+                inode: scan.found[path].size
+                for path, inode in scan.inodes.items()
+                if path in scan.found
+            }
+            used += sum(sizes.values())
+        self._count_files_at = began + 20 * (time.monotonic() - began)
+        return _over_limit_message(used, self._launch.disk, "disk")
 
     def _check_gpu_memory(self, processes: list[psutil.Process]) -> str | None:
         if not self._launch.gpu_memory:

@@ -124,6 +124,15 @@ class Ended:
 class Finalized:
     job: str
     state: State
+    results_owed: bool = False
+    """Jobs that are to run after it go on waiting, until `Collected`."""
+
+
+@dataclass(frozen=True)
+class Collected:
+    """The results that a final job's node owed have arrived."""
+
+    job: str
 
 
 @dataclass(frozen=True)
@@ -151,5 +160,6 @@ Event = (
     | Withdrawn
     | Ended
     | Finalized
+    | Collected
     | Dropped
 )

@@ -77,9 +77,12 @@ class Scheduler:
             case ev.Ended(id, attempt, why) if held := self._held(id, attempt, Phase.RUNNING):
                 state.release(held)
                 self._ended(held.job, why)
-            case ev.Finalized(id, outcome) if outcome.final:
+            case ev.Finalized(id, outcome, owed) if outcome.final:
                 state.jobs.pop(id, None)
-                self._release_dependents(id, outcome)
+                if not (owed and outcome is State.SUCCEEDED):
+                    self._release_dependents(id, outcome)
+            case ev.Collected(id):
+                self._release_dependents(id, State.SUCCEEDED)
             case ev.Finalized(id) if id in state.jobs:
                 self._queue(state.jobs[id])
 

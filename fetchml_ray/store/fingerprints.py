@@ -1,12 +1,13 @@
 """The hashes of a job's kept files: taking them, checking them, and freezing results as a tree."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
-from fetchml_ray.content.blobs import BlobStore, chunks_of, digest_of, digest_of_file
+from fetchml_ray.content.blobs import BlobStore, digest_of, digest_of_chunks, digest_of_file
 from fetchml_ray.content.tree import EXECUTABLE, FILE, FOLDER, LINK, Item, Tree
 from fetchml_ray.model import outputs
-from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.errors import NotFound, Refused
 from fetchml_ray.model.manifest import Results
 from fetchml_ray.store.runs import RunFolder
 from fetchml_ray.system import scan
@@ -17,10 +18,12 @@ _IN_MANIFEST = 1000
 _FORMAT_VERSION = 1
 
 
-def take_hashes(run: RunFolder, results: Results) -> None:
+def take_hashes(run: RunFolder, results: Results, known: dict[str, str]) -> None:
     """The manifest gets the first hashes, and the hash of the file that has them all."""
-    files = sorted(path for path, output in run.outputs().items() if output.kind == scan.FILE)
-    hashes = {path: digest_of_file(run.path / path) for path in files}
+    index = run.read_index()
+    files = sorted(path for path, output in index.outputs.items() if output.kind == scan.FILE)
+    known = known | index.hashes()
+    hashes = {path: known.get(path) or digest_of_file(run.path / path) for path in files}
     results.hashes = {p: hashes[p] for p in files[:_IN_MANIFEST] if p == printable(p)}
     if len(results.hashes) < len(hashes):
         listed = json.dumps({"format_version": _FORMAT_VERSION, "hashes": hashes}).encode()
@@ -38,12 +41,15 @@ def _stated(run: RunFolder, results: Results) -> dict[str, str]:
 
 def verify(run: RunFolder, results: Results) -> dict[str, str]:
     """What is wrong with each file that is not as the manifest says."""
-    stated, problems = _stated(run, results), {}
+    stated, index, problems = _stated(run, results), run.read_index(), {}
     for path, digest in stated.items():
-        if not _is_plain(run.path / path):
+        try:
+            if path not in index.objects and not _is_plain(run.path / path):
+                problems[path] = "missing"
+            elif digest_of_chunks(run.chunks(path, index)) != digest:
+                problems[path] = "changed"
+        except NotFound:
             problems[path] = "missing"
-        elif digest_of_file(run.path / path) != digest:
-            problems[path] = "changed"
     present = (file for area in outputs.AREAS for file in (run.path / area).rglob("*"))
     added = (str(file.relative_to(run.path)) for file in present if _is_plain(file))
     return problems | {path: "added" for path in added if path not in stated}
@@ -72,12 +78,19 @@ def results_tree(run: RunFolder, results: Results) -> Tree:
     return Tree(items)
 
 
-def store_results(run: RunFolder, tree: Tree, store: BlobStore) -> None:
-    """Copies the files of `results_tree` into the content store, and refuses any that changed."""
+def store_results(
+    run: RunFolder, tree: Tree, store: BlobStore, stored: Callable[[str], None]
+) -> None:
+    """Copies the files of `results_tree` into the content store, and refuses any that changed.
+
+    `stored` is told of each.
+    """
+    index = run.read_index()
     for path, item in tree.files():
         try:
             if store.missing([item.content]):
-                store.receive(item.content, chunks_of(run.path / "results" / path))
+                store.receive(item.content, run.chunks(f"results/{path}", index))
+                stored(item.content)
         except (Refused, FileNotFoundError):
             raise _changed(run, f"results/{path}") from None
     store.add(tree.encoded)

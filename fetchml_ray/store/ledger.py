@@ -125,6 +125,12 @@ class Ledger:
         locks = {row[2] for row in rows} | {lock for (lock,) in self.db.execute(recent)}
         return {tree for row in rows for tree in row[:2] if tree}, locks
 
+    def snapshots_only(self) -> set[str]:
+        """The trees that are some job's snapshot, and no job's code."""
+        query = "SELECT json_extract(record, '$.manifest.{}') FROM jobs"
+        rows = self.db.execute(f"{query.format('snapshot.id')} EXCEPT {query.format('code.tree')}")
+        return {tree for (tree,) in rows if tree}
+
     def state(self, id: str) -> State | None:
         row = self.db.execute(f"SELECT state FROM {_table(id)} WHERE id = ?", (id,)).fetchone()
         return State(row[0]) if row else None
@@ -167,6 +173,11 @@ class Ledger:
     def cleanup_pending(self) -> list[str]:
         """Final jobs with a step of their finalization still to be repeated."""
         return [id for (id,) in self.db.execute("SELECT id FROM jobs WHERE cleanup_pending")]
+
+    def owes_results(self, id: str) -> bool:
+        """Whether the job is final, and its node still has results that the head does not."""
+        query = "SELECT 1 FROM jobs WHERE id = ? AND cleanup_pending"
+        return bool(self.db.execute(query, (id,)).fetchone()) and self.get(id).recollect
 
     def with_files_on_nodes(self) -> list[str]:
         """The jobs whose folders on their nodes may be the only copy of what they wrote."""

@@ -1,17 +1,48 @@
 """A job's run folder on the head: manifest, logs, results and the workspace files that it made."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from fetchml_ray.content.blobs import chunks_of
+from fetchml_ray.content.bucket import Storage
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.outputs import AREAS, Outputs
-from fetchml_ray.system.files import read_end, read_range, size_of, write_whole
-from fetchml_ray.system.scan import PathInfo
+from fetchml_ray.system.files import (
+    make_durable,
+    read_end,
+    read_range,
+    remove_tree,
+    size_of,
+    write_whole,
+)
+from fetchml_ray.system.scan import PathInfo, scan_folder
 from fetchml_ray.system.text import last_lines
-from fetchml_ray.system.units import KB
+from fetchml_ray.system.units import KB, MB
 
-_INDEX_VERSION = 1
+
+class Index(NamedTuple):
+    """What a job has made. Format 2 adds `objects`, and is written only where there are any."""
+
+    outputs: Outputs
+    objects: dict[str, str] = {}
+    """For each file that is in object storage, its address, which ends with its hash."""
+
+    def hashes(self) -> dict[str, str]:
+        return {path: address.rpartition("/")[2] for path, address in self.objects.items()}
+
+    def encode(self) -> str:
+        if not self.objects:
+            return json.dumps({"format_version": 1, "outputs": self.outputs})
+        return json.dumps({"format_version": 2, **self._asdict()})
+
+    @classmethod
+    def decode(cls, data: dict[str, Any]) -> "Index":
+        outputs = {path: PathInfo(*fields) for path, fields in data["outputs"].items()}
+        return cls(outputs, data.get("objects", {}))
 
 
 @dataclass(frozen=True)
@@ -35,10 +66,20 @@ class Log:
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    storage: Storage = field(default_factory=Storage)
 
     @property
     def build_log(self) -> Path:
         return self.path / "logs" / "build.log"
+
+    @property
+    def index(self) -> Path:
+        """The list of the job's outputs."""
+        return self.path / "outputs.json"
+
+    def recovered(self, number: int) -> "RunFolder":
+        """Holds files of an attempt that are kept, though no later attempt starts from them."""
+        return RunFolder(self.path / "recovered" / f"attempt-{number}", self.storage)
 
     def attempt_log(self, number: int) -> Path:
         return self.path / "logs" / f"attempt-{number}.log"
@@ -59,15 +100,69 @@ class RunFolder:
         self.create()
         write_whole(self.path / "manifest.json", manifest.model_dump_json(indent=2) + "\n")
 
+    def make_durable(self, attempt: int) -> None:
+        """Syncs to disk what a commit of outputs does not: an attempt's log, metrics and folders."""
+        log = self.attempt_log(attempt)
+        make_durable([log, self.path / "metrics.jsonl", log.parent, self.path, self.path.parent])
+
     def outputs(self) -> Outputs:
         """What the job had made when it was last collected."""
-        index = self.path / "outputs.json"
-        listed = json.loads(index.read_bytes())["outputs"] if index.exists() else {}
-        return {path: PathInfo(*fields) for path, fields in listed.items()}
+        return self.read_index().outputs
 
-    def write_outputs(self, outputs: Outputs) -> None:
-        document = {"format_version": _INDEX_VERSION, "outputs": outputs}
-        write_whole(self.path / "outputs.json", json.dumps(document))
+    def read_index(self) -> Index:
+        listed = json.loads(self.index.read_bytes()) if self.index.exists() else {"outputs": {}}
+        return Index.decode(listed)
+
+    def write_index(self, index: Index) -> None:
+        write_whole(self.index, index.encode())
+
+    def chunks(self, path: str, index: Index) -> Iterator[bytes]:
+        """The bytes of an output, wherever it is stored."""
+        if path not in index.objects:
+            return chunks_of(self.path / path)
+        bucket, key = self.storage.object(index.objects[path])
+        return bucket.chunks(key)
+
+    def with_recovered(self) -> list["RunFolder"]:
+        """This folder, and those within it that have outputs of their own."""
+        return [
+            self,
+            *(RunFolder(path, self.storage) for path in sorted(self.path.glob("recovered/*"))),
+        ]
+
+    def objects(self) -> dict[str, tuple[PathInfo, str]]:
+        """The files that are in object storage, with their addresses, by path in this folder."""
+        stats = [each.index.stat() for each in self.with_recovered() if each.index.exists()]
+        return _read_objects(self, tuple((each.st_ino, each.st_mtime_ns) for each in stats))
+
+    def files(self) -> Outputs:
+        """Everything in it, as one folder, wherever it is stored."""
+        here = {
+            path: info
+            for path, info in scan_folder(self.path).found.items()
+            if not is_private(path)
+        }
+        return here | {path: info for path, (info, _) in self.objects().items()}
+
+    def note_place(self, address: str) -> None:
+        """Records a prefix in object storage before anything is put there, for the job's removal."""
+        if address not in (places := self.places()):
+            write_whole(self.path / ".places", json.dumps([*places, address]))
+
+    def places(self) -> list[str]:
+        return list(json.loads(read_range(self.path / ".places", 0, MB) or b"[]"))
+
+    def remove(self) -> None:
+        """Deletes the job's objects, and then the folder that names them."""
+        self.leave_places()
+        remove_tree(self.path)
+
+    def leave_places(self, but: str | None = None) -> None:
+        """Deletes the job's objects under every other prefix."""
+        if others := [address for address in self.places() if address != but]:
+            for address in others:
+                self.storage.bucket(address).keep_only()
+            write_whole(self.path / ".places", json.dumps([but] if but else []))
 
 
 @dataclass(frozen=True)
@@ -75,9 +170,27 @@ class RunFolders:
     """The folder that holds every job's run folder."""
 
     path: Path
+    storage: Storage = field(default_factory=Storage)
 
     def of(self, job: str) -> RunFolder:
-        return RunFolder(self.path / job)
+        return RunFolder(self.path / job, self.storage)
+
+
+def is_private(path: str) -> bool:
+    """Whether a path of a run folder is the driver's own, such as a file on its way there."""
+    parts = path.split("/")
+    return any(name.startswith(".") for name in parts[: 3 if parts[0] == "recovered" else 1])
+
+
+@lru_cache(maxsize=2)
+def _read_objects(run: RunFolder, _versions: object) -> dict[str, tuple[PathInfo, str]]:
+    found: dict[str, tuple[PathInfo, str]] = {}
+    for folder in run.with_recovered():
+        index, inner = folder.read_index(), folder.path.relative_to(run.path)
+        found |= {
+            str(inner / path): (index.outputs[path], at) for path, at in index.objects.items()
+        }
+    return found
 
 
 def tail_of(log: Path) -> str:

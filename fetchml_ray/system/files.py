@@ -3,10 +3,13 @@
 import fcntl
 import os
 import stat
-from collections.abc import Iterator
+import sys
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+_MANY = 1000
 
 
 def draft_beside(path: Path) -> Path:
@@ -34,6 +37,21 @@ def write_whole(path: Path, data: str | bytes, mode: int = 0o644, durable: bool 
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path, mode, durable) as stream:
         stream.write(data.encode() if isinstance(data, str) else data)
+
+
+def make_durable(paths: Collection[Path]) -> None:
+    """Syncs files and folders to disk. Those that do not exist are passed over."""
+    if len(paths) > _MANY:
+        os.sync()  # One pass over the disks. Linux waits for it to end, and macOS does not.
+        if sys.platform == "linux":
+            return
+    for path in paths:
+        with suppress(FileNotFoundError):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
 
 def token_in(path: Path, size: int = 32) -> str:

@@ -33,6 +33,7 @@ class Scan:
 
     found: dict[str, PathInfo] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
+    inodes: dict[str, int] = field(default_factory=dict)
 
 
 @contextmanager
@@ -50,16 +51,23 @@ def folder_beneath(root: Path, path: str) -> Iterator[int]:
         yield dir_fd
 
 
-def read_beneath(root: Path, path: str, offset: int, size: int) -> tuple[bytes, PathInfo]:
-    """Reads part of a regular file, and returns it with the file's metadata after the read."""
+@contextmanager
+def file_beneath(root: Path, path: str) -> Iterator[int]:
+    """Opens `root/path` for reading, and yields its descriptor. It may not be a regular file."""
     parent, _, name = path.rpartition("/")
     with folder_beneath(root, parent) as dir_fd:
         file = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=dir_fd)
     try:
-        data = os.pread(file, size, offset) if stat.S_ISREG(os.fstat(file).st_mode) else b""
-        return data, described(os.fstat(file))
+        yield file
     finally:
         os.close(file)
+
+
+def read_beneath(root: Path, path: str, offset: int, size: int) -> tuple[bytes, PathInfo]:
+    """Reads part of a regular file, and returns it with the file's metadata after the read."""
+    with file_beneath(root, path) as file:
+        data = os.pread(file, size, offset) if stat.S_ISREG(os.fstat(file).st_mode) else b""
+        return data, described(os.fstat(file))
 
 
 def described(status: os.stat_result) -> PathInfo:
@@ -108,6 +116,7 @@ def _visit(dir_fd: int, entry: os.DirEntry[str], path: str, scan: Scan, unlock: 
         scan.found[path] = PathInfo(LINK, target=os.readlink(entry.name, dir_fd=dir_fd))
         return
     info = scan.found[path] = described(status)
+    scan.inodes[path] = status.st_ino
     mode = status.st_mode & 0o777 | stat.S_IRWXU if info.kind == FOLDER else info.mode
     if unlock and info.kind != SPECIAL and stat.S_IMODE(status.st_mode) != mode:
         os.chmod(entry.name, mode, dir_fd=dir_fd)

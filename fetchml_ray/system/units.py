@@ -82,3 +82,9 @@ def format_duration(seconds: float) -> str:
 def counted(count: float, noun: str) -> str:
     """Formats a count with its noun: `1 job`, `2 jobs`."""
     return f"{count:g} {noun}" if count == 1 else f"{count:g} {noun}s"
+
+
+def progress_bar(done: int, total: int) -> str:
+    """Such as `[#####---------------] 500 MB of 2 GB`."""
+    filled = min(20, 20 * done // total) if total else 20
+    return f"[{'#' * filled:-<20}] {format_size(min(done, total))} of {format_size(total)}"

@@ -1,7 +1,6 @@
 """Two real Ray nodes that cannot see each other's work folders."""
 
 import os
-import shutil
 import subprocess
 import sys
 
@@ -129,36 +128,11 @@ def test_ray_accepts_the_cluster_file():
         subprocess.run(["bash", "-n", "-c", command], check=True)
 
 
-@pytest.fixture
-def machines():
-    """Two network namespaces, joined by a cable and to nothing else."""
-    needs.need_root()
-    needs.need(shutil.which("ip"), "iproute2")
-    names = [f"fetchml-{os.getpid()}-{end}" for end in "ab"]
-    steps = [f"netns add {name}" for name in names]
-    steps.append(f"-n {names[0]} link add eth0 type veth peer name eth0 netns {names[1]}")
-    for number, name in enumerate(names, 1):
-        steps += [
-            f"-n {name} {step}"
-            for step in (
-                f"addr add 192.0.2.{number}/24 dev eth0",
-                "link set eth0 up",
-                "link set lo up",
-            )
-        ]
-    try:
-        for step in steps:
-            subprocess.run(["ip", *step.split()], check=True)
-        yield [["nsenter", f"--net=/run/netns/{name}"] for name in names]
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name])
-
-
-def test_listen_join_and_login_across_a_network(machines, tmp_path):
+def test_listen_join_and_login_across_a_network(network, tmp_path):
     token = {"RAY_AUTH_TOKEN_PATH": str(tmp_path / "token")}
     head, worker = (
-        Lab(tmp_path / name, token, prefix) for name, prefix in zip("ab", machines, strict=True)
+        Lab(tmp_path / name, token, prefix)
+        for name, prefix in zip("ab", network.prefixes, strict=True)
     )
     try:
         said = head.cli("up", "--listen", "192.0.2.1", "--cpus", 0).stderr

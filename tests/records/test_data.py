@@ -36,7 +36,7 @@ def test_a_snapshot_that_a_plain_process_changed_is_made_again(lab, tmp_path):
 def test_a_damaged_stored_file_is_never_served(lab, tmp_path):
     content = os.urandom(64)
     data = write(tmp_path, {"f": content})
-    lab.client.prepare([lab.spec("true", snapshot=data)])
+    prepared = lab.client.prepare([lab.spec("true", snapshot=data)])
     (stored,) = [
         file
         for file in lab.home.content.glob("*/*")
@@ -44,7 +44,7 @@ def test_a_damaged_stored_file_is_never_served(lab, tmp_path):
     ]
     stored.chmod(0o644)
     stored.write_bytes(bytes(64))
-    assert "damaged" in lab.submit("true", snapshot=data).wait(60).message
+    assert "damaged" in lab.client.send(prepared)[0].wait(60).message
     lab.run("true", snapshot=data)
 
 

@@ -2,7 +2,6 @@
 
 import json
 import sqlite3
-import subprocess
 from contextlib import closing, suppress
 
 import pytest
@@ -10,7 +9,6 @@ import pytest
 from fetchml_ray import Refused
 from fetchml_ray.store.ledger import Ledger
 from fetchml_ray.store.runs import RunFolders
-from tests import needs
 from tests.lab import GATE, Lab, processes_of, until
 
 
@@ -45,17 +43,6 @@ def test_history_queue_and_logs_survive_a_restart_of_ray(tmp_path):
         assert lab.succeeded(running).logs() == "x\nwaiting\nx\nx\n"
         assert [attempt.reason for attempt in running.manifest().attempts] == ["node_lost", None]
         assert lab.succeeded(queued).logs() == "queued\n"
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    needs.need_root()
-    (tmp_path / "home").mkdir()
-    subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=120m", "none", tmp_path / "home"], check=True
-    )
-    yield tmp_path
-    subprocess.run(["umount", "--lazy", tmp_path / "home"], check=True)
 
 
 @pytest.mark.slow

@@ -50,6 +50,7 @@ def run(main, chance):
     with ExitStack() as patches:
         for target, name, value in (
             (time, "time", lambda: start + loop.time()),
+            (time, "time_ns", lambda: int((start + loop.time()) * 1e9)),
             (os, "urandom", chance.randbytes),
             (os, "fsync", lambda _: None),
             (AsyncIOBackend, "run_sync_in_worker_thread", _in_line),

@@ -62,19 +62,23 @@ class SimulatedCluster:
         )
 
     async def call_agent(self, node_id, request):
-        (node,) = [each for each in self.nodes.values() if each.machine.id == node_id]
+        node = self._with_id(node_id)
+        if node.machine.id != node_id:
+            raise NodeLost("the node was lost")
         if not self.frozen:
             self._on_call(node, request)
-        answer = await self._call(request["call"], lambda: node.handle(request), node, on_node=True)
-        if node.lost:
+        answer = await self._call(
+            request["call"], lambda: node.handle(request, node_id), node, on_node=True
+        )
+        if node.lost or node.machine.id != node_id:
             raise NodeLost("the node was lost")
         return answer
 
     async def create_supervisor(self, request):
-        (node,) = [each for each in self.nodes.values() if each.machine.id == request.node_id]
+        node = self._with_id(request.node_id)
 
         def create():
-            if request.name in self.supervisors or node.lost:
+            if request.name in self.supervisors or node.lost or node.machine.id != request.node_id:
                 raise ClusterError("the name is taken, or the node is dead")
             self.supervisors[request.name] = Supervisor(request, node)
             return Grant(request.name, 1, Slot(*request.slot).cards, "actor")
@@ -148,6 +152,9 @@ class SimulatedCluster:
             "ray_token_file": None,
             "ray_version": "0",
         }
+
+    def _with_id(self, node_id):
+        return self.nodes[node_id.removeprefix("id-of-").rstrip("+")]
 
     def _find(self, name):
         if name not in self.supervisors:

@@ -4,6 +4,7 @@ import asyncio
 import fcntl
 import json
 import os
+import shutil
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -32,16 +33,40 @@ _PYTHON = Python("/usr/bin/python3", "3.11.0", ())
 _PODMAN = Engine("podman", ("simulated",), "5", False, "none", frozenset({"cpu", "memory"}))
 
 
-def script(seconds=5, codes=(0,), stubborn=False, score=1, files=()):
-    """The command of a simulated job. `codes` has each attempt's exit code, and the last repeats."""
+def script(seconds=5, codes=(0,), stubborn=False, score=1, files=(), saves=None):
+    """The command of a simulated job. `codes` has each attempt's exit code, and the last repeats.
+
+    `saves` is how it writes a checkpoint every 8 s, which takes 2: as a "file" or as a "folder".
+    """
     plan = {
         "seconds": seconds,
         "codes": codes,
         "stubborn": stubborn,
         "score": score,
         "files": files,
+        "saves": saves,
     }
     return ["simulated", json.dumps(plan)]
+
+
+def torn_checkpoints(results):
+    """Those in this folder that are not whole. A whole file has one version, twice."""
+
+    def version(file):
+        text = file.read_text() if file.exists() else ""
+        return text[:6] if text and text == text[:6] * 2 else None
+
+    torn = [each for each in results.glob("last.pt") if not version(each)]
+    for folder in results.glob("checkpoint-*"):
+        if {version(folder / "model.pt"), version(folder / "optimizer.pt")} != {folder.name[-6:]}:
+            torn.append(folder)
+    return [each.name for each in torn]
+
+
+def _write(file, text):
+    """Its time is the virtual one."""
+    file.write_text(text)
+    os.utime(file, (time.time(), time.time()))
 
 
 @dataclass(eq=False)
@@ -53,12 +78,16 @@ class Process:
     cpus: int
     share: int
     alive: bool = True
+    lost: bool = False
     exit_code: int | None = None
     outcome: Outcome | None = None
     log: str = ""
     written: dict = field(default_factory=dict)
     found: list = field(default_factory=list)
     """The results that were there when it started."""
+
+    writing: Path | None = None
+    saved: str | None = None
 
     def __post_init__(self):
         self.folder, variables = AttemptFolder(Path(self.launch.folder)), self.launch.variables
@@ -75,6 +104,31 @@ class Process:
         for name in self.plan["files"]:
             (path := self.folder.results / name).parent.mkdir(parents=True, exist_ok=True)
             path.touch()
+        self.torn = torn_checkpoints(self.folder.results)
+        self._save(0)
+
+    def _save(self, tick):
+        """A file is rewritten in place. A folder gets two files, and then the one before it goes."""
+        if not (self.plan.get("saves") and self.alive and self.has_keeper):
+            return
+        (number, part), results = divmod(tick, 8), self.folder.results
+        version = f"{self.attempt:02}{number:04}"
+        folder, self.writing = results / f"checkpoint-{version}", None
+        if self.plan["saves"] == "file" and part < 3:
+            self.writing = results / "last.pt" if part < 2 else None
+            _write(results / "last.pt", version * (1 if self.writing else 2))
+        elif self.plan["saves"] == "folder" and part < 3:
+            folder.mkdir(exist_ok=True)
+            self.writing = folder / "optimizer.pt" if part == 1 else None
+            _write(
+                folder / ("optimizer.pt" if part else "model.pt"), version * (1 if part == 1 else 2)
+            )
+            for old in results.glob("checkpoint-*") if part == 2 else ():
+                if old != folder:
+                    shutil.rmtree(old)
+        if part == 2:
+            self.saved = version
+        asyncio.get_running_loop().call_later(1, self._save, tick + 1)
 
     @property
     def has_keeper(self):
@@ -101,12 +155,21 @@ class Process:
 
     def _exit(self):
         codes = self.plan["codes"]
+        if self.plan.get("saves") and self._is_saving():
+            self._timer = asyncio.get_running_loop().call_later(0.7, self._exit)
+            return
         self.exit_code = codes[min(self.attempt, len(codes)) - 1]
         self._write(f"finished-{self.attempt}", f"exit {self.exit_code}")
         self._reason = Reason.EXIT_CODE if self.exit_code else None
         self._end()
 
+    def _is_saving(self):
+        return bool(torn_checkpoints(self.folder.results))
+
     def _end(self):
+        if self.exit_code is None and not self.node.disk_full:
+            inodes = [self.writing.stat().st_ino] if self.writing else []
+            self.folder.interrupted.write_text(json.dumps([(time.time_ns(), inodes)]))
         self.alive = problem = self.node.removal_problem
         self.outcome = Outcome(
             self._reason, self.exit_code, None, time.time(), cleanup_problem=problem
@@ -120,7 +183,7 @@ class Process:
         line = line.format(score=score) + "\n"
         self.log += line
         self.written[name] = line
-        (self.folder.results / name).write_text(line)
+        _write(self.folder.results / name, line)
         with self.folder.log.open("a") as log:
             log.write(line)
 
@@ -206,11 +269,21 @@ class SimulatedNode:
         self._changed = asyncio.Event()
 
     def lose(self):
-        """The machine is gone, with its processes and its disk."""
+        """The machine is off, and its disk out of reach."""
         self.lost = True
         for process in self.processes:
-            process.alive = False
+            process.alive, process.lost = False, process.lost or process.folder.path.exists()
             process.kill_keeper()
+
+    def come_back(self):
+        """To Ray it is a new node."""
+        self.lost, self.machine = False, self.machine._replace(id=f"{self.machine.id}+")
+        self.restart_agent()
+
+    def open_for_writing(self):
+        return {
+            each.writing.stat().st_ino for each in self.processes if each.alive and each.writing
+        }
 
     def remove_container(self, command):
         for process in self.processes:
@@ -220,7 +293,7 @@ class SimulatedNode:
                 process.alive = False
         return None
 
-    async def handle(self, request):
+    async def handle(self, request, node_id):
         """Waits on the virtual clock wherever the real agent would block a thread."""
         agent, fields = self._agent, request["fields"]
         match request["call"]:
@@ -235,7 +308,7 @@ class SimulatedNode:
                 await asyncio.sleep(BUILD_S)
         return (
             agent.handle(request)
-            if agent is self._agent and not self.lost
+            if agent is self._agent and not self.lost and node_id == self.machine.id
             else wire.encode_error(NodeError("gone"))
         )
 

@@ -4,12 +4,14 @@ import json
 import os
 import sqlite3
 from collections import Counter
+from pathlib import Path
 
 from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.store.runs import RunFolder
 from fetchml_ray.system.units import WHOLE
 
 _FINAL = ("succeeded", "failed", "cancelled")
-_OFF_SLOT = {"Stage", "RestoreLayout", "RestoreBytes", "ListOutputs"}
+_OFF_SLOT = {"Stage", "RestoreLayout", "RestoreBytes", "ListOutputs", "DownloadOutputs"}
 
 
 class Promises:
@@ -23,6 +25,11 @@ class Promises:
         """Jobs that may end as cancelled, and jobs that a test has broken on purpose."""
         self.violations = []
         self._safe, self._removed = set(), set()
+
+    def reopen(self):
+        """For a home whose ledger has been replaced."""
+        self._db.close()
+        self._db = sqlite3.connect(self._world.home.ledger)
 
     def close(self):
         self._db.close()
@@ -91,7 +98,10 @@ class Promises:
         world = self._world
         for job in sorted(self.final.keys() - self.excused):
             self._check_record(Manifest.model_validate(await world.get(f"jobs/{job}")))
-            if problems := (await world.get(f"jobs/{job}/verify"))["problems"]:
+            problems = (await world.get(f"jobs/{job}/verify"))["problems"]
+            if any(each.lost and each.exit_code is None for each in world.processes_of(job)[-1:]):
+                problems.pop("results/", None)
+            if problems:
                 self.broken(3, f"the results of job {job} are not as recorded: {problems}")
         if world.recoveries > world.failed_writes:
             self.broken(6, "the driver recovered though no write had failed")
@@ -115,13 +125,23 @@ class Promises:
             self.broken(1, f"a job started on {node.name} in a slot that another still used")
 
     def _check_files(self, process):
-        """Only the loss of a node, with its disk, may take the last copy."""
-        for name in process.written if not process.node.lost else ():
+        if process.torn:
+            self.broken(2, f"job {process.job} was resumed from {process.torn}, which is torn")
+        for name in process.written:
             if (process, name) not in self._safe:
-                if os.path.exists(f"{self._runs}/{process.job}/results/{name}"):
+                if self._is_kept(process, name):
                     self._safe.add((process, name))
                 elif not os.path.exists(f"{process.launch.folder}/job/results/{name}"):
                     self.broken(2, f"the last copy of {name} of job {process.job} was deleted")
+
+    def _is_kept(self, process, name):
+        run = f"{self._runs}/{process.job}"
+        places = run, f"{run}/recovered/attempt-{process.attempt}"
+        return any(
+            os.path.exists(f"{place}/results/{name}")
+            or f"results/{name}" in RunFolder(Path(place)).read_index().objects
+            for place in places
+        )
 
     def _check_record(self, job):
         ran = self._world.processes_of(job.id)
@@ -133,10 +153,11 @@ class Promises:
             said = attempt and [(t.node, [gpu.index for gpu in t.gpus]) for t in attempt.tasks]
             if said != [(process.node.name, process.cards)]:
                 self.broken(3, f"attempt {process.attempt} of job {job.id} did not run as recorded")
-            elif not process.node.lost:
-                if (run / f"logs/attempt-{process.attempt}.log").read_text() != process.log:
+            else:
+                logs = run.glob(f"**/logs/attempt-{process.attempt}.log")
+                if process.log not in [log.read_text() for log in logs]:
                     self.broken(3, f"the log of job {job.id} is not whole")
-                if any(not (run / "results" / name).exists() for name in process.written):
+                if any(not self._is_kept(process, name) for name in process.written):
                     self.broken(2, f"files of attempt {process.attempt} of job {job.id} are gone")
         last = ran[-1] if ran and ran[-1].attempt == len(attempts) else None
         if job.state == "succeeded" or job.reason == "exit_code":

@@ -18,7 +18,7 @@ _WEIGHTS = {
     "engine": 0.5,
     "removal": 0.7,
     "silence": 0.7,
-    "node": 0.4,
+    "node": 1,
 }
 
 
@@ -68,6 +68,8 @@ class _Storm:
             busy
             or status["problems"]
             or services.jobs.active
+            or len(status["nodes"]) < len(self.world.cluster.nodes)
+            or any(node.leftovers for node in services.admin.nodes.nodes.values())
             or any(self.world.home.secrets.glob("s*"))
         )
 
@@ -79,6 +81,7 @@ class _Storm:
             "stubborn": pick([True, False]),
             "code": pick(["a", "b", "c"]),
             "resources": pick([{}, {"cpus": 2}, {"gpus": 0.5}, {"gpus": 1}, {"gpus": 2}]),
+            "saves": pick([None, None, "file", "folder"]),
             "retries": pick([0, 1, 2]),
             "priority": pick([0, 0, 1]),
             "preemptible": pick([True, False]),
@@ -144,7 +147,10 @@ class _Storm:
         if not (node := self._any_node()).machine.is_head:
             self.world.cluster.lose(node)
             await asyncio.sleep(self.chance.choice([1, 30]))
-            self.world.add_node(f"worker{len(self.world.cluster.nodes)}")
+            if self.chance.random() < 0.5:
+                self.world.add_node(f"worker{len(self.world.cluster.nodes)}")
+                await asyncio.sleep(200)
+            node.come_back()
 
     async def _for_a_while(self, name, value):
         setattr(node := self._any_node(), name, value)

@@ -58,6 +58,21 @@ GUARDS = {
         "finalize.Finalizer._collect",
         collect_nothing,
     ),
+    "a lost node's files are fetched before they go": (
+        2,
+        "leftovers.Leftovers._owing",
+        lambda *_: None,
+    ),
+    "a sync leaves out what is being written": (
+        2,
+        "changes.Changes.hold_unfinished",
+        lambda *_: None,
+    ),
+    "a file that a stop cut short is set aside": (
+        2,
+        "changes.Changes.hold_cut_short",
+        lambda *_: None,
+    ),
     "the cards are recorded": (3, "attempt.gpu_records", record_no_cards),
     "the slot is freed before collection": (4, "attempt.Attempts._remove", keep_the_supervisor),
     "a waiting job says why": (5, "queries.JobQueries._live", lambda _, record: record.manifest),
@@ -69,6 +84,7 @@ GUARDS = {
 @pytest.mark.slow
 def test_the_checker_fails_without_a_guard(monkeypatch, guard):
     promise, target, replacement = GUARDS[guard]
-    monkeypatch.setattr(f"fetchml_ray.driver.jobs.{target}", replacement)
+    package = "data" if target.startswith("changes") else "jobs"
+    monkeypatch.setattr(f"fetchml_ray.driver.{package}.{target}", replacement)
     found = (each for seed in range(60) for each in storm(seed).promises.violations)
     assert any(each.startswith(f"promise {promise}:") for each in found)

@@ -15,6 +15,7 @@ from unittest import mock
 import anyio
 import httpx
 
+from fetchml_ray.agent.attempt import outputs, sending
 from fetchml_ray.api.app import make_app
 from fetchml_ray.content.blobs import BlobStore, digest_of
 from fetchml_ray.content.tree import FILE, Item, Tree
@@ -215,7 +216,7 @@ class World:
         store.add(data)
         plan = {
             name: keys.pop(name)
-            for name in ("seconds", "codes", "stubborn", "score", "files")
+            for name in ("seconds", "codes", "stubborn", "score", "files", "saves")
             if name in keys
         }
         spec = {"command": script(**plan), "cache": False, "stop": {"grace": 10}, **keys}
@@ -302,6 +303,9 @@ def simulate(scenario, seed=0, **settings):
             shorter = min(call.deadline_s, _LONGEST_DEADLINE_S)
             stack.enter_context(mock.patch.object(call, "deadline_s", shorter))
 
+        # The S3 library pauses in real time between its tries.
+        stack.enter_context(mock.patch("botocore.endpoint.time", mock.Mock()))
+
         async def main():
             world = World(folder, chance, settings)
             stack.callback(world.promises.close)
@@ -310,6 +314,13 @@ def simulate(scenario, seed=0, **settings):
                 problems = [node.remove_container(command) for node in world.cluster.nodes.values()]
                 return next(filter(None, problems), None)
 
+            def open_for_writing(*_):
+                return set().union(
+                    *(node.open_for_writing() for node in world.cluster.nodes.values())
+                )
+
+            for module in (outputs, sending):
+                stack.enter_context(mock.patch.object(module, "open_for_writing", open_for_writing))
             stack.enter_context(mock.patch.object(reaper, "remove_container", remove_container))
             stack.enter_context(mock.patch.multiple(log, handlers=[_Log(world)], propagate=False))
             stack.callback(log.setLevel, log.level)
@@ -341,13 +352,14 @@ def simulated(*nodes, **settings):
                 for name in nodes or ["head"]:
                     world.add_node(name)
                 await world.start()
-                await test(world, **fixtures)
+                await test(world=world, **fixtures)
                 assert world.promises.violations == []
                 assert world.recoveries <= world.failed_writes
 
             simulate(scenario, **settings)
 
-        run.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])
+        fixtures = [each for each in signature.parameters.values() if each.name != "world"]
+        run.__signature__ = signature.replace(parameters=fixtures)
         return run
 
     return decorate

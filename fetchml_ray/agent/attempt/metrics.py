@@ -2,16 +2,15 @@
 
 import json
 import re
-from collections import deque
 from contextlib import suppress
 from dataclasses import replace
 
 import regex
 
-from fetchml_ray.agent.attempt.outputs import in_job, list_outputs
+from fetchml_ray.agent.attempt.outputs import in_job, scan_outputs
 from fetchml_ray.agent.attempt.tfevents import scalars
 from fetchml_ray.protocol.attempt_folder import AttemptFolder
-from fetchml_ray.protocol.report import Cursor, Readings
+from fetchml_ray.protocol.report import Readings, TaskQuery
 from fetchml_ray.system.files import read_range
 from fetchml_ray.system.scan import FILE, read_beneath
 from fetchml_ray.system.text import COLOURS
@@ -21,20 +20,17 @@ _PIECE = 2 * MB
 _FILE_PIECE = MB // 8
 """Nearly every byte of the metrics file is a point, and the driver stores a piece in one go."""
 _MAX_MATCHES = 5000
-"""Of one pattern in one piece. Past that the log is a flood, and its last values stand for it."""
+"""About the most of one pattern in one report."""
 _PATTERN_TIMEOUT_S = 2
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?\b(nan|inf)\b", re.IGNORECASE)
+_WITH_COMMAS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?(?!\d|,\d|\.\d)")
 
 
-def read_metrics(
-    folder: AttemptFolder, cursor: Cursor, patterns: dict[str, str], search: bool, ended: bool
-) -> Readings:
-    """`search` looks for new event files, which takes a walk through the job's folders."""
+def read_metrics(folder: AttemptFolder, query: TaskQuery, ended: bool) -> Readings:
+    cursor, search = query.cursor, query.search or ended
     found = Readings(cursor)
-    if patterns:
-        text, used = _whole_lines(found, read_range(folder.log, cursor.log, _PIECE), _PIECE, ended)
-        found.cursor = replace(found.cursor, log=cursor.log + used)
-        _match(found, COLOURS.sub("", text), patterns)
+    if query.patterns:
+        _read_log(found, folder, query, ended)
     with suppress(OSError):
         text, used = _whole_lines(
             found,
@@ -59,25 +55,50 @@ def _whole_lines(found: Readings, data: bytes, asked: int, ended: bool) -> tuple
     return data.decode(errors="replace").replace("\r", "\n"), len(data)
 
 
-def _match(found: Readings, text: str, patterns: dict[str, str]) -> None:
+def _read_log(found: Readings, folder: AttemptFolder, query: TaskQuery, ended: bool) -> None:
+    """Where matches are dense it reads less at a time, so that no report grows large."""
+    offset = found.cursor.log
+    data = read_range(folder.log, offset, _PIECE)
+    text, used = _whole_lines(found, data, _PIECE, ended)
+    matches = _match(found, text, query.patterns)
+    most = max(map(len, matches.values()), default=0)
+    dense = most > _MAX_MATCHES and query.every_point
+    if dense and (size := data.find(b"\n", used * _MAX_MATCHES // most, used) + 1):
+        text, used = _whole_lines(found, data[:size], size, ended)
+        matches = _match(found, text, {name: query.patterns[name] for name in matches})
+    found.cursor = replace(found.cursor, log=offset + used)
+    for name, some in matches.items():
+        for match in some if query.every_point else some[-1:]:
+            step = match.groupdict().get("step") or ""
+            with suppress(ValueError):
+                found.points.append((name, _value(match), int(step) if step.isdigit() else None))
+
+
+def _match(
+    found: Readings, text: str, patterns: dict[str, str]
+) -> dict[str, list[regex.Match[str]]]:
+    text, matches = COLOURS.sub("", text), {}
     for name, source in patterns.items():
-        pattern = regex.compile(source, regex.MULTILINE)
-        group = 2 if pattern.groupindex.get("step") == 1 else 1
         try:
             # Unlike `re`, this lets other threads run, and gives up on a pattern that backtracks.
-            matches = deque(
-                pattern.finditer(text, concurrent=True, timeout=_PATTERN_TIMEOUT_S), _MAX_MATCHES
+            pattern = regex.compile(source, regex.MULTILINE)
+            matches[name] = list(
+                pattern.finditer(text, concurrent=True, timeout=_PATTERN_TIMEOUT_S)
             )
         except TimeoutError:
             found.too_slow.append(name)
-            continue
-        for match in matches:
-            step = match.groupdict().get("step") or ""
-            with suppress(ValueError):
-                if number := _NUMBER.search(match[group] or ""):
-                    found.points.append(
-                        (name, float(number[0]), int(step) if step.isdigit() else None)
-                    )
+    return matches
+
+
+def _value(match: regex.Match[str]) -> float:
+    """The first number in the pattern's group. Raises ValueError if there is none."""
+    group = 2 if match.re.groupindex.get("step") == 1 else 1
+    if not (number := _NUMBER.search(match[group] or "")):
+        raise ValueError
+    # A pattern like `([\d.]+)` stops at the comma of 1,234.5, unless it goes on to match that itself.
+    end = len(match.string) if match.end(group) == match.end() else match.end(group)
+    grouped = _WITH_COMMAS.match(match.string, match.start(group) + number.start(), end)
+    return float((grouped or number)[0].replace(",", ""))
 
 
 def _parse(found: Readings, line: str) -> None:
@@ -93,10 +114,17 @@ def _parse(found: Readings, line: str) -> None:
         found.unreadable += 1
 
 
+def _series(path: str, tag: str) -> str:
+    """Keras writes the same tags under `train/` and `validation/`."""
+    from_keras = path.split("/")[-2] == "validation" and tag.startswith("epoch_")
+    return f"validation/{tag}" if from_keras else tag
+
+
 def _read_events(found: Readings, folder: AttemptFolder, search: bool) -> None:
+    """`search` looks for new event files, which takes a walk through the job's folders."""
     offsets = dict(found.cursor.events)
     with suppress(OSError):
-        for path, output in list_outputs(folder, ended=False).found.items() if search else ():
+        for path, output in scan_outputs(folder, ended=False).found.items() if search else ():
             if output.kind == FILE and "tfevents" in path.rpartition("/")[2]:
                 offsets.setdefault(path, 0)
     for path, offset in sorted(offsets.items()):
@@ -106,7 +134,7 @@ def _read_events(found: Readings, folder: AttemptFolder, search: bool) -> None:
         with suppress(OSError):
             data, _ = read_beneath(folder.job, in_job(path), offset, _PIECE)
             points, used = scalars(data)
-            found.points += points
+            found.points += [(_series(path, tag), value, step) for tag, value, step in points]
             found.more |= len(data) == _PIECE
             offsets[path] += used
     found.cursor = replace(found.cursor, events=offsets)

@@ -1,30 +1,24 @@
-"""A node's side of moving what a job made: out to the run folder, and back for a later attempt."""
+"""Listing what a job has made, and which of it may be half-written."""
 
+import errno
 import json
 import os
 import shutil
-from pathlib import Path
+import time
+from contextlib import suppress
 
-from fetchml_ray.model.outputs import DELETED, Outputs, write_part
-from fetchml_ray.protocol.attempt_folder import WORKSPACE, AttemptFolder
-from fetchml_ray.protocol.calls import Span
-from fetchml_ray.system.files import draft_beside, remove_tree
-from fetchml_ray.system.scan import (
-    FILE,
-    FOLDER,
-    LINK,
-    PathInfo,
-    Scan,
-    described,
-    folder_beneath,
-    read_beneath,
-    scan_folder,
-)
+from fetchml_ray.model.outputs import DELETED, Listing, Outputs
+from fetchml_ray.protocol.attempt_folder import JOB_MARK, WORKSPACE, AttemptFolder
+from fetchml_ray.runner.reaper import has_keeper, stored_outcome
+from fetchml_ray.system.files import read_range
+from fetchml_ray.system.open_files import open_for_writing
+from fetchml_ray.system.scan import FILE, FOLDER, PathInfo, Scan, scan_folder
 from fetchml_ray.system.units import MB
 
 _NEARLY_FULL = 32 * MB
 _LAST_MINUTE_NS = 60 * 10**9
 _AREAS = {"results": "results", "workspace": WORKSPACE, "tracking": "tracking"}
+_MAX_NAMED = 5
 
 
 def in_job(path: str) -> str:
@@ -33,21 +27,49 @@ def in_job(path: str) -> str:
     return f"{_AREAS[area]}/{rest}"
 
 
-def list_outputs(folder: AttemptFolder, ended: bool) -> Scan:
+def scan_outputs(folder: AttemptFolder, ended: bool) -> Scan:
     """Lists the job's results, its trackers' files and what it changed in its workspace."""
-    listing = Scan()
+    whole = Scan()
     for area, place in _AREAS.items():
         scan = scan_folder(folder.job, place, unlock=ended)
         found = (
             scan.found if area != "workspace" or scan.problems.get("") else _changed(folder, scan)
         )
-        listing.found |= {f"{area}/{path}": output for path, output in found.items()}
-        listing.problems |= {f"{area}/{path}": text for path, text in scan.problems.items()}
-    if ended and shutil.disk_usage(folder.path).free < _NEARLY_FULL:
-        last = max((output.modified_ns for output in listing.found.values()), default=0)
-        for path, output in listing.found.items():
-            if output.kind == FILE and last - output.modified_ns < _LAST_MINUTE_NS:
-                listing.problems[path] = "the node's disk was full, so it may be cut short"
+        whole.found |= {f"{area}/{path}": output for path, output in found.items()}
+        whole.problems |= {f"{area}/{path}": text for path, text in scan.problems.items()}
+        whole.inodes |= {f"{area}/{path}": inode for path, inode in scan.inodes.items()}
+    return whole
+
+
+def list_outputs(folder: AttemptFolder, ended: bool) -> Listing:
+    if not folder.path.exists():
+        return Listing(problems={"results/": "its folder is gone from the node"})
+    scan = scan_outputs(folder, ended)
+    listing = Listing(scan.found, scan.problems, at_ns=time.time_ns())
+    files = {path: output for path, output in scan.found.items() if output.kind == FILE}
+    if ended:
+        signals = dict(json.loads(read_range(folder.interrupted, 0, 64 * MB) or b"[]"))
+        writing, listing.signalled_ns = set[int]().union(*signals.values()), list(signals)
+        last = max((output.modified_ns for output in files.values()), default=0)
+        outcome = stored_outcome(folder)
+        if outcome and outcome.finished_at:
+            listing.at_ns = int(outcome.finished_at * 1e9)
+        else:  # Its supervisor sampled its usage for as long as it ran.
+            listing.at_ns = max(
+                last, folder.usage.stat().st_mtime_ns if folder.usage.exists() else 0
+            )
+        if any(why != os.strerror(errno.ENOENT) for why in scan.problems.values()):
+            listing.incomplete = True
+            folder.incomplete.touch()
+        listing.elsewhere = _written_elsewhere(folder)
+        if shutil.disk_usage(folder.path).free < _NEARLY_FULL:
+            for path, output in files.items():
+                if last - output.modified_ns < _LAST_MINUTE_NS:
+                    listing.problems[path] = "the node's disk was full, so it may be cut short"
+    else:
+        writing = open_for_writing(folder.path, JOB_MARK) if files else set()
+        listing.ending = folder.interrupted.exists() or not has_keeper(folder)
+    listing.writing = [path for path in files if scan.inodes[path] in writing]
     return listing
 
 
@@ -64,70 +86,14 @@ def _changed(folder: AttemptFolder, scan: Scan) -> Outputs:
     return changed
 
 
-def read_outputs(folder: AttemptFolder, spans: list[Span]) -> list[bytes | str]:
-    """For each span its bytes, or why not. A file that is being written is never sent torn."""
-    answers: list[bytes | str] = []
-    for path, listed, offset, size in spans:
-        try:
-            data, found = read_beneath(folder.job, in_job(path), offset, size)
-            answers.append(data if found == listed else "it was being written")
-        except OSError as error:
-            answers.append(error.strerror or "unreadable")
-    return answers
-
-
-def link_outputs(folder: AttemptFolder, paths: list[str], run_folder: Path) -> list[str]:
-    """Gives each file a second name in the run folder. Returns those that must be copied instead."""
-    failed = []
-    for path in paths:
-        try:
-            _link_output(folder, path, run_folder / path)
-        except OSError:
-            failed.append(path)
-    return failed
-
-
-def _link_output(folder: AttemptFolder, path: str, target: Path) -> None:
-    parent, _, name = in_job(path).rpartition("/")
-    draft = draft_beside(target)
-    with folder_beneath(folder.job, parent) as at:
-        os.link(name, draft, src_dir_fd=at, follow_symlinks=False)
-    try:
-        if described(draft.lstat()).kind != FILE:
-            raise FileNotFoundError(path)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def restore_layout(folder: AttemptFolder, outputs: Outputs, link_from: Path | None) -> list[str]:
-    """Recreates all but the files' bytes in a fresh attempt. Returns the files that need them."""
-    needed = []
-    for path, output in sorted(outputs.items()):
-        target = folder.job / in_job(path)
-        if os.path.realpath(target.parent) != str(target.parent) or not target.parent.is_dir():
-            continue
-        if target.is_symlink() or not target.is_dir():
-            target.unlink(missing_ok=True)
-        elif output.kind != FOLDER:
-            remove_tree(target)
-        if output.kind == FOLDER:
-            target.mkdir(exist_ok=True)
-        elif output.kind == LINK:
-            target.symlink_to(output.target)
-        elif output.kind == FILE and not (link_from and _linked(link_from / path, target)):
-            needed.append(path)
-    return needed
-
-
-def _linked(source: Path, target: Path) -> bool:
-    try:
-        os.link(source, target)
-    except OSError:
-        return False
-    return True
-
-
-def restore_bytes(folder: AttemptFolder, parts: list[tuple[Span, bytes]]) -> None:
-    for (path, info, offset, _), data in parts:
-        write_part(folder.job / in_job(path), info, offset, data)
+def _written_elsewhere(folder: AttemptFolder) -> list[str]:
+    """The first few names beside the workspace and in the home. Hidden ones are tools' own."""
+    found = []
+    for shown, place in (("..", folder.workspace.parent), ("~", folder.job / "home")):
+        with suppress(OSError):
+            for entry in [] if place.is_symlink() else sorted(place.iterdir()):
+                if entry != folder.workspace and not entry.name.startswith("."):
+                    inside = scan_folder(entry).found.values()
+                    if entry.is_file() or any(each.kind == FILE for each in inside):
+                        found.append(f"{shown}/{entry.name}")
+    return found[:_MAX_NAMED] + ["and more"] * (len(found) > _MAX_NAMED)

@@ -97,9 +97,7 @@ def _read_task(query: TaskQuery, log_size: int) -> TaskReport:
         if query.log_offset is not None and not report.log_linked:
             report.log = read_range(folder.log, query.log_offset, log_size)
             report.more_log = len(report.log) == log_size
-        ended = report.keeper_gone
-        search = query.search or ended
-        report.readings = read_metrics(folder, query.cursor, query.patterns, search, ended)
+        report.readings = read_metrics(folder, query, report.keeper_gone)
     except Exception as error:
         report.error = repr(error)
     report.seconds = time.monotonic() - began

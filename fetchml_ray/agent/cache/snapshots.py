@@ -1,14 +1,13 @@
 """Writing a snapshot into a node's cache, and checking each file against its hash."""
 
 import os
-import shutil
+from collections import deque
 from pathlib import Path
 from typing import Any
 
 from fetchml_ray.agent.cache.entry import CacheEntry
-from fetchml_ray.content.blobs import BlobStore, digest_of, digest_of_file
+from fetchml_ray.content.blobs import BlobStore, digest_of
 from fetchml_ray.content.tree import EXECUTABLE, FOLDER, LINK, read_tree
-from fetchml_ray.model.errors import BuildFailed
 from fetchml_ray.system.scan import scan_folder
 
 
@@ -28,17 +27,24 @@ def lay_out_snapshot(entry: CacheEntry, store: BlobStore, id: str, linked: bool)
             elif item.kind == LINK:
                 target.symlink_to(item.content)
             else:
-                source = store.path(item.content)
-                (os.link if linked and item.kind != EXECUTABLE else shutil.copyfile)(source, target)
+                link = linked and item.kind != EXECUTABLE and _linked(store, item.content, target)
+                if link:
+                    deque(store.chunks(item.content, repr(path)), maxlen=0)
+                else:
+                    with target.open("wb") as stream:
+                        stream.writelines(store.chunks(item.content, repr(path)))
                 target.chmod(0o555 if item.kind == EXECUTABLE else 0o444)
-                if digest_of_file(target) != item.content:
-                    source.unlink()
-                    raise BuildFailed(
-                        f"the stored copy of {path!r} is damaged; submit the snapshot again"
-                    )
         for folder, _, _ in os.walk(entry.path):
             Path(folder).chmod(0o555)
         return entry.publish({"bytes": tree.size, "look": _fingerprint(entry)})
+
+
+def _linked(store: BlobStore, digest: str, target: Path) -> bool:
+    try:
+        os.link(store.path(digest), target)
+    except FileNotFoundError:  # It is only in object storage.
+        return False
+    return True
 
 
 def find_snapshot(entry: CacheEntry, job: str) -> Any:

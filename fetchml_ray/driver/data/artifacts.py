@@ -1,17 +1,25 @@
-"""Jobs' logs and results on the head: collecting, restoring, hashing and removing them."""
+"""Jobs' logs and results: collecting, restoring, hashing and removing them."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
+import anyio
 from anyio.to_thread import run_sync
 
-from fetchml_ray.driver.data.collect import Collected, collect_outputs
+from fetchml_ray.content.bucket import Bucket, Storage
+from fetchml_ray.driver.data.collect import Collected, Collector
 from fetchml_ray.driver.data.transfer import send_outputs
 from fetchml_ray.driver.metrics import Metrics
 from fetchml_ray.driver.nodes.node import Node
+from fetchml_ray.model.errors import StorageError
+from fetchml_ray.model.home import Home
 from fetchml_ray.model.manifest import Manifest, Results
-from fetchml_ray.model.outputs import Outputs, link_stays_inside
-from fetchml_ray.store.runs import RunFolder, RunFolders
-from fetchml_ray.system.files import remove_tree
+from fetchml_ray.model.outputs import link_stays_inside
+from fetchml_ray.model.settings import Settings
+from fetchml_ray.store.archive import archive
+from fetchml_ray.store.incoming import Incoming
+from fetchml_ray.store.runs import Index, RunFolder, RunFolders
 from fetchml_ray.system.scan import FILE, LINK, SPECIAL
 from fetchml_ray.system.text import printable
 
@@ -19,32 +27,48 @@ _MAX_LISTED = 100
 
 
 class ArtifactStore:
-    def __init__(self, runs: RunFolders, metrics: Metrics) -> None:
-        self._runs, self._metrics = runs, metrics
+    def __init__(self, home: Home, metrics: Metrics, settings: Callable[[], Settings]) -> None:
+        self._home, self._metrics, self._settings = home, metrics, settings
+        self._runs = RunFolders(home.runs, Storage(home.storage_keys))
+        self.removing = anyio.Lock()
+        """Held while a run folder is removed, and by whoever must keep that from happening."""
 
     def run_folder(self, job: str) -> RunFolder:
         return self._runs.of(job)
 
-    async def collect(self, job: str, number: int, node: Node, ended: bool) -> Collected:
-        """Makes the run folder match what the attempt has written."""
-        folder, run = node.folder(job, number), self._runs.of(job)
-        return await collect_outputs(node, folder, run, ended, self._metrics)
+    def bucket(self, job: str) -> Bucket | None:
+        """Where the job's files are to be stored, if not in its run folder."""
+        address = self._settings().storage
+        return (
+            self._runs.storage.bucket(f"{address}/{self._home.id}/runs/{job}") if address else None
+        )
 
-    async def to_resume_from(self, manifest: Manifest) -> tuple[RunFolder, Outputs]:
+    def collector(self, manifest: Manifest, number: int, node: Node) -> Collector:
+        job, spec = manifest.id, manifest.job_spec()
+        folder, run = node.folder(job, number), self._runs.of(job)
+        return Collector(node, folder, number, spec, run, self.bucket(job), self._metrics)
+
+    async def to_resume_from(self, manifest: Manifest) -> tuple[RunFolder, Index]:
         """What the job's next attempt starts with: its own files, else those of the job it resumes."""
         run = self._runs.of(manifest.id)
-        if manifest.resumed_from and not (run.path / "outputs.json").exists():
+        if manifest.resumed_from and not run.index.exists():
             run = self._runs.of(manifest.resumed_from)
-        return run, await run_sync(run.outputs)
+        return run, await run_sync(_index, run)
 
-    async def restore(
-        self, run: RunFolder, outputs: Outputs, node: Node, folder: Path, link: bool
-    ) -> None:
-        await send_outputs(run, outputs, node, folder, link, self._metrics)
+    async def restore(self, run: RunFolder, index: Index, node: Node, folder: Path) -> None:
+        await send_outputs(run, index, node, folder, self._metrics)
+
+    async def write_manifest(self, manifest: Manifest) -> None:
+        """For a job that has ended, this also copies its record and logs to object storage."""
+        run, bucket = self._runs.of(manifest.id), self.bucket(manifest.id)
+        await run_sync(run.write_manifest, manifest)
+        owed = manifest.results and manifest.results.owed
+        if bucket and manifest.state.final and manifest.attempts and not owed:
+            await run_sync(archive, run, bucket)
 
     async def summarize(self, job: str, collected: Collected) -> Results:
         """The manifest's account of what is kept, without hashes."""
-        kept, skipped = await run_sync(self._runs.of(job).outputs), {}
+        kept, skipped = (await run_sync(_index, self._runs.of(job))).outputs, {}
         for path, output in kept.items():
             if output.kind == SPECIAL:
                 skipped[path] = "not a regular file"
@@ -55,15 +79,37 @@ class ArtifactStore:
             files=len(sizes),
             bytes=sum(sizes),
             complete=not collected.problems,
-            partial=_first_few(collected.problems),
-            skipped=_first_few(skipped),
+            owed=collected.retry,
+            partial=first_few(collected.problems),
+            skipped=first_few(skipped),
         )
 
     async def remove(self, job: str) -> None:
-        await run_sync(remove_tree, self._runs.of(job).path)
+        """Objects that cannot be deleted now are left to `finish_removals`."""
+
+        def remove() -> None:
+            if not (run := self._runs.of(job)).places():
+                return run.remove()
+            self._home.removed.mkdir(exist_ok=True)
+            with suppress(StorageError):
+                RunFolder(run.path.rename(self._home.removed / job), run.storage).remove()
+            return None
+
+        async with self.removing:
+            await run_sync(remove)
+
+    async def finish_removals(self) -> None:
+        async with self.removing:
+            for path in await run_sync(lambda: list(self._home.removed.glob("*"))):
+                await run_sync(RunFolder(path, self._runs.storage).remove)
 
 
-def _first_few(notes: dict[str, str]) -> dict[str, str]:
+def _index(run: RunFolder) -> Index:
+    Incoming(run).finish_commit()
+    return run.read_index()
+
+
+def first_few(notes: dict[str, str]) -> dict[str, str]:
     listed = {printable(path): printable(notes[path]) for path in sorted(notes)[:_MAX_LISTED]}
     if len(notes) > _MAX_LISTED:
         listed["..."] = f"and {len(notes) - _MAX_LISTED} more"

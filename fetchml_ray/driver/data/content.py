@@ -2,34 +2,46 @@
 
 import re
 import shutil
+import sys
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from functools import lru_cache, partial
 from typing import BinaryIO
 
 import anyio
 from anyio.to_thread import run_sync
-from cachetools import TTLCache
+from cachetools import LRUCache, TTLCache
 
-from fetchml_ray.content.blobs import BlobStore
+from fetchml_ray.content.blobs import BlobStore, damaged
+from fetchml_ray.content.bucket import Bucket, Storage
 from fetchml_ray.content.pack import unpack
-from fetchml_ray.content.tree import Tree, digests_in, read_tree
+from fetchml_ray.content.tree import MAX_TREE_BYTES, Tree, digests_in, read_tree
+from fetchml_ray.driver.data.transfer import some_at_a_time
 from fetchml_ray.driver.log import log
-from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.errors import Refused, StorageError
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.store.ledger import Ledger
 from fetchml_ray.system.files import read_range
-from fetchml_ray.system.units import MB, format_size
+from fetchml_ray.system.units import KB, MB, format_size
 
+_CACHED_CODE, _CACHED_DATA = MB, 16 * KB
+"""With object storage, the head keeps its own copy of a file up to this size."""
 _MAX_UPLOADS = 256
 _UPLOAD_TIMEOUT_S = 6 * 3600
+_CHECKED_AT_SUBMIT = 256 * MB
+"""Of what a submit finds already stored. The rest is checked when a job uses it."""
 
 
 class ContentStore:
     def __init__(self, home: Home, ledger: Ledger, settings: Callable[[], Settings]) -> None:
         self._home, self._ledger, self._settings = home, ledger, settings
-        self.blobs = BlobStore(home.content)
+        self.blobs = BlobStore(home.content, Storage(home.storage_keys))
+        self._published: LRUCache[str, str | None] = LRUCache(1024)
+        """By tree, where it was last put."""
+        self._publishing: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
         self._read_tree = lru_cache(maxsize=8)(partial(read_tree, self.blobs))
         self._collecting = anyio.Lock()
         self._leases: list[tuple[Collection[str], Collection[str]]] = []
@@ -55,10 +67,66 @@ class ContentStore:
         """Returns those that are missing. All are kept until their tree, the last, is submitted."""
         async with self._collecting:
             self._uploads[digests[-1]] = set(digests)
+        self._published.pop(digests[-1], None)
+        for digest in await run_sync(self.blobs.drop_damaged, digests[::-1], _CHECKED_AT_SUBMIT):
+            log.warning("the stored content %s was damaged, and this submit replaces it", digest)
         return await run_sync(self.blobs.missing, digests)
 
     async def receive(self, pack: BinaryIO) -> None:
-        await run_sync(unpack, pack, self.blobs, self.require_room)
+        await run_sync(unpack, pack, self.blobs, self.require_room, self.offload)
+
+    @property
+    def storage(self) -> str | None:
+        return self._settings().storage
+
+    def bucket(self) -> Bucket | None:
+        """Where content is to be stored, if not on this disk."""
+        address = self.storage
+        return self.blobs.storage.bucket(f"{address}/{self._home.id}/content") if address else None
+
+    def offload(self, digest: str) -> None:
+        """Moves a very large blob to storage at once, so that a snapshot need not fit on this disk."""
+        if (bucket := self.bucket()) and (self.blobs.size(digest) or 0) > MAX_TREE_BYTES:
+            with suppress(StorageError):  # `publish` tries again, and the job says why it waits.
+                self.blobs.move(digest, bucket, 0)
+
+    def is_published(self, tree: str) -> bool:
+        return self._published.get(tree, "") == self.storage
+
+    async def publish(self, tree: Tree, is_data: bool) -> None:
+        """Puts a tree and its files where the setting `storage` says."""
+        storage, bucket = self.storage, self.bucket()
+        move = partial(
+            self.blobs.move, bucket=bucket, cache_up_to=_CACHED_DATA if is_data else _CACHED_CODE
+        )
+
+        def move_all(sizes: dict[str, int]) -> None:
+            with ThreadPoolExecutor(8) as pool:
+                list(pool.map(move, [digest for digest, size in sizes.items() if size <= MB]))
+            for digest in [digest for digest, size in sizes.items() if size > MB]:
+                move(digest)
+
+        async with self._publishing[tree.id]:
+            if not self.is_published(tree.id):
+                for some in some_at_a_time({item.content: item.size for _, item in tree.files()}):
+                    await run_sync(move_all, some)
+                await self.publish_list(tree.id)
+                self._published[tree.id] = storage
+        self._publishing.pop(tree.id, None)
+
+    async def publish_list(self, digest: str) -> None:
+        """For a tree's list or a lock, of which the head always keeps its own copy."""
+        await run_sync(self.blobs.move, digest, self.bucket(), sys.maxsize)
+
+    async def heal(self, tree: Tree, digests: list[str]) -> None:
+        """For objects that a node found damaged. It raises: an error to try again after, or a refusal."""
+        self._published.clear()
+        for digest in digests:
+            self.blobs.forget_object(digest)
+        if lost := await run_sync(self.blobs.missing, digests):
+            names = {item.content: repr(path) for path, item in tree.files()}
+            raise Refused(damaged(names.get(lost[0], "its list of files")))
+        raise StorageError("an object was damaged, and is stored again from the head's copy")
 
     def end_uploads(self, trees: Collection[str]) -> None:
         for tree in trees:
@@ -73,17 +141,24 @@ class ContentStore:
                 f"must leave {format_size(least)} (min_free_disk). Free some space."
             )
 
-    async def collect_garbage(self) -> int:
-        """Removes what no kept job needs for a rerun, and nobody has leased. Returns the bytes freed."""
+    async def collect_garbage(self) -> tuple[int, list[str]]:
+        """Removes what no kept job needs for a rerun, and nobody has leased.
+
+        Returns the bytes freed, and the trees that were found damaged.
+        """
         async with self._collecting:
             unsure = await self._named_by_unknown_runs()
             trees, locks = self._ledger.content_in_use()
             keep = locks.union(*self._uploads.values(), *(blobs for _, blobs in self._leases))
             trees = trees.union(*(leased for leased, _ in self._leases))
             unsure |= self._ledger.damaged.digests()
+            # Which files a damaged tree names is unknown, so none goes before the user has been told.
+            self._published.clear()
+            if broken := await run_sync(self.blobs.drop_damaged, trees, sys.maxsize):
+                return 0, broken
             keep |= unsure | await run_sync(digests_in, self.blobs, trees)
             keep |= await run_sync(self._files_of_any_trees, unsure)
-            return await run_sync(self.blobs.keep_only, keep)
+            return await run_sync(self.blobs.keep_only, keep), []
 
     async def _named_by_unknown_runs(self) -> set[str]:
         """The hashes in the manifests of run folders that the ledger lacks, as an old copy would."""

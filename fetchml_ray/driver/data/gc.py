@@ -1,6 +1,6 @@
 """Freeing disk space: content that no job needs, and on each node caches and leftovers."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import anyio
 
@@ -24,15 +24,17 @@ class GarbageCollector:
         content: ContentStore,
         settings: Callable[[], Settings],
         jobs_in_use: Callable[[], list[str]],
+        discard_collected: Callable[[Node], Awaitable[None]],
     ) -> None:
         self._engine, self._nodes, self._content = engine, nodes, content
         self._settings, self._jobs_in_use = settings, jobs_in_use
+        self._discard_collected = discard_collected
         self._trimming = anyio.Lock()
 
     async def collect(self, cap: int | None) -> Freed:
         """`cap` takes the place of both settings for the nodes' caches."""
         freed = await self.trim_nodes(cap)
-        freed.content = await self._content.collect_garbage()
+        freed.content, freed.damaged = await self._content.collect_garbage()
         return freed
 
     async def trim_nodes(self, cap: int | None = None) -> Freed:
@@ -46,7 +48,9 @@ class GarbageCollector:
 
         async def trim(node: Node) -> None:
             try:
-                await node.call(calls.ClearLeftovers(node.facts, self._in_use(), builds_too=False))
+                clear = calls.ClearLeftovers(node.facts, self._in_use(), builds_too=False)
+                node.leftovers.update(await node.call(clear))
+                await self._discard_collected(node)
                 since = await node.call(calls.ReadClock())
                 call = calls.TrimCaches(node.facts, self._in_use(), since, *caps)
                 freed.nodes[node.name] = await node.call(call)

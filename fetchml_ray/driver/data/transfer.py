@@ -1,5 +1,6 @@
 """Sending content and earlier results to a node, a few megabytes at a time."""
 
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -7,26 +8,33 @@ from typing import TypeVar
 from anyio.to_thread import run_sync
 
 from fetchml_ray.content.blobs import CHUNK, BlobStore
+from fetchml_ray.content.bucket import Bucket
 from fetchml_ray.content.tree import Tree
 from fetchml_ray.driver.metrics import Metrics
 from fetchml_ray.driver.nodes.node import Node
+from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.outputs import Outputs
 from fetchml_ray.protocol import calls
 from fetchml_ray.protocol.calls import Piece, Span
-from fetchml_ray.store.runs import RunFolder
+from fetchml_ray.protocol.cluster import NodeError
+from fetchml_ray.store.runs import Index, RunFolder
 from fetchml_ray.system.files import read_range
+from fetchml_ray.system.scan import PathInfo
 
 _MAX_PER_BATCH = 500
 
 K = TypeVar("K")
 
 
-def in_batches(sizes: Iterable[tuple[K, int]]) -> Iterator[list[tuple[K, int, int]]]:
-    """Cuts large things up and puts small ones together. Each part is a key, offset and size."""
+def in_batches(ranges: Iterable[tuple[K, int, int]]) -> Iterator[list[tuple[K, int, int]]]:
+    """Cuts large things up and puts small ones together.
+
+    Each range is a key, a start and an end. Each part is a key, an offset and a size.
+    """
     batch: list[tuple[K, int, int]] = []
     total = 0
-    for key, size in sizes:
-        for offset in range(0, size or 1, CHUNK):
+    for key, start, size in ranges:
+        for offset in range(start, size or 1, CHUNK):
             batch.append((key, offset, min(CHUNK, size - offset)))
             total += batch[-1][2]
             if total >= CHUNK or len(batch) >= _MAX_PER_BATCH:
@@ -36,8 +44,8 @@ def in_batches(sizes: Iterable[tuple[K, int]]) -> Iterator[list[tuple[K, int, in
         yield batch
 
 
-def span_batches(outputs: Outputs, paths: Iterable[str]) -> Iterator[list[Span]]:
-    for batch in in_batches((path, outputs[path].size) for path in paths):
+def span_batches(outputs: Outputs, starts: dict[str, int]) -> Iterator[list[Span]]:
+    for batch in in_batches((path, at, outputs[path].size) for path, at in starts.items()):
         yield [(path, outputs[path], offset, size) for path, offset, size in batch]
 
 
@@ -49,26 +57,69 @@ async def send_tree(
 
     def read(batch: list[tuple[str, int, int]]) -> list[Piece]:
         return [
-            (digest, at, read_range(store.path(digest), at, size), at + size == sizes[digest])
+            (digest, at, store.read_range(digest, at, size), at + size == sizes[digest])
             for digest, at, size in batch
         ]
 
+    def check(digests: set[str]) -> None:
+        names = {item.content: repr(path) for path, item in tree.files()}
+        for digest in digests:
+            deque(store.chunks(digest, names.get(digest)), maxlen=0)
+
     missing = await node.call(calls.FindMissingContent(node.content, list(sizes)))
-    for batch in in_batches((digest, sizes[digest]) for digest in missing):
+    for batch in in_batches((digest, 0, sizes[digest]) for digest in missing):
         pieces = await run_sync(read, batch)
         with metrics.transferring("to_node", sum(size for _, _, size in batch)):
-            await node.call(calls.ReceiveContent(build, node.content, pieces))
+            try:
+                await node.call(calls.ReceiveContent(build, node.content, pieces))
+            except Refused:
+                await run_sync(check, {digest for digest, _, _ in batch})
+                raise NodeError("a file was damaged on its way there") from None
+
+
+async def fetch_tree(bucket: Bucket, tree: Tree, node: Node, build: calls.Build) -> list[str]:
+    """Has the node fetch what it lacks from storage, the list last. Returns what was damaged there."""
+    sizes = {item.content: item.size for _, item in tree.files()}
+    missing = await node.call(calls.FindMissingContent(node.content, list(sizes)))
+    bucket = await run_sync(bucket.for_node)
+    for some in (
+        *some_at_a_time({digest: sizes[digest] for digest in missing}),
+        {tree.id: len(tree.encoded)},
+    ):
+        if bad := await node.call(calls.FetchContent(build, node.content, bucket, some)):
+            return bad
+    return []
+
+
+def some_at_a_time(items: dict[str, K], most: int = _MAX_PER_BATCH) -> Iterator[dict[str, K]]:
+    keys = list(items)
+    for at in range(0, len(keys), most):
+        yield {key: items[key] for key in keys[at : at + most]}
 
 
 async def send_outputs(
-    run: RunFolder, outputs: Outputs, node: Node, folder: Path, link: bool, metrics: Metrics
+    run: RunFolder, index: Index, node: Node, folder: Path, metrics: Metrics
 ) -> None:
-    """Puts what an earlier attempt left into a fresh attempt's folder, as hard links if `link`."""
+    """Puts what an earlier attempt left into a fresh attempt's folder."""
 
     def read(spans: list[Span]) -> list[tuple[Span, bytes]]:
-        return [(span, read_range(run.path / span[0], span[2], span[3])) for span in spans]
+        parts = [(span, read_range(run.path / span[0], span[2], span[3])) for span in spans]
+        for (path, _, _, size), data in parts:
+            if len(data) < size:
+                raise OSError(f"{path!r} of job {run.path.name} is missing or cut short")
+        return parts
 
-    needed = await node.call(calls.RestoreLayout(folder, outputs, run.path if link else None))
-    for spans in span_batches(outputs, needed):
+    local = run.path if node.machine.is_head else None
+    needed = await node.call(calls.RestoreLayout(folder, index.outputs, local))
+    by_place: defaultdict[str, dict[str, tuple[PathInfo, str]]] = defaultdict(dict)
+    for path in filter(index.objects.__contains__, needed):
+        place, _, digest = index.objects[path].rpartition("/")
+        by_place[place][path] = index.outputs[path], digest
+    for place, files in by_place.items():
+        bucket = await run_sync(run.storage.bucket(place).for_node)
+        for some in some_at_a_time(files):
+            await node.call(calls.DownloadOutputs(folder, some, bucket))
+    on_disk = {path: 0 for path in needed if path not in index.objects}
+    for spans in span_batches(index.outputs, on_disk):
         with metrics.transferring("to_node", sum(span[3] for span in spans)):
             await node.call(calls.RestoreBytes(folder, await run_sync(read, spans)))

@@ -64,6 +64,7 @@ class Attempts:
             node_id=node.machine.id,
             hostname=node.facts.hostname,
             supervisor=supervisor_name(start.job, start.attempt),
+            folder=str(node.folder(start.job, start.attempt)),
             placed_at=now(),
         )
         manifest = self.transitions.placed(start.job, attempt)

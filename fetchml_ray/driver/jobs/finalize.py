@@ -38,7 +38,7 @@ from fetchml_ray.system.text import redact
 
 _TRACKER_WAIT_S = 3
 _COLLECTION_TRIES = 8
-"""About two minutes. Then a job becomes final with partial results, and collection goes on."""
+"""About two minutes. Then a job becomes final with its results owed, and collection goes on."""
 
 OnError = Callable[[str, Exception], None]
 
@@ -55,6 +55,8 @@ class Ending:
     notices: list[str] = field(default_factory=list)
     tracking: dict[str, Any] | None = None
     recollect: bool = False
+    left_on_node: bool = False
+    """The job goes on without what the attempt's lost node has."""
     written: bool = True
 
     def conclude(self, record: Record) -> Manifest:
@@ -70,6 +72,10 @@ class Ending:
         manifest.tracking = self.tracking or manifest.tracking
         for name, peak in self.peaks.items():
             manifest.usage[name] = max(peak, manifest.usage.get(name, 0))
+        if attempt:
+            attempt.owed = self.left_on_node
+        for notice in self.notices:
+            manifest.notice(notice)
         if attempt and verdict.state is State.FAILED:
             manifest.message = failure_message(manifest, self.tail)
         elif verdict.state is State.CANCELLED:
@@ -78,8 +84,6 @@ class Ending:
         if verdict.state.final:
             manifest.exit_code = attempt.exit_code if attempt else None
             manifest.finished_at, manifest.phases = self.finished, _phases(manifest, self.finished)
-            for notice in self.notices:
-                manifest.notice(notice)
             record.recollect = self.recollect
             record.cleanup_pending = self.recollect or not self.written or is_pending(manifest)
         return manifest
@@ -101,10 +105,15 @@ class Finalizer:
         """Publishes the job's verdict. Returns its trackers' teardown, if that is still going on."""
         record = self.ledger.get(job)
         attempt, ending = record.uncollected_attempt, Ending(record.manifest.results)
+        hashes: dict[str, str] = {}
         if attempt and monitor:
             collected = await self._collect_for_verdict(job, attempt, monitor, on_error)
-            ending.results = await self.artifacts.summarize(job, collected)
-            ending.recollect, ending.notices = collected.retry, monitor.notices(final=True)
+            ending.results, hashes = (
+                await self.artifacts.summarize(job, collected),
+                collected.hashes,
+            )
+            ending.recollect, ending.notices = collected.retry, collected.notices
+            ending.left_on_node = collected.node_lost and not collected.retry
             ending.metrics, ending.peaks = (
                 monitor.metrics.state.latest,
                 monitor.usage.get("peak", {}),
@@ -113,8 +122,9 @@ class Finalizer:
             ending.tail = redact(await run_sync(tail_of, log), self.secrets.get(job))
         closing = None
         if ending.conclude(self.ledger.get(job)).state.final:
+            ending.notices += monitor.notices(final=True) if attempt and monitor else []
             if ending.results:
-                ending.recollect |= not await self._hash(job, ending.results, on_error)
+                ending.recollect |= not await self._hash(job, ending.results, hashes, on_error)
             ending.finished = now()
             closing = await self._tear_down(job, ending)
         written = ending.conclude(self.ledger.get(job))
@@ -122,7 +132,7 @@ class Finalizer:
         # An error that was recorded on the job meanwhile is not in that file.
         ending.written &= written == ending.conclude(self.ledger.get(job))
         self.transitions.finalized(job, ending.conclude)
-        if attempt and not ending.recollect:
+        if attempt and not ending.recollect and not ending.left_on_node:
             self._discard(job, attempt)
         return closing
 
@@ -130,16 +140,21 @@ class Finalizer:
         self, job: str, monitor: Monitor | None, closing: Task[Manifest] | None, on_error: OnError
     ) -> None:
         """Repeats what was left open for a final job, as by a full disk or a tracker's outage."""
-        manifest, recollect = self.ledger.get(job).manifest, False
+        manifest, recollect, notices = self.ledger.get(job).manifest, False, []
         if monitor:
             collected = await self._collect(manifest.attempts[-1], monitor, on_error)
+            notices = collected.notices
             manifest.results = await self.artifacts.summarize(job, collected)
             manifest.metrics = monitor.metrics.state.latest
-            recollect = not await self._hash(job, manifest.results, on_error) or collected.retry
+            hashed = await self._hash(job, manifest.results, collected.hashes, on_error)
+            recollect = collected.retry or not hashed
         if is_pending(manifest):
             closed = await (closing.result() if closing else self.trackers.tear_down(manifest))
             manifest.tracking, manifest.metrics = closed.tracking, closed.metrics
-        manifest.notices = self.ledger.get(job).manifest.notices
+        stored = self.ledger.get(job).manifest
+        manifest.notices, manifest.attempts = stored.notices, stored.attempts
+        for notice in notices:
+            manifest.notice(notice)
         written = await self._write_manifest(manifest, on_error)
         self.transitions.cleaned_up(
             manifest, recollect, recollect or not written or is_pending(manifest)
@@ -161,6 +176,12 @@ class Finalizer:
             if record.cancel and not final:
                 self.transitions.finalizing(Finalize(job, State.CANCELLED, record.cancel))
                 final = True
+            # An attempt that was lost in mid-run has no results to wait for.
+            ran_to_its_end = attempt.exit_code is not None
+            if collected.node_lost and not (
+                ran_to_its_end and (final or tries < _COLLECTION_TRIES)
+            ):
+                collected.retry = False
             node_failed = "results/" in collected.problems and tries < _COLLECTION_TRIES
             if not collected.retry or (final and (record.cancel or not node_failed)):
                 break
@@ -171,19 +192,20 @@ class Finalizer:
         try:
             if not (node := await self.nodes.reach(attempt.tasks[0])):
                 raise NodeLost
-            return await monitor.collect(node)
+            return await monitor.collect(node, attempt.exit_code)
         except NodeLost:
-            return Collected(
-                dict.fromkeys(("log", "results/"), "the node was lost, so this is as last synced")
-            )
+            problem = "the node was lost, so this is as last synced"
+            return Collected(dict.fromkeys(("log", "results/"), problem), True, node_lost=True)
         except (ClusterError, OSError) as error:
             on_error("collecting its results", error)
             return Collected({"results/": f"it could not be collected ({error})"}, retry=True)
 
-    async def _hash(self, job: str, results: Results, on_error: OnError) -> bool:
+    async def _hash(
+        self, job: str, results: Results, known: dict[str, str], on_error: OnError
+    ) -> bool:
         """Returns False if it is worth another try."""
         try:
-            await run_sync(take_hashes, self.artifacts.run_folder(job), results)
+            await run_sync(take_hashes, self.artifacts.run_folder(job), results, known)
         except OSError as error:
             on_error("hashing its results", error)
             return error.errno not in (errno.ENOSPC, errno.EDQUOT)
@@ -205,13 +227,14 @@ class Finalizer:
 
     async def _write_manifest(self, manifest: Manifest, on_error: OnError) -> bool:
         try:
-            await run_sync(self.artifacts.run_folder(manifest.id).write_manifest, manifest)
+            await self.artifacts.write_manifest(manifest)
         except OSError as error:
             on_error("writing its manifest", error)
             return False
         return True
 
     def _discard(self, job: str, attempt: Attempt) -> None:
+        """Lets the node's copy go. A node that is away lists the attempt itself when it returns."""
         for task in attempt.tasks:
             if node := self.nodes.nodes.get(task.node):
                 self.tasks.spawn(partial(discard, node, job, attempt.number))

@@ -48,14 +48,16 @@ def job_of(arrival: int, record: Record) -> Job:
 
 
 def submitted(ledger: Ledger, arrival: int, record: Record) -> Submitted:
-    """The event that queues the job, behind those that it is to run after."""
+    """The event that queues the job, behind those whose end or results it needs."""
     job = job_of(arrival, record)
     # A job that has run was already released by those before it, which may since be removed.
     states = {
         id: ledger.state(id)
         for id in ([] if job.attempts else record.manifest.spec.get("after", ()))
     }
-    job.after = tuple(id for id, state in states.items() if state and not state.final)
+    unfinished = [id for id, state in states.items() if state and not state.final]
+    needed = [] if job.attempts else [*states, record.manifest.resumed_from]
+    job.after = (*unfinished, *(id for id in needed if id and ledger.owes_results(id)))
     failed = (id for id, state in states.items() if state in (State.FAILED, State.CANCELLED))
     return Submitted(job, next(failed, None))
 

@@ -63,6 +63,8 @@ def cause(manifest: Manifest, reason: Reason | None, outcome: Outcome) -> str | 
         case Reason.OUT_OF_MEMORY:
             limit = f"its limit is {format_size(memory)}" if memory else "the node had none left"
             return f"it ran out of memory ({detail or limit}); ask for more, or use less"
+        case Reason.OUT_OF_DISK:
+            return f"it passed its disk limit ({detail}); raise resources.disk, or write less"
         case Reason.TIMEOUT:
             return f"it passed its timeout of {format_duration(manifest.spec['timeout'])}"
         case Reason.STALLED:

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import anyio
 
 from fetchml_ray.driver.data.artifacts import ArtifactStore
 from fetchml_ray.driver.data.collect import Collected
+from fetchml_ray.driver.jobs.syncing import Syncer
 from fetchml_ray.driver.nodes.node import Node
 from fetchml_ray.driver.tasks import Tasks, deadline
 from fetchml_ray.driver.trackers.runs import Trackers
@@ -18,7 +20,7 @@ from fetchml_ray.protocol import calls
 from fetchml_ray.protocol.cluster import ClusterError, NodeError
 from fetchml_ray.protocol.launch import Outcome
 from fetchml_ray.protocol.report import Cursor, Readings, TaskQuery, TaskReport
-from fetchml_ray.store.metrics import MAX_NAMES, MetricLog
+from fetchml_ray.store.metrics import MAX_NAMES, MAX_POINTS, MetricLog
 from fetchml_ray.system.files import size_of
 from fetchml_ray.system.units import counted
 
@@ -64,34 +66,29 @@ class Monitor:
         self._log_linked = self._more = self._drained = False
         self._log_error: OSError | None = None
         self._node: Node | None = None
-        self._running = False
-        self._collecting = anyio.Lock()
+        self.syncer: Syncer | None = None
+        """While the attempt runs."""
         self.metrics = MetricLog(run)
         self.usage: dict[str, Any] = {}
         self.outcome: Outcome | None = None
 
     async def follow(self, node: Node) -> None:
         """Returns once the keeper is gone. Raises NodeLost."""
-        self._node, self._running = node, True
-        loops = [self._keep_syncing, *([self._keep_exchanging] if self._manifest.tracking else [])]
-        tasks = [self._shared.tasks.spawn(loop) for loop in loops]
+        shared, self._node = self._shared, node
+        collector = partial(shared.artifacts.collector, self._manifest, self.number, node)
+        syncer = self.syncer = Syncer(collector, shared.settings, self._on_error)
+        loops = [syncer.keep_syncing, *([self._keep_exchanging] if self._manifest.tracking else [])]
+        tasks = [shared.tasks.spawn(loop) for loop in loops]
         try:
             await node.reports.follow(self)
         finally:
-            self._running = False
+            self.syncer = None
             for task in tasks:
                 task.cancel()
+            with anyio.CancelScope(shield=True):
+                await syncer.stop()
 
-    async def sync(self) -> None:
-        """Copies what the running job has written so far."""
-        async with self._collecting:
-            if self._node and self._running:
-                with self._recording_errors("copying its results"), suppress(ClusterError):
-                    await self._shared.artifacts.collect(
-                        self._job, self.number, self._node, ended=False
-                    )
-
-    async def collect(self, node: Node) -> Collected:
+    async def collect(self, node: Node, exit_code: int | None) -> Collected:
         """Brings in all that the ended attempt has left: log, metrics and results."""
         self._node = node
         with deadline("reading its log and metrics", _DRAIN_TIMEOUT_S):
@@ -100,10 +97,8 @@ class Monitor:
                 self.take(answer.tasks[0])
                 if not answer.tasks[0].keeper_gone:
                     await anyio.sleep(_INTERVAL_S)
-        async with self._collecting:
-            collected = await self._shared.artifacts.collect(
-                self._job, self.number, node, ended=True
-            )
+        collector = self._shared.artifacts.collector(self._manifest, self.number, node)
+        collected = await collector.collect(exit_code)
         if self._log_error:
             collected.problems["log"] = f"the head could not store it ({self._log_error.strerror})"
             collected.retry, self._drained = True, False
@@ -125,6 +120,8 @@ class Monitor:
             notices.append(f"{lines} of the metrics file held no JSON object")
         if self.metrics.state.rebuilt:
             notices.append("the index of its metrics was damaged, so some points may appear twice")
+        if sum(known.values()) >= MAX_POINTS:
+            notices.append(f"only the first {MAX_POINTS} points, and each metric's last, are kept")
         if len(known) >= MAX_NAMES:
             notices.append(f"only the first {MAX_NAMES} metrics are kept")
         return notices
@@ -149,6 +146,7 @@ class Monitor:
             search=anyio.current_time() >= self._search_at,
             log_offset=None if self._log_linked else self._log_size,
             link_log_to=self._log if self._node.machine.is_head and not self._log_linked else None,
+            every_point=sum(self.metrics.state.counts.values()) < MAX_POINTS,
         )
 
     def take(self, report: TaskReport) -> None:
@@ -184,11 +182,6 @@ class Monitor:
         self.metrics.add(found.points, asdict(found.cursor))
         self._more |= found.more
         self._shared.on_metrics(self._job, self.metrics)
-
-    async def _keep_syncing(self) -> None:
-        while True:
-            await anyio.sleep(self._shared.settings().sync_interval)
-            await self.sync()
 
     async def _keep_exchanging(self) -> None:
         """A point that the job has logged to its tracker also shows that it has not stalled."""

@@ -24,7 +24,7 @@ from fetchml_ray.driver.provision.trees import LARGE
 from fetchml_ray.driver.tasks import Task, Tasks, backoff_s, retrying
 from fetchml_ray.driver.trackers.relay import TrackerRelay
 from fetchml_ray.driver.trackers.runs import Trackers, trackers_of
-from fetchml_ray.model.errors import BuildFailed, Refused, TryAgain
+from fetchml_ray.model.errors import BuildFailed, Refused, StorageError, TryAgain
 from fetchml_ray.model.manifest import EnvironmentRecord, Results, SnapshotRecord
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.model.states import Reason
@@ -40,6 +40,7 @@ from fetchml_ray.system.text import cell
 
 _TRACKER_WAIT_S = 0.5
 """How long a job keeps its place in line while its tracker's run is made."""
+_OWED_CHECK_S = 5
 _TRIES = 5
 """On nodes that are well, before the error counts as the job's own."""
 
@@ -76,6 +77,10 @@ class Preparer:
         manifest, secrets = self.ledger.get(job).manifest, self.secrets.get(job)
         spec, folder = manifest.job_spec(), node.folder(job, number)
         await run_sync(run.create)
+        if lacking := sorted({*spec.all_secrets} - secrets.keys()):
+            raise Refused(
+                f"its secrets ({', '.join(lacking)}) are not stored, as after a restore; rerun it"
+            )
         # It is not cancelled with this preparation, so that teardown finds whatever it made.
         opening = trackers_of(manifest) and self.tasks.spawn(partial(self.trackers.set_up, job))
         if manifest.snapshot and not manifest.snapshot.id:
@@ -95,11 +100,10 @@ class Preparer:
                 await opening.done.wait()
         if spec.tracking.mlflow:
             provisioned.relay = await self.relay.for_job(job)
-        earlier, outputs = await self.artifacts.to_resume_from(manifest)
+        earlier, index = await self.artifacts.to_resume_from(manifest)
+        outputs = index.outputs
         provisioned.checkpoint = newest_checkpoint(spec, outputs)
-        # Another job's files are always copied, since a link would let this job change them.
-        link = earlier == run and node.machine.is_head
-        size = manifest.code.bytes + (0 if link else sum(each.size for each in outputs.values()))
+        size = manifest.code.bytes + sum(each.size for each in outputs.values())
         report("filling its workspace" if size > LARGE else None)
         settings, tree = self.settings(), manifest.code.tree
         request = launch_request(manifest, number, node.facts, provisioned, settings)
@@ -107,7 +111,7 @@ class Preparer:
             calls.Stage(folder, request, node.facts, node.content, tree, settings.min_free_disk)
         )
         if outputs:
-            await self.artifacts.restore(earlier, outputs, node, folder, link)
+            await self.artifacts.restore(earlier, index, node, folder)
         if spec.sandbox.requested:
             await node.call(calls.HandOver(folder, request, node.facts))
         if spec.resources.any_gpu:
@@ -116,11 +120,16 @@ class Preparer:
 
     async def _freeze(self, job: str, snapshot: SnapshotRecord) -> None:
         """Makes a snapshot of the results of the job that this one reads."""
-        source = self.ledger.get(self.ledger.one_job(snapshot.job or "")).manifest
+        id = self.ledger.one_job(snapshot.job or "")
+        while self.ledger.owes_results(id):  # The scheduler waits only for the end of a sweep.
+            await anyio.sleep(_OWED_CHECK_S)
+        source = self.ledger.get(id).manifest
+        if source.results and (why := source.results.partial.get("results/")):
+            raise Refused(f"the results of job {id} are not whole: {why}")
         run = self.artifacts.run_folder(source.id)
         tree = await run_sync(results_tree, run, source.results or Results())
         async with self.content.lease(blobs={tree.id, *(item.content for _, item in tree.files())}):
-            await run_sync(store_results, run, tree, self.content.blobs)
+            await run_sync(store_results, run, tree, self.content.blobs, self.content.offload)
             snapshot.id, snapshot.files, snapshot.bytes = tree.id, tree.file_count, tree.size
             self.transitions.snapshot_taken(job, snapshot)
 
@@ -179,7 +188,7 @@ class Preparations:
         def fail(reason: Reason, message: str) -> None:
             tell("error", message, events.PrepareFailed(job, number, reason, message))
 
-        tries = 0
+        tries = waited = 0
         while True:
             tries += 1
             try:
@@ -188,6 +197,10 @@ class Preparations:
                 return None
             except (BuildFailed, Refused) as error:
                 return fail(Reason.ENVIRONMENT_FAILED, str(error))
+            except StorageError as error:
+                report(f"waiting for the storage: {cell(error)}")
+                await anyio.sleep(backoff_s(tries, longest=60))
+                waited += 1
             except (ClusterError, OSError) as error:
                 problem = cell(error)
                 if node.agent.lost:
@@ -196,7 +209,7 @@ class Preparations:
                     message = f"it is to go elsewhere, since this node is set aside: {fault}"
                     return self._preparer.transitions.note(job, "error", message, number, node.name)
                 head_is_full = isinstance(error, OSError) and error.errno == errno.ENOSPC
-                if tries >= _TRIES and not head_is_full and self._fails_everywhere():
+                if tries - waited >= _TRIES and not head_is_full and self._fails_everywhere():
                     return fail(
                         Reason.START_FAILED, f"it could not be prepared on {node.name}: {problem}"
                     )

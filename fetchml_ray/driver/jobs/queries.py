@@ -1,6 +1,6 @@
 """What the driver tells about jobs. Nothing here changes one."""
 
-from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,15 +8,16 @@ import anyio
 from anyio.to_thread import run_sync
 
 from fetchml_ray.content.blobs import BlobStore
-from fetchml_ray.content.tree import is_relative
 from fetchml_ray.driver.data.artifacts import ArtifactStore
+from fetchml_ray.driver.data.reading import Read, open_file
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.compare import compare
 from fetchml_ray.driver.jobs.service import JobService
 from fetchml_ray.driver.nodes.registry import NodeRegistry
-from fetchml_ray.model.errors import NotFound, Refused
+from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.manifest import JobEvent, Manifest, now
 from fetchml_ray.model.states import State
+from fetchml_ray.model.wording import owed
 from fetchml_ray.protocol import http
 from fetchml_ray.scheduling.explain import why_waiting
 from fetchml_ray.store.fingerprints import verify
@@ -25,11 +26,8 @@ from fetchml_ray.store.metrics import MetricLog
 from fetchml_ray.store.record import Phase, Record
 from fetchml_ray.store.runs import Log
 from fetchml_ray.system.files import size_of
-from fetchml_ray.system.scan import FILE, PathInfo, read_beneath, scan_folder
+from fetchml_ray.system.scan import PathInfo
 from fetchml_ray.system.units import counted
-
-Read = Callable[[int, int], bytes]
-"""Takes an offset and a size."""
 
 
 @dataclass(frozen=True)
@@ -135,21 +133,12 @@ class JobQueries:
 
     async def files(self, job: str) -> dict[str, PathInfo]:
         """What is in the run folder, after bringing a running job's results up to date."""
-        if monitor := self.jobs.monitor(job):
-            await monitor.sync()
-        scan = await run_sync(scan_folder, self.artifacts.run_folder(job).path)
-        return {path: info for path, info in scan.found.items() if not path.startswith(".")}
+        if (monitor := self.jobs.monitor(job)) and monitor.syncer:
+            await monitor.syncer.sync()
+        return await run_sync(self.artifacts.run_folder(job).files)
 
-    def file(self, job: str, path: str) -> tuple[Read, int]:
-        """A way to read one regular file of the run folder, and its size. No link is followed."""
-        root = self.artifacts.run_folder(job).path
-        try:
-            found = read_beneath(root, path, 0, 0)[1] if is_relative(path) else None
-        except (OSError, UnicodeError):
-            found = None
-        if not found or found.kind != FILE:
-            raise NotFound(f"job {job} has no file {path!r:.200}")
-        return lambda offset, size: read_beneath(root, path, offset, size)[0], found.size
+    def file(self, job: str, path: str) -> AbstractAsyncContextManager[tuple[Read, PathInfo]]:
+        return open_file(self.artifacts.run_folder(job), path)
 
     async def history(
         self, job: str, asked: http.History
@@ -168,6 +157,8 @@ class JobQueries:
         if not (results := manifest.results):
             return http.Verified(files=0, problems={})
         problems = await run_sync(verify, self.artifacts.run_folder(job), results)
+        if missing := owed(manifest.model_dump()) or results.partial.get("results/"):
+            problems["results/"] = missing
         return http.Verified(files=results.files, problems=problems)
 
     def _live(self, record: Record) -> Manifest:
@@ -179,12 +170,19 @@ class JobQueries:
                 monitor.usage.get("peak", {}),
             )
             manifest.notices += monitor.notices(final=False)
+            if monitor.syncer:
+                manifest.sync = monitor.syncer.state()
+                manifest.notices += filter(None, [manifest.sync.problem])
         if record.phase in (Phase.STARTING, Phase.WITHDRAWING):
             manifest.attempts.pop()
         if record.phase is Phase.FINALIZING:
-            manifest.message = (
-                "collecting its results" if record.uncollected_attempt else "finalizing it"
+            last = record.uncollected_attempt
+            away = (
+                f" from {last.node}, which is away"
+                if last and last.node not in self.nodes.nodes
+                else ""
             )
+            manifest.message = f"collecting its results{away}" if last else "finalizing it"
         elif record.stop:
             manifest.message = f"stopping ({record.stop})"
         elif manifest.state is State.QUEUED:
@@ -192,6 +190,11 @@ class JobQueries:
             manifest.message = (
                 job and why_waiting(state, job)
             ) or "waiting for the driver to recover"
+            if job and job.after and self.ledger.owes_results(first := job.after[0]):
+                holder = self.ledger.get(first).manifest.attempts[-1].node
+                manifest.message = (
+                    f"waiting for the results of job {first}, which {holder} still has"
+                )
         node = self.nodes.nodes.get(manifest.attempts[-1].node) if manifest.attempts else None
         if manifest.state is State.RUNNING and node and node.health.problem:
             said = f"its node {node.name} is set aside: {node.health.problem}"

@@ -4,6 +4,7 @@ The runner reads the job's stored phase and does that phase's step, until the jo
 driver takes a job over just by starting a runner for it.
 """
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -180,7 +181,7 @@ class JobRunner:
         if not record.cleanup_pending:
             return True
         if self._cleanups:
-            await anyio.sleep(backoff_s(self._cleanups + 1, _LONGEST_CLEANUP_PAUSE_S))
+            await self._pause_cleaning(record)
         self._cleanups += 1
         closing, self._closing = self._closing, None
         monitor = (
@@ -189,6 +190,18 @@ class JobRunner:
         async with self._steps.cleanups:
             await self._steps.finalizer.clean_up(self._job, monitor, closing, self._on_error)
         return False
+
+    async def _pause_cleaning(self, record: Record) -> None:
+        """Results that a lost node owes are asked for when it is back, and not before."""
+        pause, attempts = (
+            backoff_s(self._cleanups + 1, _LONGEST_CLEANUP_PAUSE_S),
+            record.manifest.attempts,
+        )
+        if record.recollect and attempts and attempts[-1].node not in self._nodes.nodes:
+            pause = pause if is_pending(record.manifest) else math.inf
+            await self._engine.until(lambda: attempts[-1].node in self._nodes.nodes, pause, 5)
+        else:
+            await anyio.sleep(pause)
 
     def _monitor_of(self, record: Record) -> Monitor:
         if not self.monitor or self.monitor.number != len(record.manifest.attempts):

@@ -9,6 +9,7 @@ import anyio
 from fetchml_ray.driver.data.artifacts import ArtifactStore
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.for_scheduler import job_of, submitted
+from fetchml_ray.driver.jobs.leftovers import Leftovers
 from fetchml_ray.driver.jobs.monitor import Monitor
 from fetchml_ray.driver.jobs.runner import JobRunner
 from fetchml_ray.driver.jobs.transitions import Transitions
@@ -40,10 +41,11 @@ class JobService:
         artifacts: ArtifactStore,
         secrets: Secrets,
         tasks: Tasks,
+        leftovers: Leftovers,
         new_runner: Callable[[str], JobRunner],
     ) -> None:
         self._ledger, self._engine, self._transitions = ledger, engine, transitions
-        self._artifacts, self._secrets = artifacts, secrets
+        self._artifacts, self._secrets, self._leftovers = artifacts, secrets, leftovers
         self._tasks, self._new_runner = tasks, new_runner
         self._runners: dict[str, JobRunner] = {}
         self._running: dict[str, Task[None]] = {}
@@ -64,6 +66,11 @@ class JobService:
     def carry_out(self, instruction: Instruction) -> None:
         self._runner(instruction.job).carry_out(instruction)
         self._start(instruction.job)
+
+    def clean_up(self, job: str) -> None:
+        """Sees to it that what is marked as open for a final job gets done."""
+        if self._ledger.get(job).cleanup_pending:
+            self._start(job)
 
     def supervisors_in_use(self) -> set[str]:
         records = map(self._ledger.get, self._ledger.running())
@@ -135,9 +142,17 @@ class JobService:
         ids = await self.resolve([id for id in prefixes if id not in damaged])
         trials = (job for id in filter(is_sweep, ids) for job in ledger.sweeps.jobs(id))
         ids, needed = list(dict.fromkeys([*ids, *trials])), ledger.needed_jobs()
+        on_nodes = {}
         for id in ids:
             record = ledger.sweeps.get(id).template if is_sweep(id) else ledger.get(id)
             _check_removable(record, by, force, needed.get(id))
+            results = record.manifest.results
+            if (
+                (results and results.partial)
+                or record.recollect
+                or any(each.owed for each in record.manifest.attempts)
+            ):
+                on_nodes[id] = record.manifest
         with self._engine.deciding():
             for id in ids:
                 ledger.sweeps.remove(id) if is_sweep(id) else self._transitions.removed(id)
@@ -147,6 +162,8 @@ class JobService:
             if task := self._running.get(id):
                 task.cancel()
                 await task.done.wait()
+            if id in on_nodes:
+                await self._leftovers.forget(on_nodes[id])
             self._secrets.drop(id)
             await self._artifacts.remove(id)
         return ids + damaged

@@ -160,16 +160,33 @@ class Transitions:
             conclude(record)
             record.verdict, record.collected = None, len(manifest.attempts)
             self.note(job, state.value if state.final else "requeued", messages.concluded(manifest))
-            decision.events.append(events.Finalized(job, state))
+            decision.events.append(events.Finalized(job, state, record.recollect))
             if state.final:
                 decision.after_commit.append(lambda: self._on_final(manifest))
 
     def cleaned_up(self, manifest: Manifest, recollect: bool, pending: bool) -> None:
         """Stores how far the repeated steps of a final job have come."""
-        with self._edit(manifest.id) as record:
+        with self._engine.deciding() as decision, self._writer.edit(manifest.id) as record:
+            if record.recollect and not recollect:
+                decision.events.append(events.Collected(manifest.id))
+            # What was stored meanwhile is not in the manifest's file yet.
+            written, stored = manifest.model_copy(deep=True), record.manifest
+            manifest.attempts = stored.attempts
+            for notice in stored.notices:
+                manifest.notice(notice)
+            pending |= manifest != written
             record.manifest, record.recollect, record.cleanup_pending = manifest, recollect, pending
             if not pending:
                 self.note(manifest.id, "cleaned_up", "the steps that were still open are done")
+
+    def recovered(self, job: str, number: int, notice: str | None) -> None:
+        """The head now has what a lost attempt had left on its node."""
+        with self._edit(job) as record:
+            attempt = record.manifest.attempts[number - 1]
+            attempt.owed, record.cleanup_pending = False, record.phase is Phase.DONE
+            if notice:
+                record.manifest.notice(notice)
+            self._note_attempt(job, attempt, "recovered", notice or "its node had nothing more")
 
     def failed(self, job: str, message: str) -> None:
         """Ends a job that the driver cannot handle. Nothing of it may run any more."""

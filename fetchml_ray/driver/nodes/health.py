@@ -44,6 +44,8 @@ class Health:
         self._wake = anyio.Event()
         self.problem: str | None = None
         self.unreachable = False
+        self.disk_free: int | None = None
+        """As of the last check."""
 
     async def check(self, sandbox: bool = False) -> str | None:
         """Tests the node now, unless it is already set aside. Returns its problem, if it has one."""
@@ -102,7 +104,7 @@ class Health:
     async def _find_fault(self, sandbox: bool) -> str | None:
         work, least = self._facts.work, max(1, self._settings().min_free_disk)
         try:
-            free = await self._agent.call(CheckDisk(work))
+            free = self.disk_free = await self._agent.call(CheckDisk(work))
             self.unreachable = False
             if free < least:
                 return (

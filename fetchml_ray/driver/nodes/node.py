@@ -27,10 +27,14 @@ class Node:
     agent: AgentClient
     health: Health
     reports: Reports
+    head_address: str
+    """Where it reaches the head."""
     mounts: set[str] = field(default_factory=set)
     """Those of the paths that jobs have asked for which it can offer."""
     occupied: set[int] = field(default_factory=set)
     """The positions of the cards that someone else is using."""
+    leftovers: set[tuple[str, int]] = field(default_factory=set)
+    """Attempts, by job and number, whose folders it keeps until the driver lets them go."""
 
     @property
     def name(self) -> str:

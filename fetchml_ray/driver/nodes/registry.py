@@ -9,6 +9,7 @@ from functools import partial
 import anyio
 
 from fetchml_ray.content.blobs import BlobStore
+from fetchml_ray.content.bucket import Storage
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.log import about
 from fetchml_ray.driver.nodes.client import AgentClient
@@ -51,7 +52,7 @@ class NodeRegistry:
         self._home, self._cluster, self._engine, self._tasks = home, cluster, engine, tasks
         self._settings, self._jobs_with_files = settings, jobs_with_files
         self._listing = anyio.Lock()
-        self._listed = False
+        self._listed, self._head_address = False, "127.0.0.1"
         self.nodes: dict[str, Node] = {}
         self.joining: dict[str, Joining] = {}
         """By the cluster's id."""
@@ -66,6 +67,7 @@ class NodeRegistry:
             with deadline("listing the cluster's nodes"):
                 machines = await self._cluster.machines()
         live = [machine.id for machine in machines]
+        self._head_address = next((m.address for m in machines if m.is_head), self._head_address)
         for node in [node for node in self.nodes.values() if node.machine.id not in live]:
             self._drop(node)
         for id in self.joining.keys() - live:
@@ -181,9 +183,10 @@ class NodeRegistry:
         probe = calls.Probe(base, self._home.id, machine.id, live, hardware, machine.gpus)
         facts = await agent.call(probe)
         try:
-            await agent.call(calls.ClearLeftovers(facts, self._jobs_with_files(), builds_too=True))
+            ran = await agent.call(calls.ClearLeftovers(facts, self._jobs_with_files(), True))
         except NodeError as error:
             about(node=facts.name).warning("what earlier jobs left could not be removed: %s", error)
+            ran = []
 
         def on_health(problem: str | None) -> None:
             if not agent.lost:
@@ -191,9 +194,15 @@ class NodeRegistry:
                 about(node=facts.name).warning("%s", text)
                 self._tell(node, events.NodeHealthChanged(facts.name, problem))
 
-        content = BlobStore(self._home.content) if machine.is_head else facts.work.content
+        content = (
+            BlobStore(self._home.content, Storage(self._home.storage_keys))
+            if machine.is_head
+            else facts.work.content
+        )
         health = Health(agent, facts, self._settings, on_health)
-        node = Node(machine, facts, content, agent, health, Reports(agent, facts))
+        reports = Reports(agent, facts)
+        node = Node(machine, facts, content, agent, health, reports, self._head_address)
+        node.leftovers.update(ran)
         await self.check_gpus(node)
         return node
 

@@ -23,7 +23,9 @@ async def provide_environment(
     if not record.lock:
         record.lock = await _resolve(request, image)
         request.pin(manifest)
-    lock = Lock.decode(request.content.blobs.read(record.lock))
+    lock = Lock.decode(await run_sync(request.content.blobs.read, record.lock))
+    if request.content.bucket():
+        await request.content.publish_list(record.lock)
     base = image or await _python(request, lock.python)
     entry = environment_path(node.facts, lock, base)
     made = await request.cached(

@@ -10,7 +10,8 @@ from fetchml_ray.model.strict import Section
 
 class Snapshot(Section):
     source: fields.Text | None = Field(
-        None, description="A folder, relative to the code. `snapshot: ./data` for short."
+        None,
+        description="A folder, relative to the code, or an `s3://` prefix. `snapshot: ./data` for short.",
     )
     id: fields.Digest | None = Field(None, description="In its place, an earlier snapshot's id.")
     job: fields.Label | None = Field(

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import AfterValidator, BeforeValidator
 
+from fetchml_ray.model.addresses import s3_address
 from fetchml_ray.model.spec.command import BUILT_IN_NAMES, Scalar, split_command
 from fetchml_ray.model.strict import nearest
 from fetchml_ray.system.units import KB
@@ -164,3 +165,15 @@ Words = Annotated[list[Word], BeforeValidator(one_or_many)]
 Url = Annotated[Text, _matching(r"https?://[^\s/?#]+(/\S*)?", "an address like https://host/path")]
 Urls = Annotated[list[Url], BeforeValidator(one_or_many)]
 PythonVersion = Annotated[Text, _matching(r"3\.([7-9]|\d\d)(\.\d+)?", 'a version like "3.11"')]
+
+
+def _folder_or_s3(text: str) -> str:
+    if "://" in text:
+        return s3_address(text)
+    if not text.startswith(("/", "~")):
+        raise ValueError("give a whole path, or s3://BUCKET/PREFIX")
+    return text
+
+
+S3Address = Annotated[Text, AfterValidator(s3_address)]
+Destination = Annotated[Text, AfterValidator(_folder_or_s3)]

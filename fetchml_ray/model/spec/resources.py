@@ -1,4 +1,4 @@
-"""The `resources` section: a job's CPUs, memory and GPUs."""
+"""The `resources` section: a job's CPUs, memory, disk and GPUs."""
 
 from pydantic import Field, field_validator, model_validator
 
@@ -17,6 +17,11 @@ class Resources(Section):
         description="CPUs to reserve and cap at. Left out, one is reserved and nothing is capped.",
     )
     memory: Size | None = Field(None, description="Memory to reserve and cap at, like `8GB`.")
+    disk: Size | None = Field(
+        None,
+        ge=MB,
+        description="For its code, results and temporary files. Using more stops the job.",
+    )
     gpus: float = Field(0, ge=0, le=1000, description="Whole GPUs, or a fraction of one.")
     gpu_slots: int | None = Field(
         None, ge=1, le=100_000, description="GPUs counted in slots; see `gpu_slots_per_gpu`."

@@ -1,0 +1,58 @@
+"""Putting what an earlier attempt made into a fresh attempt's folder."""
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from fetchml_ray.agent.attempt.outputs import in_job
+from fetchml_ray.content.blobs import checked
+from fetchml_ray.content.bucket import Bucket
+from fetchml_ray.model.outputs import Outputs, set_metadata, write_part
+from fetchml_ray.protocol.attempt_folder import AttemptFolder
+from fetchml_ray.protocol.calls import Span
+from fetchml_ray.system.files import remove_tree
+from fetchml_ray.system.scan import FILE, FOLDER, LINK, PathInfo
+
+
+def restore_layout(folder: AttemptFolder, outputs: Outputs, copy_from: Path | None) -> list[str]:
+    """Returns the files that still need their bytes.
+
+    None is a hard link, through which the job could tear the head's only whole version.
+    """
+    needed = []
+    for path, output in sorted(outputs.items()):
+        target = folder.job / in_job(path)
+        if os.path.realpath(target.parent) != str(target.parent) or not target.parent.is_dir():
+            continue
+        if target.is_symlink() or not target.is_dir():
+            target.unlink(missing_ok=True)
+        elif output.kind != FOLDER:
+            remove_tree(target)
+        if output.kind == FOLDER:
+            target.mkdir(exist_ok=True)
+        elif output.kind == LINK:
+            target.symlink_to(output.target)
+        elif output.kind == FILE and copy_from and (copy_from / path).is_file():
+            shutil.copyfile(copy_from / path, target)
+            set_metadata(target, output)
+        elif output.kind == FILE:
+            needed.append(path)
+    return needed
+
+
+def restore_bytes(folder: AttemptFolder, parts: list[tuple[Span, bytes]]) -> None:
+    for (path, info, offset, _), data in parts:
+        write_part(folder.job / in_job(path), info, offset, data)
+
+
+def download(folder: AttemptFolder, files: dict[str, tuple[PathInfo, str]], bucket: Bucket) -> None:
+    def fetch(path: str) -> None:
+        (info, digest), target = files[path], folder.job / in_job(path)
+        complaint = f"the stored copy of {path!r} is damaged, so the job cannot go on from it"
+        with target.open("wb") as stream:
+            stream.writelines(checked(bucket.chunks(digest), digest, complaint))
+        set_metadata(target, info)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(fetch, files))

@@ -1,0 +1,179 @@
+"""A node's side of sending a job's files to the head, or to object storage."""
+
+import hashlib
+import os
+import shutil
+import socket
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+
+from fetchml_ray.agent.attempt.outputs import in_job
+from fetchml_ray.content.blobs import WrongHash, checked, digest_of_chunks
+from fetchml_ray.content.bucket import Bucket
+from fetchml_ray.model.errors import StorageError
+from fetchml_ray.model.outputs import Outputs, set_metadata, version_name
+from fetchml_ray.protocol.attempt_folder import JOB_MARK, AttemptFolder
+from fetchml_ray.protocol.calls import STREAM_STALL_S, Span, StreamOutputs
+from fetchml_ray.runner.reaper import has_keeper
+from fetchml_ray.system.files import draft_beside, remove_tree, replacing
+from fetchml_ray.system.open_files import open_for_writing
+from fetchml_ray.system.scan import FILE, PathInfo, described, file_beneath, folder_beneath
+from fetchml_ray.system.units import MB
+
+_CONNECT_TIMEOUT_S = 5
+
+
+class _NotCopied(Exception):
+    """Says why a file is left out of this sync."""
+
+
+def fill_outbox(folder: AttemptFolder, files: Outputs, min_free: int) -> dict[str, PathInfo | str]:
+    """Copies files that the job may write again, so that a slow transfer still gets one version."""
+    wanted = {version_name(path, info) for path, info in files.items()}
+    if not wanted:
+        remove_tree(folder.outbox)
+        return {}
+    folder.outbox.mkdir(exist_ok=True)
+    for copy in [copy for copy in folder.outbox.iterdir() if copy.name not in wanted]:
+        copy.unlink()
+    answers: dict[str, PathInfo | str] = {}
+    for path, listed in files.items():
+        try:
+            there = (folder.outbox / version_name(path, listed)).exists()
+            answers[path] = listed if there else _copy(folder, path, listed, min_free)
+        except _NotCopied as error:
+            answers[path] = str(error)
+        except OSError as error:
+            answers[path] = error.strerror or "unreadable"
+    return answers
+
+
+def _copy(folder: AttemptFolder, path: str, listed: PathInfo, min_free: int) -> PathInfo:
+    with file_beneath(folder.job, in_job(path)) as file:
+        info = described(status := os.fstat(file))
+        if info.kind != FILE or (
+            info != listed and status.st_ino in open_for_writing(folder.path, JOB_MARK)
+        ):
+            raise _NotCopied("it is being written")
+        # The job must still be able to write its next version.
+        if shutil.disk_usage(folder.path).free < 2 * info.size + min_free:
+            raise _NotCopied("the node's disk has no room for a copy of it")
+        copy = folder.outbox / version_name(path, info)
+        with replacing(copy, durable=False) as stream:
+            stream.writelines(_chunks(file, info.size))
+            if described(os.fstat(file)) != info:
+                raise _NotCopied("it is being written")
+    set_metadata(copy, info)
+    return info
+
+
+def read_outputs(folder: AttemptFolder, spans: list[Span], from_outbox: bool) -> list[bytes | str]:
+    answers: list[bytes | str] = []
+    for path, info, offset, size in spans:
+        try:
+            with _open(folder, path, info, from_outbox) as file:
+                data = os.pread(file, size, offset)
+            answers.append(data if len(data) == size else "it is being written")
+        except OSError as error:
+            if not from_outbox and not has_keeper(folder) and folder.path.exists():
+                folder.incomplete.touch()
+            answers.append(error.strerror or "unreadable")
+    return answers
+
+
+def stream_outputs(folder: AttemptFolder, call: StreamOutputs) -> None:
+    """A file that cannot be read ends the stream. The head then asks for the rest by calls."""
+    with socket.create_connection(call.address, _CONNECT_TIMEOUT_S) as connection:
+        connection.settimeout(STREAM_STALL_S)
+        with connection.makefile("wb", MB // 4) as stream:
+            stream.write(call.key)
+            for path, info, offset in call.files:
+                digest, at = hashlib.sha256(), 0
+                with _open(folder, path, info, call.from_outbox) as file:
+                    for chunk in _chunks(file, info.size):
+                        digest.update(chunk)
+                        stream.write(chunk[max(0, offset - at) :])
+                        at += len(chunk)
+                if at < info.size:
+                    return
+                stream.write(digest.digest())
+
+
+def hash_outputs(folder: AttemptFolder, files: Outputs, from_outbox: bool) -> dict[str, str]:
+    hashes = {}
+    for path, info in files.items():
+        with suppress(OSError), _open(folder, path, info, from_outbox) as file:
+            hashes[path] = digest_of_chunks(_chunks(file, info.size))
+    return hashes
+
+
+def upload_outputs(
+    folder: AttemptFolder, files: Outputs, from_outbox: bool, bucket: Bucket
+) -> tuple[dict[str, str], dict[str, str]]:
+    hashes, problems = {}, {}
+
+    def upload(path: str) -> None:
+        size = files[path].size
+        try:
+            with _open(folder, path, files[path], from_outbox) as file:
+                digest = digest_of_chunks(_chunks(file, size))
+                if os.fstat(file).st_size < size:
+                    raise WrongHash("it is being written")
+                if bucket.size(digest) != size:
+                    bucket.put(
+                        digest, checked(_chunks(file, size), digest, "it is being written"), size
+                    )
+            hashes[path] = digest
+        except StorageError:
+            raise
+        except (OSError, WrongHash) as error:
+            problems[path] = getattr(error, "strerror", None) or str(error)
+
+    # A large file is sent in several parts at once, each of which takes memory.
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(upload, [path for path, info in files.items() if info.size <= MB]))
+    for path in [path for path, info in files.items() if info.size > MB]:
+        upload(path)
+    return hashes, problems
+
+
+def link_outputs(folder: AttemptFolder, files: Outputs, from_outbox: bool, into: Path) -> list[str]:
+    """Gives each file a second name. Returns those that must be copied instead."""
+    failed = []
+    for path, info in files.items():
+        root, inner = _source(folder, path, info, from_outbox)
+        try:
+            _link(root, inner, into / version_name(path, info))
+        except OSError:
+            failed.append(path)
+    return failed
+
+
+def _link(root: Path, path: str, target: Path) -> None:
+    parent, _, name = path.rpartition("/")
+    draft = draft_beside(target)
+    with folder_beneath(root, parent) as at:
+        os.link(name, draft, src_dir_fd=at, follow_symlinks=False)
+    try:
+        if described(draft.lstat()).kind != FILE:
+            raise FileNotFoundError(path)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _source(folder: AttemptFolder, path: str, info: PathInfo, outbox: bool) -> tuple[Path, str]:
+    return (folder.outbox, version_name(path, info)) if outbox else (folder.job, in_job(path))
+
+
+def _open(
+    folder: AttemptFolder, path: str, info: PathInfo, outbox: bool
+) -> AbstractContextManager[int]:
+    return file_beneath(*_source(folder, path, info, outbox))
+
+
+def _chunks(file: int, size: int) -> Iterator[bytes]:
+    for offset in range(0, size, MB):
+        yield os.pread(file, min(MB, size - offset), offset)

@@ -1,0 +1,1 @@
+"""Consistent, incremental copies of a home, and bringing one up again."""

@@ -1,0 +1,241 @@
+"""Making a backup while the driver goes on.
+
+The ledger is copied first, and then what it names. A job that is removed meanwhile is dropped from
+the copy, so every job in a backup has its code and files.
+"""
+
+import os
+import sqlite3
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from fetchml_ray.backups.repository import Backup, Destination, Files, Folder, Repository
+from fetchml_ray.content.blobs import BlobStore, WrongHash, chunks_of, digest_of_chunks
+from fetchml_ray.content.tree import digests_in
+from fetchml_ray.model.errors import NotFound, Refused
+from fetchml_ray.model.home import Home
+from fetchml_ray.model.manifest import now
+from fetchml_ray.store.incoming import Incoming
+from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.store.runs import RunFolder, RunFolders, is_private
+from fetchml_ray.system.files import locked, remove_tree
+from fetchml_ray.system.scan import FILE, SPECIAL, PathInfo, scan_folder
+from fetchml_ray.system.text import cell
+from fetchml_ray.system.units import MB, format_size
+
+_TRIES = 3
+
+
+def make_backup(
+    home: Home, destination: Destination, keep: int, progress: Callable[[str], None]
+) -> dict[str, Any]:
+    """Returns the backup's `name`, its `jobs`, the `bytes_copied`, and as `problems` what it lacks."""
+    if not home.ledger.exists():
+        raise Refused(f"{home.path} has no ledger to back up; run this on the head, as its user")
+    if isinstance(place := destination.place, Folder) and place.path.is_relative_to(home.path):
+        raise Refused(f"{place.path} is inside the home; back up to another disk")
+    scratch = home.path / "backup-scratch"
+    with locked(home.path / "backup.lock"):
+        remove_tree(scratch)
+        scratch.mkdir()
+        try:
+            return _Maker(home, destination, scratch, progress).make(keep)
+        except sqlite3.Error as error:
+            raise Refused(f"a database in {home.path} could not be copied ({error})") from None
+        finally:
+            remove_tree(scratch)
+
+
+class _Maker:
+    def __init__(
+        self, home: Home, destination: Destination, scratch: Path, progress: Callable[[str], None]
+    ) -> None:
+        self._home, self._scratch, self._progress = home, scratch, progress
+        self._repository, self._storage = (
+            Repository(destination.place / home.id),
+            destination.storage,
+        )
+        self._earlier: dict[str, str] = {}
+        self._problems: dict[str, str] = {}
+
+    def make(self, keep: int) -> dict[str, Any]:
+        home, repository, copy = self._home, self._repository, self._scratch / "ledger"
+        name = now().strftime("%Y-%m-%dT%H%M%S.%fZ")
+        repository.look_at_objects()
+        for last in repository.names()[-1:]:
+            with suppress(Refused):  # Then everything is read again.
+                self._earlier = repository.read(last).folders
+        _copy_database(home.ledger, copy)
+        with closing(Ledger(copy, RunFolders(self._scratch / "no runs"))) as ledger:
+            jobs, (trees, locks) = ledger.ids(), ledger.content_in_use()
+            busy = {*ledger.running(), *ledger.cleanup_pending()}
+            folders = {}
+            with_folders = sorted(jobs & {each.name for each in home.runs.glob("*")})
+            for count, job in enumerate(with_folders, 1):
+                self._tell(f"{count} of {len(with_folders)} jobs")
+                folders[f"runs/{job}"] = self._save_run(job, job in busy)
+            stored = self._save_content(trees, locks)
+            for job in jobs - _job_ids(home.ledger):
+                ledger.db.execute("DELETE FROM jobs WHERE id = ?", (job,))
+                ledger.db.execute("DELETE FROM events WHERE job = ?", (job,))
+                folders.pop(f"runs/{job}", None)
+                self._problems = {
+                    k: v for k, v in self._problems.items() if not k.startswith(f"runs/{job}")
+                }
+            jobs = ledger.ids()
+            self._note_missing_content(*ledger.content_in_use(), stored)
+        if (home.path / "mlflow/mlflow.db").exists():
+            folders["mlflow"] = self._save_mlflow()
+        backup = Backup(
+            home=str(home.path),
+            ledger=self._save_file(copy),
+            settings=self._save_file(home.settings) if home.settings.exists() else None,
+            content=repository.put_data(sorted(stored)),
+            folders=folders,
+        )
+        repository.commit(name, backup)
+        repository.prune(keep)
+        copied = repository.bytes_copied
+        return {"name": name, "jobs": len(jobs), "bytes_copied": copied, "problems": self._problems}
+
+    def _save_content(self, trees: set[str], locks: set[str]) -> set[str]:
+        """Returns the hashes that the backup has. A tree counts only with all of its files."""
+        store, stored = BlobStore(self._home.content, self._storage), set[str]()
+
+        def save(digest: str) -> None:
+            if not self._repository.has(digest):
+                self._tell("code and data")
+                self._repository.put(
+                    digest, store.chunks(digest), store.size(digest) or 0, digest[:12]
+                )
+
+        for id in [*trees, *filter(None, locks)]:
+            with suppress(NotFound, WrongHash), ThreadPoolExecutor(4) as pool:
+                digests = {id} | (digests_in(store, [id]) if id in trees else set())
+                list(pool.map(save, digests - stored))
+                stored |= digests
+        return stored
+
+    def _note_missing_content(self, trees: set[str], locks: set[str], stored: set[str]) -> None:
+        for id in filter(None, (trees | locks) - stored):
+            self._problems[f"the content {id[:12]}"] = "it is damaged or gone in the home"
+
+    def _save_run(self, job: str, busy: bool) -> str:
+        """A sync may replace a file, or delete an object, after it was listed. Then it starts over."""
+        run, name = RunFolder(self._home.runs / job, self._storage), f"runs/{job}"
+        for left in reversed(range(_TRIES)):
+            with self._still(run, busy or left < _TRIES - 1) as still:
+                found, objects = still.files(), still.objects()
+                saved, problems = self._save_folder(
+                    name, still, found, {p: a for p, (_, a) in objects.items()}
+                )
+                if not problems and (still is not run or still.files() == found):
+                    break
+        self._problems |= {f"{name}/{path}": why for path, why in problems.items()}
+        return saved
+
+    @contextmanager
+    def _still(self, run: RunFolder, busy: bool) -> Iterator[RunFolder]:
+        """For a job that may change, second names for its files as they are between two syncs."""
+        if not busy:
+            yield run
+            return
+        still, incoming = RunFolder(self._scratch / "run", run.storage), Incoming(run)
+        still.path.mkdir()
+        try:
+            incoming.finish_commit()
+            with suppress(FileNotFoundError), incoming.locked():
+                for path, info in sorted(scan_folder(run.path).found.items()):
+                    if not is_private(path):
+                        _give_second_name(run.path / path, still.path / path, info)
+            yield still
+        finally:
+            remove_tree(still.path)
+
+    def _save_mlflow(self) -> str:
+        """The shared server's database and artifacts."""
+        source, still = self._home.path / "mlflow", self._scratch / "mlflow"
+        (still / "artifacts").mkdir(parents=True)
+        _copy_database(source / "mlflow.db", still / "mlflow.db")
+        for path, info in sorted(scan_folder(source, "artifacts").found.items()):
+            _give_second_name(source / "artifacts" / path, still / "artifacts" / path, info)
+        saved, problems = self._save_folder(
+            "mlflow", RunFolder(still), scan_folder(still).found, {}
+        )
+        self._problems |= {f"mlflow/{path}": why for path, why in problems.items()}
+        return saved
+
+    def _save_folder(
+        self, name: str, folder: RunFolder, found: dict[str, PathInfo], objects: dict[str, str]
+    ) -> tuple[str, dict[str, str]]:
+        """Returns the hash of its list of files, and why each file that it lacks could not be read."""
+        repository, earlier = self._repository, self._earlier.get(name)
+        known = Files()
+        with suppress(Refused):
+            known = repository.files(earlier) if earlier else {}
+        files, problems = Files(), {}
+
+        def save(path: str) -> None:
+            info = found[path]
+            try:
+                if path in objects:
+                    bucket, digest = self._storage.object(objects[path])
+                    repository.put(digest, bucket.chunks(digest), info.size, "its object")
+                    files[path] = info, digest
+                else:
+                    files[path] = info, self._save_file(folder.path / path, info.size)
+            except (FileNotFoundError, PermissionError, Refused) as error:
+                problems[path] = cell(error)
+
+        changed = []
+        for path, info in found.items():
+            if info.kind != FILE:
+                files[path] = info, ""
+            elif (old := known.get(path)) and old[0] == info and repository.has(old[1]):
+                files[path] = old
+            else:
+                changed.append(path)
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(save, changed))
+        if earlier and files == known:
+            return earlier, problems
+        return repository.put_data(dict(sorted(files.items()))), problems
+
+    def _save_file(self, path: Path, size: int | None = None) -> str:
+        """A log may grow meanwhile, so only `size` bytes of it count."""
+        length = path.stat().st_size if size is None else size
+        digest = digest_of_chunks(_start_of(path, length))
+        self._repository.put(digest, _start_of(path, length), length, "it changed meanwhile, or it")
+        return digest
+
+    def _tell(self, step: str) -> None:
+        self._progress(f"backing up: {step}, {format_size(self._repository.bytes_copied)} copied")
+
+
+def _start_of(path: Path, size: int) -> Iterator[bytes]:
+    for at, chunk in enumerate(islice(chunks_of(path), -(-size // MB))):
+        yield chunk[: size - at * MB]
+
+
+def _give_second_name(source: Path, target: Path, info: PathInfo) -> None:
+    with suppress(FileNotFoundError):
+        if info.kind == FILE:
+            os.link(source, target, follow_symlinks=False)
+        elif info.target:
+            target.symlink_to(info.target)
+        elif info.kind != SPECIAL:
+            target.mkdir()
+
+
+def _copy_database(source: Path, target: Path) -> None:
+    with closing(sqlite3.connect(source)) as live, closing(sqlite3.connect(target)) as copy:
+        live.backup(copy)
+
+
+def _job_ids(ledger: Path) -> set[str]:
+    with closing(sqlite3.connect(ledger)) as live:
+        return {id for (id,) in live.execute("SELECT id FROM jobs")}

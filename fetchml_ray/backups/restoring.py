@@ -1,0 +1,164 @@
+"""Filling an empty home from a backup. The ledger comes last, so a cut restore can be repeated."""
+
+import json
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from fetchml_ray.backups.repository import Backup, Destination, Repository
+from fetchml_ray.content.blobs import BlobStore
+from fetchml_ray.content.tree import is_relative
+from fetchml_ray.model.errors import NotFound, Refused
+from fetchml_ray.model.home import Home
+from fetchml_ray.model.outputs import set_metadata
+from fetchml_ray.store.runs import Index, RunFolder
+from fetchml_ray.system.files import make_durable, replacing, write_whole
+from fetchml_ray.system.scan import FILE, FOLDER, LINK, described
+from fetchml_ray.system.units import counted
+
+_NO_SECRETS = (
+    "no token, secret or storage credential was in the backup, so others must log in again"
+)
+
+
+def restore_backup(
+    home: Home, source: Destination, at: str | None, progress: Callable[[str], None]
+) -> dict[str, Any]:
+    """Returns the backup's `name`, the `home`, its `jobs`, `notes`, and as `problems` what it lacks."""
+    under_way = home.path / "restoring"
+    if home.ledger.exists() or (any(home.runs.glob("*")) and not under_way.exists()):
+        raise Refused(f"the home {home.path} is not empty; set FETCH_ML_HOME to a new folder")
+    repository, name = _choose(source, at)
+    backup, problems, notes = repository.read(name), dict[str, str](), [_NO_SECRETS]
+    home.create()
+    try:
+        _write(repository, backup.ledger, under_way)
+    except Refused as error:
+        raise Refused(
+            f"the ledger of {name} cannot be read: {error}; choose another with --at"
+        ) from None
+    moved = _Paths(backup.home, home.path)
+    for count, (folder, listed) in enumerate(backup.folders.items(), 1):
+        progress(f"restoring: {count} of {len(backup.folders)} folders")
+        _restore_folder(repository, listed, home.path, folder, problems)
+        _make_local(RunFolder(home.path / folder), moved)
+    progress("restoring: code and data")
+    _restore_content(repository, backup, BlobStore(home.content), problems)
+    if backup.settings and home.settings.exists():
+        _write(repository, backup.settings, home.path / "config.restored.yaml")
+        notes.append("this home's config.yaml was kept, and the backup's is config.restored.yaml")
+    elif backup.settings:
+        _write(repository, backup.settings, home.settings)
+    jobs, unfinished = _adopt_ledger(under_way, moved)
+    if unfinished:
+        notes.append(
+            f"{counted(unfinished, 'job')} had not ended, and the old home may still run them, "
+            "so nothing starts here before `fetchml up` and `fetchml drain --undo`"
+        )
+    make_durable([*home.path.rglob("*")])
+    under_way.replace(home.ledger)
+    make_durable([home.path])
+    return {
+        "name": name,
+        "home": str(home.path),
+        "jobs": jobs,
+        "notes": notes,
+        "problems": problems,
+    }
+
+
+def _choose(source: Destination, at: str | None) -> tuple[Repository, str]:
+    place = source.place
+    inner = [Repository(place / name) for name in sorted(place.subfolders())]
+    found = [(each, names) for each in (Repository(place), *inner) if (names := each.names())]
+    if not found:
+        raise NotFound(f"there is no backup in {place.address}")
+    if len(found) > 1:
+        listed = "".join(f"\n  {each.place.address}, last at {names[-1]}" for each, names in found)
+        raise Refused(f"it holds backups of several homes; give one of these:{listed}")
+    repository, names = found[0]
+    if not (fitting := [name for name in names if name.startswith(at or "")]):
+        raise NotFound(f"no backup's name starts with {at!r}; there are: {', '.join(names)}")
+    return repository, fitting[-1]
+
+
+class _Paths:
+    """Turns the old home's paths in a record into the new one's."""
+
+    def __init__(self, old: str, new: Path) -> None:
+        self.old, self.new = (
+            json.dumps(f"{path}/runs/", ensure_ascii=False).removesuffix('"') for path in (old, new)
+        )
+
+
+def _write(repository: Repository, digest: str, target: Path) -> None:
+    with replacing(target, durable=False) as stream:
+        stream.writelines(repository.chunks(digest))
+
+
+def _restore_folder(
+    repository: Repository, listed: str, home: Path, name: str, problems: dict[str, str]
+) -> None:
+    try:
+        files = repository.files(listed)
+        inside = {"", *(path for path, (info, _) in files.items() if info.kind == FOLDER)}
+        if not all(is_relative(f"{name}/{p}") and p.rpartition("/")[0] in inside for p in files):
+            raise Refused("its list names a path outside it")
+    except Refused as error:
+        problems[name] = str(error)
+        return
+
+    def restore(path: str) -> None:
+        (info, digest), target = files[path], home / name / path
+        try:
+            if info.kind == LINK and not target.is_symlink():
+                target.symlink_to(info.target)
+            elif info.kind == FILE and not (target.exists() and described(target.stat()) == info):
+                _write(repository, digest, target)
+                set_metadata(target, info)
+        except Refused as error:
+            problems[f"{name}/{path}"] = str(error)
+
+    for path in sorted(inside):
+        (home / name / path).mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(restore, files))
+
+
+def _make_local(run: RunFolder, moved: _Paths) -> None:
+    """Its files are all on this disk now, and its objects remain the old home's."""
+    for folder in run.with_recovered():
+        if (index := folder.read_index()).objects:
+            folder.write_index(Index(index.outputs))
+    if (manifest := run.path / "manifest.json").exists():
+        write_whole(manifest, manifest.read_text().replace(moved.old, moved.new), durable=False)
+
+
+def _restore_content(
+    repository: Repository, backup: Backup, store: BlobStore, problems: dict[str, str]
+) -> None:
+    def restore(digest: str) -> None:
+        try:
+            store.receive(digest, repository.chunks(digest), durable=False)
+        except Refused as error:
+            problems[f"the content {digest[:12]}"] = str(error)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(restore, store.missing(repository.blobs(backup))))
+
+
+def _adopt_ledger(path: Path, moved: _Paths) -> tuple[int, int]:
+    """Returns how many jobs it has, and how many jobs and sweeps have not ended."""
+    with closing(sqlite3.connect(path)) as db, db:
+        unfinished = 0
+        for table in ("jobs", "sweeps"):
+            db.execute(f"UPDATE {table} SET record = replace(record, ?, ?)", (moved.old, moved.new))
+            query = f"SELECT count(*) FROM {table} WHERE state IN ('queued', 'running')"
+            unfinished += db.execute(query).fetchone()[0]
+        db.execute("DELETE FROM notes WHERE name IN ('port', 'drained')")
+        if unfinished:
+            db.execute("INSERT INTO notes VALUES ('drained', ?)", (json.dumps(["*"]),))
+        return db.execute("SELECT count(*) FROM jobs").fetchone()[0], unfinished

@@ -1,0 +1,69 @@
+"""Making a backup whenever the setting `backup` says that one is due."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Callable
+
+import anyio
+
+from fetchml_ray.driver.log import log
+from fetchml_ray.model.home import Home
+from fetchml_ray.model.settings import Settings
+from fetchml_ray.system.files import read_range, write_whole
+from fetchml_ray.system.text import last_lines
+from fetchml_ray.system.units import MB, format_duration
+
+_RETRY_S = 600
+_SLOW_S = 3600
+
+
+class RegularBackups:
+    def __init__(self, home: Home, settings: Callable[[], Settings]) -> None:
+        self._home, self._settings = home, settings
+        self._record = home.path / "last-backup.json"
+        self._problem: tuple[str, str] | None = None
+        self._retry_at, self._running_since = 0.0, math.inf
+
+    def problems(self) -> list[str]:
+        if (took := time.time() - self._running_since) > max(
+            self._settings().backup.every, _SLOW_S
+        ):
+            return [f"a backup has been going on for {format_duration(round(took, -3))}"]
+        to, problem = self._problem or (None, None)
+        return (
+            [f"the last backup to {to} {problem}"]
+            if to and to == self._settings().backup.to
+            else []
+        )
+
+    async def make_if_due(self) -> None:
+        """It runs in a process of its own, so that copying takes no time from the driver."""
+        asked, began = self._settings().backup, time.time()
+        if not asked.to or (self.problems() and began < self._retry_at):
+            return
+        last = json.loads(read_range(self._record, 0, MB) or b"{}")
+        if last.get("to") == asked.to and 0 <= began - last["at"] < asked.every:
+            return
+        command = [
+            sys.executable,
+            "-I",
+            "-m",
+            "fetchml_ray.backups",
+            str(self._home.path),
+            asked.to,
+        ]
+        self._running_since = began
+        try:
+            done = await anyio.run_process([*command, str(asked.keep)], check=False)
+        finally:
+            self._running_since = math.inf
+        self._problem, self._retry_at = None, time.time() + min(asked.every, _RETRY_S)
+        if done.returncode:
+            self._problem = asked.to, f"failed: {last_lines(done.stderr, 1) or 'it was killed'}"
+        else:
+            write_whole(self._record, json.dumps({"to": asked.to, "at": began}))
+            if lacking := json.loads(done.stdout)["problems"]:
+                self._problem = asked.to, "lacks {}: {}".format(*next(iter(lacking.items())))
+        log.info("%s", *self.problems() or [f"a backup was made to {asked.to}"])

@@ -1,0 +1,148 @@
+"""Fetching files from an attempt's folder, going on where a cut transfer stopped."""
+
+from pathlib import Path
+
+from anyio.to_thread import run_sync
+
+from fetchml_ray.content.blobs import digest_of_file
+from fetchml_ray.content.bucket import Bucket
+from fetchml_ray.driver.data.streaming import stream_files
+from fetchml_ray.driver.data.transfer import some_at_a_time, span_batches
+from fetchml_ray.driver.metrics import Metrics
+from fetchml_ray.driver.nodes.node import Node
+from fetchml_ray.model.outputs import Outputs, set_metadata, write_part
+from fetchml_ray.protocol import calls
+from fetchml_ray.protocol.calls import Span
+from fetchml_ray.store.incoming import Incoming
+from fetchml_ray.system.files import read_range, size_of
+from fetchml_ray.system.scan import FILE, described
+from fetchml_ray.system.units import MB
+
+_STREAMED_BYTES, _STREAMED_FILES = 32 * MB, 1000
+"""Less than this is fetched by calls, which need no connection of their own."""
+_FILES_PER_STREAM = 5000
+
+
+class Receiver:
+    """One sync's or collection's transfers. A file that does not arrive is noted, and not raised."""
+
+    def __init__(self, node: Node, folder: Path, incoming: Incoming, metrics: Metrics) -> None:
+        self._node, self._folder, self._incoming, self._metrics = node, folder, incoming, metrics
+        self.failed: dict[str, str] = {}
+        self.again: Outputs = {}
+        """The files that were fetched anew, since the head's copy was not as the node's."""
+        self.retry = False
+        """Some file that failed may well arrive at another try."""
+        self.hashes: dict[str, str] = {}
+        self.objects: dict[str, str] = {}
+        """The address of each file that went to object storage."""
+
+    async def upload(self, files: Outputs, from_outbox: bool, bucket: Bucket) -> None:
+        """Has the node put the files into storage, without those that are there already."""
+        for some in some_at_a_time(files):
+            call = calls.UploadOutputs(
+                self._folder, some, from_outbox, await run_sync(bucket.for_node)
+            )
+            hashes, problems = await self._node.call(call)
+            self.objects |= {path: f"{bucket.address}/{digest}" for path, digest in hashes.items()}
+            self.failed |= problems
+
+    async def fetch(self, files: Outputs, from_outbox: bool) -> None:
+        """Brings the files into their drafts. On the head they are linked, and no byte is copied."""
+        if files and self._node.machine.is_head:
+            call = calls.LinkOutputs(self._folder, files, from_outbox, self._incoming.path)
+            files = {path: files[path] for path in await self._node.call(call)}
+        size = sum(info.size for info in files.values())
+        if size > _STREAMED_BYTES or len(files) > _STREAMED_FILES:
+            for some in some_at_a_time(files, _FILES_PER_STREAM):
+                drafts = {path: self._incoming.draft(path, info) for path, info in some.items()}
+                with self._metrics.transferring(
+                    "to_head", sum(info.size for info in some.values())
+                ):
+                    arrived = await stream_files(
+                        self._node, self._folder, some, drafts, from_outbox
+                    )
+                self.hashes |= arrived
+                if len(arrived) < len(some):
+                    break
+        await self.copy({p: info for p, info in files.items() if p not in self.hashes}, from_outbox)
+
+    async def copy(self, files: Outputs, from_outbox: bool) -> None:
+        drafts = {path: self._incoming.draft(path, info) for path, info in files.items()}
+        await self._read_into(drafts, files, from_outbox)
+
+    async def extend_logs(self, logs: Outputs, present: Outputs) -> Outputs:
+        """Appends to the logs that have only grown. Returns the others, which need a whole copy."""
+        grown = {
+            path: (info, old.size)
+            for path, info in logs.items()
+            if (old := present.get(path)) and old.kind == FILE and MB < old.size < info.size
+        }
+        run, whole = self._incoming.run.path, dict(logs)
+        for path, (info, size) in grown.items():
+            span = (path, info, size - MB, MB)
+            (end,) = await self._node.call(calls.ReadOutputs(self._folder, [span], False))
+            if end == await run_sync(read_range, run / path, size - MB, MB):
+                await self._read_into({path: run / path}, {path: whole.pop(path)}, False)
+        return whole
+
+    async def check(self, files: Outputs, from_outbox: bool) -> None:
+        """Compares the head's copies with the node's by hash, and fetches again any that differs."""
+        done = self.failed.keys() | self.hashes.keys()
+        files = {path: info for path, info in files.items() if path not in done}
+        if not files or self._node.machine.is_head:
+            return
+        theirs = await self._node.call(calls.HashOutputs(self._folder, files, from_outbox))
+        if wrong := await run_sync(self._compare, files, theirs):
+            await run_sync(lambda: self._incoming.path.mkdir(exist_ok=True))
+            self.again |= wrong
+            await self.copy(wrong, from_outbox)
+            for path in await run_sync(self._compare, wrong, theirs):
+                self.retry |= path not in self.failed
+                self.failed.setdefault(path, "it did not arrive as the node has it")
+
+    def fail(self, path: str, cause: OSError | str) -> None:
+        if isinstance(cause, OSError):
+            self.retry = True
+            cause = f"the head could not store it ({cause.strerror})"
+        self.failed[path] = cause
+
+    def _compare(self, files: Outputs, theirs: dict[str, str]) -> Outputs:
+        wrong = {}
+        for path, info in files.items():
+            draft, stored = self._incoming.draft(path, info), self._incoming.run.path / path
+            ours = draft if draft.exists() else stored
+            if ours.is_file() and digest_of_file(ours) == theirs.get(path):
+                self.hashes[path] = theirs[path]
+            else:
+                draft.unlink(missing_ok=True)
+                wrong[path] = info
+        return wrong
+
+    async def _read_into(self, targets: dict[str, Path], files: Outputs, from_outbox: bool) -> None:
+        def offsets() -> dict[str, int]:
+            """Where each file that is not whole yet goes on."""
+            found = {}
+            for path, target in targets.items():
+                if not target.exists() or size_of(target) < files[path].size:
+                    found[path] = size_of(target)
+                elif described(target.stat()) != files[path]:
+                    set_metadata(target, files[path])
+            return found
+
+        def store(spans: list[Span], answers: list[bytes | str]) -> None:
+            for (path, info, offset, _), answer in zip(spans, answers, strict=True):
+                try:
+                    if isinstance(answer, str):
+                        self.fail(path, answer)
+                    elif path not in self.failed:
+                        write_part(targets[path], info, offset, answer)
+                except OSError as error:
+                    self.fail(path, error)
+
+        for batch in span_batches(files, await run_sync(offsets)):
+            if spans := [span for span in batch if span[0] not in self.failed]:
+                with self._metrics.transferring("to_head", sum(span[3] for span in spans)):
+                    call = calls.ReadOutputs(self._folder, spans, from_outbox)
+                    answers = await self._node.call(call)
+                await run_sync(store, spans, answers)

@@ -1,0 +1,105 @@
+"""Receiving many or large files over a connection that their node makes for the purpose."""
+
+import hashlib
+import hmac
+import os
+import socket
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import anyio
+from anyio.to_thread import run_sync
+
+from fetchml_ray.content.blobs import chunks_of
+from fetchml_ray.driver.log import about
+from fetchml_ray.driver.nodes.node import Node
+from fetchml_ray.model.outputs import Outputs, set_metadata
+from fetchml_ray.protocol.calls import STREAM_STALL_S, StreamOutputs
+from fetchml_ray.protocol.cluster import ClusterError
+from fetchml_ray.system.files import size_of
+from fetchml_ray.system.units import MB
+
+_POLL_S = 0.05
+
+
+async def stream_files(
+    node: Node, folder: Path, files: Outputs, drafts: dict[str, Path], from_outbox: bool
+) -> dict[str, str]:
+    """Fills the drafts, and returns the hashes of those that are as the node has them.
+
+    It raises nothing for a connection that fails: calls can fetch the rest, and say what is wrong.
+    """
+    starts = await run_sync(lambda: {path: size_of(draft) for path, draft in drafts.items()})
+    with socket.create_server((node.head_address, 0)) as listener:
+        reader = _Reader(listener, files, drafts, starts)
+        asked = [(path, info, starts[path]) for path, info in files.items()]
+        call = StreamOutputs(folder, asked, from_outbox, listener.getsockname(), reader.key)
+        async with anyio.create_task_group() as group:
+            group.start_soon(run_sync, reader.run)
+            try:
+                await node.call(call)
+                reader.all_sent.set()
+            except ClusterError as error:
+                about(node=node.name).warning("a stream failed, so slower calls follow: %s", error)
+            finally:
+                if not reader.all_sent.is_set():
+                    reader.stop()
+    return reader.hashes
+
+
+class _Reader:
+    def __init__(
+        self,
+        listener: socket.socket,
+        files: Outputs,
+        drafts: dict[str, Path],
+        starts: dict[str, int],
+    ) -> None:
+        self._listener, self._files, self._drafts, self._starts = listener, files, drafts, starts
+        self._connection: socket.socket | None = None
+        self._stopped, self.all_sent = threading.Event(), threading.Event()
+        self.key = os.urandom(32)
+        self.hashes: dict[str, str] = {}
+
+    def stop(self) -> None:
+        self._stopped.set()
+        with suppress(OSError):
+            if self._connection:
+                self._connection.shutdown(socket.SHUT_RDWR)
+
+    def run(self) -> None:
+        self._listener.settimeout(_POLL_S)
+        with suppress(OSError, EOFError):
+            while not self._connection and not self._stopped.is_set():
+                last_chance = self.all_sent.is_set()
+                with suppress(TimeoutError):
+                    self._connection = self._listener.accept()[0]
+                if last_chance:
+                    break
+            if self._connection:
+                with self._connection:
+                    self._read(self._connection)
+
+    def _read(self, connection: socket.socket) -> None:
+        connection.settimeout(STREAM_STALL_S)
+        with connection.makefile("rb", MB // 4) as stream:
+            if self._stopped.is_set() or not hmac.compare_digest(stream.read(32), self.key):
+                return
+            for path, info in self._files.items():
+                draft, digest = self._drafts[path], hashlib.sha256()
+                for chunk in chunks_of(draft) if self._starts[path] else ():
+                    digest.update(chunk)
+                with draft.open("ab", buffering=0) as target:
+                    left = info.size - self._starts[path]
+                    while left > 0:
+                        chunk = stream.read(min(left, MB))
+                        if not chunk or target.write(chunk) < len(chunk):
+                            raise EOFError
+                        digest.update(chunk)
+                        left -= len(chunk)
+                if stream.read(32) == digest.digest():
+                    set_metadata(draft, info)
+                    self.hashes[path] = digest.hexdigest()
+                else:
+                    draft.unlink()

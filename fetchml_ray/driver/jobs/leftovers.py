@@ -1,0 +1,144 @@
+"""The folders that attempts have left on nodes. One goes only when the head has all that is in it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import anyio
+from anyio.to_thread import run_sync
+
+from fetchml_ray.driver.data.artifacts import ArtifactStore
+from fetchml_ray.driver.engine import Engine
+from fetchml_ray.driver.jobs.transitions import Transitions
+from fetchml_ray.driver.log import about
+from fetchml_ray.driver.nodes.node import Node
+from fetchml_ray.driver.nodes.registry import NodeRegistry
+from fetchml_ray.driver.tasks import Task, Tasks, backoff_s
+from fetchml_ray.model.errors import FetchError
+from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.protocol import calls
+from fetchml_ray.protocol.cluster import NodeError
+from fetchml_ray.protocol.report import Cursor, TaskQuery
+from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.store.record import Phase
+from fetchml_ray.system.files import size_of
+from fetchml_ray.system.units import counted
+
+_LONGEST_PAUSE_S = 300
+
+
+@dataclass(frozen=True)
+class Leftovers:
+    ledger: Ledger
+    engine: Engine
+    transitions: Transitions
+    nodes: NodeRegistry
+    artifacts: ArtifactStore
+    tasks: Tasks
+    rewrite_manifest: Callable[[str], None]
+    _working: dict[tuple[Node, str, int], Task[None]] = field(default_factory=dict)
+
+    async def attend(self) -> None:
+        """Starts on each folder that its job is done with."""
+        self.engine.require_serving()
+        for key in [key for key, task in self._working.items() if task.done.is_set()]:
+            del self._working[key]
+        for node in self.nodes.nodes.values():
+            for job, number in node.leftovers:
+                if (node, job, number) not in self._working and not self._is_in_use(job, number):
+                    work = partial(self._settle, node, job, number)
+                    self._working[node, job, number] = self.tasks.spawn(work)
+
+    async def discard_collected(self, node: Node) -> None:
+        """Removes now the node's folders of which nothing is needed."""
+        for job, number in sorted(node.leftovers):
+            if not self._is_in_use(job, number) and not self._owing(job, number):
+                await self._discard(node, job, number)
+
+    async def forget(self, manifest: Manifest) -> None:
+        """For a job that is being removed: stops fetching its files, and lets them go."""
+        for (_, job, _), task in list(self._working.items()):
+            if job == manifest.id:
+                task.cancel()
+                await task.done.wait()
+        for attempt in manifest.attempts:
+            if node := self.nodes.nodes.get(attempt.node):
+                node.leftovers.add((manifest.id, attempt.number))
+
+    def _is_in_use(self, job: str, number: int) -> bool:
+        """A job that the ledger lacks, or whose row is damaged, may have no other copy."""
+        if not self.ledger.state(job):
+            return self.artifacts.run_folder(job).path.exists()
+        record = self.ledger.get(job)
+        if record.phase is not Phase.DONE:
+            return number > record.collected
+        is_last = number >= len(record.manifest.attempts)
+        return (is_last and record.recollect) or job in self.ledger.damaged.problems()
+
+    def _owing(self, job: str, number: int) -> Manifest | None:
+        manifest = self.ledger.get(job).manifest if self.ledger.state(job) else None
+        attempts = manifest.attempts if manifest else []
+        return manifest if any(each.owed and each.number == number for each in attempts) else None
+
+    async def _settle(self, node: Node, job: str, number: int) -> None:
+        failures = 0
+        while not node.agent.lost:
+            try:
+                if manifest := self._owing(job, number):
+                    await self._recover(node, manifest, number)
+                await self._discard(node, job, number)
+                return
+            except (FetchError, OSError) as error:
+                if not failures:
+                    about(job, node.name).warning("attempt %d stays there: %s", number, error)
+                failures += 1
+                await anyio.sleep(backoff_s(failures, _LONGEST_PAUSE_S))
+
+    async def _recover(self, node: Node, manifest: Manifest, number: int) -> None:
+        await self._confirm_gone(node, manifest.id, number)
+        files, whole = await self.artifacts.collector(manifest, number, node).recover()
+        if not whole:
+            raise NodeError("the head could not store all of its files")
+        found = [counted(files, "file")] * bool(files)
+        found += ["its whole log"] * await self._recover_log(node, manifest.id, number)
+        notice = (
+            f"the node of attempt {number} came back with {' and '.join(found)} that had not "
+            f"been synced; see recovered/attempt-{number} in the run folder"
+        )
+        self.transitions.recovered(manifest.id, number, notice if found else None)
+        self.rewrite_manifest(manifest.id)
+
+    async def _recover_log(self, node: Node, job: str, number: int) -> bool:
+        """Returns whether the node had more of it. Adding to the stored log would move later ones."""
+        run = self.artifacts.run_folder(job)
+        aside = run.recovered(number)
+
+        async def read(offset: int) -> bytes:
+            query = TaskQuery(node.folder(job, number), Cursor(), {}, False, offset)
+            while True:
+                (report,) = (await node.call(calls.Report(node.facts.work, [query]))).tasks
+                if report.readings or report.error:
+                    return report.log
+
+        def append(data: bytes) -> None:
+            aside.create()
+            with aside.attempt_log(number).open("ab") as stream:
+                stream.write(data)
+
+        if not await read(size_of(run.attempt_log(number))):
+            return False
+        while data := await read(size_of(aside.attempt_log(number))):
+            await run_sync(append, data)
+        await run_sync(aside.make_durable, number)
+        return True
+
+    async def _discard(self, node: Node, job: str, number: int) -> None:
+        self.engine.require_serving()
+        await self._confirm_gone(node, job, number)
+        await node.call(calls.Discard(node.folder(job, number), not self.ledger.state(job)))
+        node.leftovers.discard((job, number))
+
+    async def _confirm_gone(self, node: Node, job: str, number: int) -> None:
+        outcome = await node.call(calls.ConfirmGone(node.folder(job, number)))
+        if outcome.cleanup_problem:
+            raise NodeError(outcome.cleanup_problem)

@@ -1,0 +1,14 @@
+"""Addresses in object storage."""
+
+import re
+
+S3_SCHEME = "s3://"
+
+
+def s3_address(text: str) -> str:
+    """Checks an address, and returns it without a slash at its end."""
+    if not re.fullmatch(r"s3://[a-z0-9][a-z0-9.-]{1,62}(/(?!\.+(/|$))[\w.=+@-]+)*/?", text):
+        raise ValueError(
+            f"{text!r:.80} is not like s3://BUCKET/PREFIX, of letters, digits and . _ - = + @"
+        )
+    return text.rstrip("/")

@@ -1,0 +1,102 @@
+"""An ended job's run folder in object storage: putting it there, and moving it elsewhere.
+
+Outputs are stored under their hashes in `files/`, so a new version never overwrites the last one.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from fetchml_ray.content.blobs import checked, chunks_of, digest_of_file
+from fetchml_ray.content.bucket import Bucket
+from fetchml_ray.model.outputs import Outputs, set_metadata
+from fetchml_ray.store.incoming import Incoming
+from fetchml_ray.store.runs import Index, RunFolder
+from fetchml_ray.system.files import replacing
+from fetchml_ray.system.scan import FILE
+
+
+def belongs_in_storage(path: str) -> bool:
+    """Trackers read their own files on the head."""
+    return not path.startswith("tracking/")
+
+
+def place_of_files(bucket: Bucket, job: RunFolder, folder: RunFolder) -> Bucket:
+    """Where the outputs go of the job's run folder, or of one of its recovered attempts."""
+    return bucket / (folder.path.relative_to(job.path) / "files").as_posix()
+
+
+def archive(run: RunFolder, bucket: Bucket) -> None:
+    """Copies the record and logs beside the outputs, and deletes the objects that no list names."""
+    run.note_place(bucket.address)
+    there = bucket.listing()
+    for file in _records(run):
+        key, size = file.relative_to(run.path).as_posix(), file.stat().st_size
+        if file.suffix != ".log" or there.get(key, (None,))[0] != size:
+            bucket.put(key, chunks_of(file), size)
+    named = {address.rpartition("/")[2] for address in run.read_index().objects.values()}
+    place_of_files(bucket, run, run).keep_only(named)
+
+
+def is_moved(run: RunFolder, bucket: Bucket | None) -> bool:
+    """Whether all of the job is where `move` would put it."""
+    places = [bucket.address] if bucket else []
+    return run.places() == places and not any(
+        _misplaced(each.read_index(), bucket and place_of_files(bucket, run, each))
+        for each in run.with_recovered()
+    )
+
+
+def move(run: RunFolder, bucket: Bucket | None) -> None:
+    """Moves an ended job's files into the bucket, or with none onto this disk. It may be repeated."""
+    if bucket:
+        run.note_place(bucket.address)
+    for folder in run.with_recovered():
+        _move_outputs(folder, bucket and place_of_files(bucket, run, folder))
+    if bucket:
+        archive(run, bucket)
+    run.leave_places(but=bucket.address if bucket else None)
+
+
+def _misplaced(index: Index, place: Bucket | None) -> Outputs:
+    wanted = place.address if place else ""
+    return {
+        path: info
+        for path, info in index.outputs.items()
+        if info.kind == FILE
+        and belongs_in_storage(path)
+        and index.objects.get(path, "").rpartition("/")[0] != wanted
+    }
+
+
+def _move_outputs(folder: RunFolder, place: Bucket | None) -> None:
+    incoming = Incoming(folder)
+    incoming.finish_commit()
+    index = folder.read_index()
+    if not (files := _misplaced(index, place)):
+        return
+    hashes, objects = index.hashes(), {}
+    incoming.prepare({} if place else files)
+    for path, info in files.items():
+        digest = hashes.get(path) or digest_of_file(folder.path / path)
+        chunks = checked(
+            folder.chunks(path, index), digest, f"the stored copy of {path!r} is damaged"
+        )
+        if place:
+            size = info.size if path in hashes else (folder.path / path).stat().st_size
+            if place.size(digest) != size:
+                place.put(digest, chunks, size)
+            objects[path] = f"{place.address}/{digest}"
+        elif not (draft := incoming.draft(path, info)).exists():
+            with replacing(draft, durable=False) as stream:
+                stream.writelines(chunks)
+            set_metadata(draft, info)
+    # Files that a user has put into the folder since stay in it.
+    wanted = incoming.present() | index.outputs
+    for error in incoming.commit(wanted, {} if place else files, objects).values():
+        raise error
+
+
+def _records(run: RunFolder) -> Iterator[Path]:
+    for folder in run.with_recovered():
+        yield from folder.path.glob("[!.]*.json*")
+        yield from folder.path.glob("logs/*.log")

@@ -1,0 +1,148 @@
+"""Files on their way into a run folder, and moving them into place all together.
+
+The list of what the folder is to hold is written first, so a move that is cut off can be finished.
+"""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from fetchml_ray.model.errors import StorageError
+from fetchml_ray.model.outputs import AREAS, Outputs, link_stays_inside, version_name
+from fetchml_ray.store.runs import Index, RunFolder
+from fetchml_ray.system.files import make_durable, remove_path, remove_tree, write_whole
+from fetchml_ray.system.scan import FILE, FOLDER, LINK, PathInfo, scan_folder
+
+
+class Incoming:
+    def __init__(self, run: RunFolder) -> None:
+        self.run, self.path = run, run.path / ".arriving"
+        self._plan = self.path / "plan.json"
+
+    def draft(self, path: str, info: PathInfo) -> Path:
+        """Where one version of a file is received. What is there from a cut transfer is its start."""
+        return self.path / version_name(path, info)
+
+    def prepare(self, files: Outputs) -> None:
+        """Drops the drafts of all other versions."""
+        wanted = {version_name(path, info) for path, info in files.items()}
+        if wanted:
+            self.path.mkdir(exist_ok=True)
+        for draft in [each for each in self.path.glob("*") if each.name not in wanted]:
+            draft.unlink()
+
+    def present(self) -> Outputs:
+        """What the run folder holds, here or in object storage."""
+        index = self.run.read_index()
+        return self._on_disk() | {path: index.outputs[path] for path in index.objects}
+
+    def commit(
+        self, wanted: Outputs, drafts: Outputs, objects: dict[str, str]
+    ) -> dict[str, OSError]:
+        """Makes the folder hold `wanted`, durably. Returns the error for each path that it cannot.
+
+        The new files are in `drafts` or in `objects`, which has their addresses.
+        """
+        with self.locked():
+            old = self.run.read_index()
+            kept = {
+                path: address
+                for path, address in old.objects.items()
+                if wanted.get(path) == old.outputs[path] and path not in drafts
+            }
+            new = Index(wanted, kept | objects)
+            make_durable([self.draft(path, info) for path, info in drafts.items()])
+            # Without a list of outputs nothing is resumed from, so there is nothing to tear.
+            if (drafts or objects) and self.run.index.exists():
+                write_whole(self._plan, new.encode())
+                make_durable([self.path])
+            errors = self._apply(new)
+        if not errors and (replaced := {*old.objects.values()} - {*new.objects.values()}):
+            make_durable([self.run.path])
+            with suppress(StorageError):  # The job's end, or its removal, sweeps them up.
+                for bucket, key in map(self.run.storage.object, replaced):
+                    bucket.delete([key])
+        return errors
+
+    def finish_commit(self) -> None:
+        """Completes a commit that was cut off, if there was one."""
+        with suppress(FileNotFoundError), self.locked():
+            self._apply(Index.decode(json.loads(self._plan.read_bytes())))
+
+    def _on_disk(self) -> Outputs:
+        return {
+            f"{area}/{path}": output
+            for area in AREAS
+            for path, output in scan_folder(self.run.path, area).found.items()
+        }
+
+    def _apply(self, index: Index) -> dict[str, OSError]:
+        wanted = {path: info for path, info in index.outputs.items() if path not in index.objects}
+        present, errors, touched = self._on_disk(), {}, set()
+        for path, info in sorted(wanted.items()):
+            try:
+                if self._place(path, info, present.get(path)):
+                    touched.add(path.rpartition("/")[0])
+            except OSError as error:
+                errors[path] = error
+        unwanted = [] if errors else sorted(present.keys() - wanted.keys())
+        # A link may have taken the place of a folder above one.
+        unwanted = [path for path in unwanted if self._is_inside_folders(path)]
+        others = {
+            p: o
+            for p, o in index.outputs.items()
+            if o.kind not in (FILE, FOLDER) or p in index.objects
+        }
+        try:
+            make_durable([self.run.path / folder for folder in touched])
+            gone = set(unwanted)
+            stored = {path: info for path, info in self._on_disk().items() if path not in gone}
+            self.run.write_index(Index(stored | others, index.objects))
+            for path in unwanted:
+                remove_path(self.run.path / path)
+        except OSError as error:
+            errors["outputs.json"] = error
+        if errors:
+            self._plan.unlink(missing_ok=True)
+        else:
+            remove_tree(self.path)
+        return errors
+
+    def _place(self, path: str, info: PathInfo, old: PathInfo | None) -> bool:
+        """Returns whether anything changed."""
+        target = self.run.path / path
+        if info.kind == FILE:
+            draft = self.draft(path, info)
+            if old and old.kind == FOLDER and draft.exists():
+                remove_path(target)
+            try:
+                draft.replace(target)
+            except FileNotFoundError:
+                if draft.exists():
+                    raise
+                return False
+        elif info == old:
+            return False
+        else:
+            remove_path(target)
+            if info.kind == FOLDER:
+                target.mkdir()
+            elif info.kind == LINK and link_stays_inside(path, info.target):
+                target.symlink_to(info.target)
+        return True
+
+    def _is_inside_folders(self, path: str) -> bool:
+        return not any((self.run.path / above).is_symlink() for above in Path(path).parents)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps commits out, also those of other processes."""
+        folder = os.open(self.run.path, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(folder)

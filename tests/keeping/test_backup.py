@@ -1,0 +1,181 @@
+"""Backups of a simulated cluster's home, and what a restore makes of them."""
+
+import asyncio
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+import fetchml_ray
+from fetchml_ray import NotFound, Refused
+from fetchml_ray.backups import making, restoring
+from fetchml_ray.backups.repository import Folder
+from fetchml_ray.content.blobs import BlobStore, digest_of
+from tests.s3 import SECRET, S3Server
+from tests.simulation.node import torn_checkpoints
+from tests.simulation.world import simulate, simulated
+
+
+def backup(world, monkeypatch, to):
+    monkeypatch.setenv("FETCH_ML_HOME", str(world.home.path))
+    return fetchml_ray.backup(to)
+
+
+def restore(monkeypatch, source, home, **options):
+    monkeypatch.setenv("FETCH_ML_HOME", str(home))
+    return fetchml_ray.restore(source, **options)
+
+
+def jobs_in(home):
+    with closing(sqlite3.connect(home / "ledger.sqlite")) as db:
+        return {
+            id: json.loads(text)["manifest"]
+            for id, text in db.execute("SELECT id, record FROM jobs")
+        }
+
+
+@pytest.mark.parametrize(("stored", "sent"), [(False, False), (True, False), (False, True)])
+def test_a_backup_made_under_running_jobs_comes_up_elsewhere(
+    s3, tmp_path, monkeypatch, stored, sent
+):
+    to, ids = "s3://lab/backups" if sent else tmp_path / "backups", {}
+
+    async def old(world):
+        world.add_node("head")
+        await world.start()
+        ids["done"] = (await world.ended(await world.submit(files=["caf\udce9"]))).id
+        ids["running"] = await world.submit(seconds=40, saves="folder")
+        ids["secret"] = await world.submit(secrets=["KEY"], after=[ids["running"]])
+        await asyncio.sleep(21)
+        assert backup(world, monkeypatch, to)["problems"] == {}
+        ids["token"] = world.home.token
+
+    async def new(world):
+        shutil.rmtree(world.home.path)
+        said = restore(monkeypatch, to, world.home.path)
+        assert (said["jobs"], said["problems"]) == (3, {})
+        assert "2 jobs had not ended" in said["notes"][-1]
+        world.configure()
+        world.promises.reopen()
+        world.add_node("other")
+        await world.start()
+        done = await world.job(ids["done"])
+        assert done.results_dir == str(world.home.runs / done.id / "results")
+        assert (
+            json.loads((world.home.runs / done.id / "manifest.json").read_text())["run_dir"]
+            == done.run_dir
+        )
+        assert await world.get(f"jobs/{done.id}/verify") == {"files": 3, "problems": {}}
+        await asyncio.sleep(30)
+        assert world.processes_of(ids["running"]) == []
+        await world.post("drain", undo=True)
+        running, secret = await world.ended(ids["running"], ids["secret"])
+        (process,) = world.processes_of(running.id)
+        assert (running.state, process.torn, len(process.found)) == ("succeeded", [], 2)
+        assert "its secrets (KEY) are not stored" in secret.message
+        assert world.home.token != ids["token"]
+
+    simulate(old, sync_interval=5, storage=S3Server.address if stored else None)
+    s3.bucket().keep_only()
+    simulate(new, seed=1)
+    for file in tmp_path.rglob("*"):
+        assert not (
+            file.is_file() and any(s.encode() in file.read_bytes() for s in (SECRET, ids["token"]))
+        )
+
+
+@simulated(backup={"keep": 2})
+async def test_only_what_is_new_is_copied_and_old_backups_make_way(world, tmp_path, monkeypatch):
+    to, large = tmp_path / "backups", "x" * 3_000_000
+    first = (await world.ended(await world.submit(code=large))).id
+    made = [backup(world, monkeypatch, to), backup(world, monkeypatch, to)]
+    assert made[0]["bytes_copied"] > len(large) > 10 * made[1]["bytes_copied"]
+    world.promises.forget(first)
+    await world.post("remove", ids=[first], user="user1")
+    await asyncio.sleep(1)
+    backup(world, monkeypatch, to)
+    restore(monkeypatch, to, tmp_path / "earlier", at=made[1]["name"])
+    assert list(jobs_in(tmp_path / "earlier")) == [first]
+    await asyncio.sleep(1)
+    backup(world, monkeypatch, to)
+    assert not list(to.rglob(digest_of(large.encode())))
+
+
+@simulated(sync_interval=5)
+async def test_a_backup_at_any_moment_has_a_whole_checkpoint(world, tmp_path, monkeypatch):
+    id = await world.submit(seconds=100, saves="file")
+    await asyncio.sleep(10)
+    for number in range(6):
+        await asyncio.sleep(1.1)
+        backup(world, monkeypatch, tmp_path / "backups")
+        restore(monkeypatch, tmp_path / "backups", home := tmp_path / str(number))
+        results = home / "runs" / id / "results"
+        assert ((results / "last.pt").exists(), torn_checkpoints(results)) == (True, [])
+
+
+@simulated()
+async def test_a_job_that_is_removed_during_a_backup_is_not_in_it(world, tmp_path, monkeypatch):
+    gone, kept = [(await world.ended(await world.submit(code=code))).id for code in "ab"]
+    real = making._copy_database
+
+    def copy_and_remove(*paths):
+        real(*paths)
+        with closing(sqlite3.connect(world.home.ledger)) as db, db:
+            db.execute("DELETE FROM jobs WHERE id = ?", (gone,))
+        shutil.rmtree(world.home.runs / gone)
+        BlobStore(world.home.content).path(digest_of(b"a")).unlink()
+
+    world.promises.forget(gone)
+    monkeypatch.setattr(making, "_copy_database", copy_and_remove)
+    assert backup(world, monkeypatch, tmp_path / "backups")["problems"] == {}
+    restore(monkeypatch, tmp_path / "backups", tmp_path / "new")
+    assert list(jobs_in(tmp_path / "new")) == [kept]
+
+
+@simulated()
+async def test_a_backup_or_restore_that_is_cut_off_leaves_nothing_half_made(
+    world, tmp_path, monkeypatch
+):
+    def fail(*_):
+        raise OSError("No space left on device")
+
+    id, to = (await world.ended(await world.submit())).id, tmp_path / "backups"
+    with monkeypatch.context() as patch:
+        patch.setattr(making._Maker, "_save_content", fail)
+        with pytest.raises(OSError, match="No space"):
+            backup(world, patch, to)
+    with pytest.raises(NotFound, match="there is no backup"):
+        restore(monkeypatch, to, tmp_path / "new")
+    backup(world, monkeypatch, to)
+    with monkeypatch.context() as patch:
+        patch.setattr(restoring, "_restore_content", fail)
+        with pytest.raises(OSError, match="No space"):
+            restore(patch, to, tmp_path / "new")
+    assert restore(monkeypatch, to, tmp_path / "new")["problems"] == {}
+    assert list(jobs_in(tmp_path / "new")) == [id]
+    with pytest.raises(Refused, match="is not empty"):
+        restore(monkeypatch, to, tmp_path / "new")
+
+
+@simulated()
+async def test_damage_on_either_side_is_named_and_the_rest_is_kept(world, tmp_path, monkeypatch):
+    id, to = (await world.ended(await world.submit())).id, tmp_path / "backups"
+    BlobStore(world.home.content).path(digest_of(b"print()")).unlink()
+    (lacking,) = backup(world, monkeypatch, to)["problems"]
+    assert lacking.startswith("the content")
+    Folder(next(to.rglob(digest := digest_of(b"exit 0\n"))).parent).put(digest, [b"exit 1\n"], 7)
+    assert list(restore(monkeypatch, to, tmp_path / "new")["problems"]) == [
+        f"runs/{id}/results/finished-1"
+    ]
+    assert [file.name for file in (tmp_path / "new/runs" / id / "results").iterdir()] == [
+        "started-1"
+    ]
+
+
+@simulated()
+async def test_a_destination_in_the_home_or_of_another_kind_is_refused(world, monkeypatch):
+    for to, words in ((world.home.path / "b", "inside the home"), ("gs://b/c", "or give a folder")):
+        with pytest.raises(Refused, match=words):
+            backup(world, monkeypatch, to)
