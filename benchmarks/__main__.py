@@ -10,6 +10,7 @@ NAMES = (
     "accepting",
     "footprint",
     "environments",
+    "transfers",
     "trials",
     "early_stopping",
     "long_queue",
