@@ -9,7 +9,7 @@ from fetchml_ray.scheduling import events
 from tests.simulation.storm import storm
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(30), 163, 393])
 def test_no_promise_is_broken(seed):
     world = storm(seed)
     assert world.promises.violations == [], f"see `make simulate ARGS='--show {seed}'`"

@@ -226,6 +226,8 @@ class Preparations:
                 node.health.job_prepared()
                 self._failing.pop(node, None)
                 self._blame_failing_nodes()
+                if node.name not in self.ready:  # Setting a node aside has begun this one anew.
+                    return None
                 return tell(
                     "", None, events.Preparing(job, number, node.name, Preparation(ready=True))
                 )
