@@ -14,7 +14,7 @@ from fetchml_ray.runner.reaper import confirm_gone, stored_outcome
 from fetchml_ray.runner.watchdog import Watchdog
 from fetchml_ray.system.units import MB
 from tests import needs
-from tests.lab import GATE, containers_of, processes_of, until
+from tests.lab import GATE, command_of, containers_of, processes_of, until
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +71,7 @@ def test_a_removal_that_keeps_failing_does_not_count_as_done(staged, tmp_path):
     guard = f'[ ! -e {broken} ] || {{ echo device is busy >&2; exit 1; }}; exec "$@"'
     watched.start(launch._replace(remove=["sh", "-c", guard, "sh", *launch.remove]), {})
     until(lambda: folder.log.exists() and "waiting" in folder.log.read_text())
-    (client,) = [each for each in processes_of(job) if each.name() == "podman"]
+    (client,) = [each for each in processes_of(job) if command_of(each).startswith("podman ")]
     client.kill()
     assert watched.wait(60).cleanup_problem == "device is busy"
     assert confirm_gone(folder).cleanup_problem == "device is busy"

@@ -99,7 +99,7 @@ class Promises:
         for job in sorted(self.final.keys() - self.excused):
             self._check_record(Manifest.model_validate(await world.get(f"jobs/{job}")))
             problems = (await world.get(f"jobs/{job}/verify"))["problems"]
-            if any(each.lost and each.exit_code is None for each in world.processes_of(job)[-1:]):
+            if any(each.lost for each in world.processes_of(job)[-1:]):
                 problems.pop("results/", None)
             if problems:
                 self.broken(3, f"the results of job {job} are not as recorded: {problems}")

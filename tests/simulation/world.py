@@ -164,6 +164,7 @@ class World:
                     async with run_driver(
                         self.home, self.cluster, ledger, self.page.append
                     ) as services:
+                        await anyio.lowlevel.checkpoint_if_cancelled()  # It crashed as it started.
                         self.services = _app().state.services = services
                         await anyio.sleep_forever()
             except Exception as error:
