@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 app = typer.Typer(
     help="Run JupyterLab in a job's sandbox, environment and GPU slot.", no_args_is_help=True
 )
+_ANSWER_TRIES = 100
 Name = Annotated[str, typer.Argument(help="The workspace's name.")]
 
 
@@ -61,6 +62,23 @@ def start(
     say(f"job {id} holds its slot until `fetchml jupyter stop {name}`")
 
 
+def _await_answer(address: str) -> None:
+    """Jupyter says that it runs a moment before it listens, and until then its tunnel hangs up."""
+    import httpx
+
+    for _ in range(_ANSWER_TRIES):
+        try:
+            httpx.get(f"{address}/api", trust_env=False)
+        except (httpx.ReadError, httpx.RemoteProtocolError):
+            time.sleep(0.2)
+            continue
+        except (
+            httpx.TransportError
+        ):  # It may be out of this machine's reach, as on the head's loopback.
+            pass
+        return
+
+
 def _await_address(connection: Connection, name: str, job: "Job") -> str:
     while not (manifest := job.manifest()).state.final:
         progress(manifest.message or "starting JupyterLab")
@@ -68,6 +86,7 @@ def _await_address(connection: Connection, name: str, job: "Job") -> str:
         if job.logs(2**16).count("is running at") > earlier and (
             url := _find(connection, name).get("url")
         ):
+            _await_answer(url.partition("/lab?")[0])
             return str(url)
         time.sleep(0.2)
     raise Refused(f"JupyterLab did not start: {manifest.message}")
