@@ -126,6 +126,8 @@ def _on_node(call: calls.Call[Any]) -> Any:
             return interpreter.find_python(facts, version)
         case calls.FindMissingContent(content, digests):
             return content.missing(digests)
+        case calls.FindPartialContent(content, digests):
+            return content.partial(digests)
         case calls.PublishTree(entry, size):
             return CacheEntry(entry).publish({"bytes": size})
         case calls.LayOutSnapshot(entry, content, tree, linked):

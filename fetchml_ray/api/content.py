@@ -5,6 +5,7 @@ from typing import Any
 
 import anyio
 from anyio import from_thread
+from anyio.to_thread import run_sync
 from fastapi import APIRouter, Request
 
 from fetchml_ray.api.requests import Driver, JsonRoute
@@ -30,9 +31,15 @@ async def missing(asked: http.Digests, driver: Driver) -> list[str]:
     return await driver.content.begin_upload(asked.digests)
 
 
+@router.post("/v1/content/partial")
+async def partial(asked: http.Digests, driver: Driver) -> dict[str, int]:
+    """How many bytes a cut upload has left of each of these. An upload can go on from there."""
+    return await run_sync(driver.content.blobs.partial, asked.digests)
+
+
 @router.post("/v1/content")
 async def upload(request: Request, driver: Driver) -> http.Done:
-    """Stores blobs. The body has, for each, a line with its hash and size, and then its bytes."""
+    """Stores blobs. The body has, for each, a line `HASH SIZE [OFFSET]`, and then its bytes."""
     await driver.content.receive(io.BufferedReader(_Incoming(request), MB))
     return http.Done()
 

@@ -21,9 +21,9 @@ from fetchml_ray.model.home import Home
 from fetchml_ray.model.manifest import now
 from fetchml_ray.store.incoming import Incoming
 from fetchml_ray.store.ledger import Ledger
-from fetchml_ray.store.runs import RunFolder, RunFolders, is_private
+from fetchml_ray.store.runs import RunFolder, RunFolders
 from fetchml_ray.system.files import locked, remove_tree
-from fetchml_ray.system.scan import FILE, SPECIAL, PathInfo, scan_folder
+from fetchml_ray.system.scan import FILE, SPECIAL, PathInfo, Scan, scan_folder
 from fetchml_ray.system.text import cell
 from fetchml_ray.system.units import MB, format_size
 
@@ -129,10 +129,12 @@ class _Maker:
         run, name = RunFolder(self._home.runs / job, self._storage), f"runs/{job}"
         for left in reversed(range(_TRIES)):
             with self._still(run, busy or left < _TRIES - 1) as still:
-                found, objects = still.files(), still.objects()
+                here, objects = still.scan(), still.objects()
+                found = here.found | {path: info for path, (info, _) in objects.items()}
                 saved, problems = self._save_folder(
                     name, still, found, {p: a for p, (_, a) in objects.items()}
                 )
+                problems |= here.problems
                 if not problems and (still is not run or still.files() == found):
                     break
         self._problems |= {f"{name}/{path}": why for path, why in problems.items()}
@@ -149,9 +151,7 @@ class _Maker:
         try:
             incoming.finish_commit()
             with suppress(FileNotFoundError), incoming.locked():
-                for path, info in sorted(scan_folder(run.path).found.items()):
-                    if not is_private(path):
-                        _give_second_name(run.path / path, still.path / path, info)
+                self._link_all(f"runs/{run.path.name}", run.scan(), run.path, still.path)
             yield still
         finally:
             remove_tree(still.path)
@@ -161,13 +161,18 @@ class _Maker:
         source, still = self._home.path / "mlflow", self._scratch / "mlflow"
         (still / "artifacts").mkdir(parents=True)
         _copy_database(source / "mlflow.db", still / "mlflow.db")
-        for path, info in sorted(scan_folder(source, "artifacts").found.items()):
-            _give_second_name(source / "artifacts" / path, still / "artifacts" / path, info)
-        saved, problems = self._save_folder(
-            "mlflow", RunFolder(still), scan_folder(still).found, {}
-        )
+        if (artifacts := source / "artifacts").exists():
+            scan = scan_folder(artifacts, limited=False)
+            self._link_all("mlflow/artifacts", scan, artifacts, still / "artifacts")
+        found = scan_folder(still, limited=False).found
+        saved, problems = self._save_folder("mlflow", RunFolder(still), found, {})
         self._problems |= {f"mlflow/{path}": why for path, why in problems.items()}
         return saved
+
+    def _link_all(self, name: str, scan: Scan, source: Path, target: Path) -> None:
+        self._problems |= {f"{name}/{path}": why for path, why in scan.problems.items()}
+        for path, info in sorted(scan.found.items()):
+            _give_second_name(source / path, target / path, info)
 
     def _save_folder(
         self, name: str, folder: RunFolder, found: dict[str, PathInfo], objects: dict[str, str]

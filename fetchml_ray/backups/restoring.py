@@ -133,6 +133,7 @@ def _make_local(run: RunFolder, moved: _Paths) -> None:
     for folder in run.with_recovered():
         if (index := folder.read_index()).objects:
             folder.write_index(Index(index.outputs))
+    run.log_index.unlink(missing_ok=True)
     if (manifest := run.path / "manifest.json").exists():
         write_whole(manifest, manifest.read_text().replace(moved.old, moved.new), durable=False)
 

@@ -3,16 +3,18 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fetchml_ray.client.connection import Connection, user_name
 from fetchml_ray.content import git
+from fetchml_ray.content.blobs import CHUNK
 from fetchml_ray.content.capture import Capture, capture
 from fetchml_ray.content.capture_bucket import capture_bucket
 from fetchml_ray.content.pack import Source, open_source, pack
 from fetchml_ray.model.addresses import S3_SCHEME
-from fetchml_ray.model.errors import Refused, StorageError
+from fetchml_ray.model.errors import NotFound, Refused, StorageError
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.secrets import secrets_of
 from fetchml_ray.model.settings import hardware_overrides
@@ -93,10 +95,15 @@ class Outbox:
             return list(connection.post("content/missing", digests=list(sources)))
 
         def chunks() -> Iterator[bytes]:
-            """After a cut this is called again, and leaves out the files that have arrived."""
+            """After a cut this is called again, and leaves out what has arrived."""
             missing = {digest: sources[digest] for digest in (first.pop() if first else ask())}
-            sent, total = 0, sum(open_source(source)[0] for source in missing.values())
-            for chunk in pack(missing.items()):
+            sizes = {digest: open_source(source)[0] for digest, source in missing.items()}
+            arrived: dict[str, int] = {}
+            if large := [digest for digest, size in sizes.items() if size > CHUNK]:
+                with suppress(NotFound):  # The driver is of a release that cannot tell.
+                    arrived = connection.post("content/partial", digests=large)
+            sent, total = sum(arrived.values()), sum(sizes.values())
+            for chunk in pack(missing.items(), arrived):
                 if sent:
                     self._progress(f"sending files: {progress_bar(sent, total)}")
                 yield chunk

@@ -16,10 +16,18 @@ from pathlib import Path
 
 from fetchml_ray.content.bucket import Bucket, Storage
 from fetchml_ray.model.errors import NotFound, Refused
-from fetchml_ray.system.files import read_range, replacing, write_whole
+from fetchml_ray.system.files import (
+    locked,
+    make_durable,
+    read_range,
+    replacing,
+    size_of,
+    write_whole,
+)
 from fetchml_ray.system.units import MB
 
 CHUNK = 4 * MB
+CHANGED = "a file changed while it was being sent; submit again"
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _STORED = ".stored"
 
@@ -28,8 +36,9 @@ def digest_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def chunks_of(path: Path) -> Iterator[bytes]:
+def chunks_of(path: Path, offset: int = 0) -> Iterator[bytes]:
     with path.open("rb") as stream:
+        stream.seek(offset)
         while chunk := stream.read(MB):
             yield chunk
 
@@ -57,6 +66,11 @@ def checked(chunks: Iterable[bytes], digest: str, complaint: str) -> Iterator[by
         yield chunk
     if actual.hexdigest() != digest:
         raise WrongHash(complaint)
+
+
+def resume_at(arrived: int, size: int) -> int:
+    """Where a cut transfer goes on. The last byte is always sent, since it completes the blob."""
+    return max(0, min(arrived, size - 1))
 
 
 def damaged(what: str) -> str:
@@ -166,8 +180,35 @@ class BlobStore:
         path = self.path(digest)
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path, 0o444, durable) as stream:
-            complaint = "a file changed while it was being sent; submit again"
-            stream.writelines(checked(chunks, digest, complaint))
+            stream.writelines(checked(chunks, digest, CHANGED))
+
+    def partial(self, digests: Iterable[str]) -> dict[str, int]:
+        """How many bytes have arrived of each of these blobs that a cut transfer has begun."""
+        return {digest: size for digest in digests if (size := size_of(self._draft(digest)))}
+
+    def receive_part(self, digest: str, offset: int, data: bytes, last: bool) -> None:
+        """Adds to a large blob, which enters the store with its last part. Raises WrongHash."""
+        draft = self._draft(digest)
+        with locked(draft):
+            if self.path(digest).exists():  # Another transfer was quicker.
+                draft.unlink(missing_ok=True)
+                return
+            follows = offset <= size_of(draft)
+            if follows:
+                with draft.open("r+b") as stream:
+                    stream.seek(offset)
+                    stream.write(data)
+                    if not last:
+                        return
+                    stream.truncate()
+            if not follows or digest_of_file(draft) != digest:
+                draft.unlink()
+                raise WrongHash(CHANGED)
+            make_durable([draft])
+            draft.replace(self.path(digest)).chmod(0o444)
+
+    def _draft(self, digest: str) -> Path:
+        return self.path(digest).with_name(f".{digest}.part")
 
     def move(self, digest: str, bucket: Bucket | None, cache_up_to: int) -> None:
         """Stores the blob in the bucket, and here too only if it is small. With none, only here."""

@@ -7,7 +7,7 @@ import os
 import re
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -278,3 +278,11 @@ def _cut(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
             del part[:size]
     if part:
         yield bytes(part)
+
+
+def for_each_object(move: Callable[[str], object], sizes: dict[str, int]) -> None:
+    """Moves small objects several at once. A large one is sent in parts that each take memory."""
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(move, [key for key, size in sizes.items() if size <= MB]))
+    for key in [key for key, size in sizes.items() if size > MB]:
+        move(key)

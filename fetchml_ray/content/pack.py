@@ -1,16 +1,19 @@
-"""The upload format for many blobs: each is a line with its hash and size, then its bytes."""
+"""The upload format for many blobs: each is a line with its hash and size, then its bytes.
+
+A third number on that line is the offset from which a large blob's cut upload goes on.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from fetchml_ray.content.blobs import CHUNK, BlobStore, chunks_of
+from fetchml_ray.content.blobs import CHANGED, CHUNK, BlobStore, WrongHash, chunks_of, resume_at
 from fetchml_ray.content.bucket import Bucket
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.system.units import MB
 
-_HEADER = re.compile(rb"([0-9a-f]{64}) (\d{1,15})\n")
+_HEADER = re.compile(rb"([0-9a-f]{64}) (\d{1,15})(?: (\d{1,15}))?\n")
 
 
 class InBucket(NamedTuple):
@@ -23,21 +26,23 @@ Source = str | bytes | InBucket
 """Where a blob's bytes are: at a path, right here, or in object storage."""
 
 
-def open_source(source: Source) -> tuple[int, Iterable[bytes]]:
-    """Its size, and its bytes, which are not read before they are asked for."""
+def open_source(source: Source, offset: int = 0) -> tuple[int, Iterable[bytes]]:
+    """Its whole size, and its bytes from the offset, which are not read before they are asked for."""
     if isinstance(source, InBucket):
-        return source.size, source.bucket.chunks(source.key)
+        return source.size, source.bucket.chunks(source.key, offset)
     if isinstance(source, bytes):
-        return len(source), [source]
-    return Path(source).stat().st_size, chunks_of(Path(source))
+        return len(source), [source[offset:]]
+    return Path(source).stat().st_size, chunks_of(Path(source), offset)
 
 
-def pack(blobs: Iterable[tuple[str, Source]]) -> Iterator[bytes]:
+def pack(blobs: Iterable[tuple[str, Source]], arrived: dict[str, int]) -> Iterator[bytes]:
     """Encodes blobs as a stream, in pieces of about CHUNK bytes however small the files are."""
     piece = bytearray()
     for digest, source in blobs:
         size, chunks = open_source(source)
-        piece += f"{digest} {size}\n".encode()
+        if offset := resume_at(arrived.get(digest, 0), size):
+            chunks = open_source(source, offset)[1]
+        piece += f"{digest} {size}{f' {offset}' if offset else ''}\n".encode()
         for chunk in chunks:
             piece += chunk
             if len(piece) >= CHUNK:
@@ -52,11 +57,19 @@ def unpack(
     """Stores a stream's blobs. For each, `admit` gets its size and may raise, and `stored` its hash."""
     while line := stream.readline(100):
         header = _HEADER.fullmatch(line)
-        if not header:
+        if not header or int(header[3] or 0) > int(header[2]):
             raise Refused("the upload is not a list of hashes, sizes and contents")
-        admit(int(header[2]))
-        store.receive(header[1].decode(), _take(stream, int(header[2])))
-        stored(header[1].decode())
+        digest, size, at = header[1].decode(), int(header[2]), int(header[3] or 0)
+        admit(size - at)
+        if size <= CHUNK and not at:
+            store.receive(digest, _take(stream, size))
+        else:
+            for chunk in _take(stream, size - at):
+                store.receive_part(digest, at, chunk, at + len(chunk) == size)
+                at += len(chunk)
+            if at < size:
+                raise WrongHash(CHANGED)
+        stored(digest)
 
 
 def _take(stream: IO[bytes], size: int) -> Iterator[bytes]:

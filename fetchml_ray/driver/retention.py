@@ -50,14 +50,14 @@ class Retention:
         if dry_run:
             return Freed(removed=await self._expired())
         removed = await self._remove_expired()
-        await self.artifacts.finish_removals()
+        await self.jobs.finish_removals()
         return (await self.gc.collect(cache_cap)).model_copy(update={"removed": removed})
 
     async def enforce(self) -> None:
         try:
             if await self._remove_expired():
                 await self.gc.collect(None)
-            await self.artifacts.finish_removals()
+            await self.jobs.finish_removals()
             self.problems.clear()
         except (FetchError, OSError) as error:
             self.problems[:] = [

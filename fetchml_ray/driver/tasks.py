@@ -102,7 +102,9 @@ def backoff_s(failures: int, longest: float = 30) -> float:
 
 
 def retrying(
-    tries: int | None = None, on_error: Callable[[BaseException], object] = lambda _: None
+    tries: int | None = None,
+    on_error: Callable[[BaseException], object] = lambda _: None,
+    also: tuple[type[Exception], ...] = (),
 ) -> tenacity.AsyncRetrying:
     """Repeats a call to the cluster that failed and may work later, by default for ever."""
 
@@ -111,7 +113,7 @@ def retrying(
             on_error(error)
 
     return tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception_type(ClusterError)
+        retry=tenacity.retry_if_exception_type((ClusterError, *also))
         & tenacity.retry_if_not_exception_type((NodeLost, SupervisorLost)),
         stop=tenacity.stop_after_attempt(tries) if tries else tenacity.stop_never,
         wait=lambda state: backoff_s(state.attempt_number),

@@ -65,6 +65,6 @@ def write_part(file: Path, info: PathInfo, offset: int, data: bytes) -> bool:
     return True
 
 
-def set_metadata(file: Path, info: PathInfo) -> None:
-    file.chmod(info.mode)
+def set_metadata(file: Path | int, info: PathInfo) -> None:
+    os.chmod(file, info.mode)  # noqa: PTH101
     os.utime(file, ns=(info.modified_ns, info.modified_ns))

@@ -331,6 +331,14 @@ class FindMissingContent(Call[list[str]]):
 
 
 @dataclass(frozen=True)
+class FindPartialContent(Call[dict[str, int]]):
+    """Returns how many bytes a cut transfer has left of each of these blobs."""
+
+    content: BlobStore
+    digests: list[str]
+
+
+@dataclass(frozen=True)
 class PublishTree(Call[Made]):
     """Notes that all of a tree's files have arrived."""
 

@@ -11,8 +11,12 @@ from fetchml_ray.content.bucket import Bucket
 from fetchml_ray.model.outputs import Outputs, set_metadata
 from fetchml_ray.store.incoming import Incoming
 from fetchml_ray.store.runs import Index, RunFolder
-from fetchml_ray.system.files import replacing
-from fetchml_ray.system.scan import FILE
+from fetchml_ray.system.files import make_durable, replacing, write_whole
+from fetchml_ray.system.scan import FILE, described
+from fetchml_ray.system.units import MB
+
+_LONG_LOG = MB
+"""The head keeps its own copy of an ended job's log up to this size."""
 
 
 def belongs_in_storage(path: str) -> bool:
@@ -28,6 +32,7 @@ def place_of_files(bucket: Bucket, job: RunFolder, folder: RunFolder) -> Bucket:
 def archive(run: RunFolder, bucket: Bucket) -> None:
     """Copies the record and logs beside the outputs, and deletes the objects that no list names."""
     run.note_place(bucket.address)
+    _move_long_logs(run, bucket)
     there = bucket.listing()
     for file in _records(run):
         key, size = file.relative_to(run.path).as_posix(), file.stat().st_size
@@ -52,9 +57,38 @@ def move(run: RunFolder, bucket: Bucket | None) -> None:
         run.note_place(bucket.address)
     for folder in run.with_recovered():
         _move_outputs(folder, bucket and place_of_files(bucket, run, folder))
+    _fetch_long_logs(run, bucket)
     if bucket:
         archive(run, bucket)
     run.leave_places(but=bucket.address if bucket else None)
+
+
+def _move_long_logs(run: RunFolder, bucket: Bucket) -> None:
+    """The head's copy goes only once a durable list names the object."""
+    logs, place = run.moved_logs(), bucket / "long-logs"
+    for file in sorted(run.path.glob("logs/attempt-*.log")):
+        if (info := described(file.stat())).size > _LONG_LOG:
+            path, digest = f"logs/{file.name}", digest_of_file(file)
+            place.put(digest, checked(chunks_of(file), digest, f"{path} changed"), info.size)
+            address = f"{place.address}/{digest}"
+            logs = Index(logs.outputs | {path: info}, logs.objects | {path: address})
+            write_whole(run.log_index, logs.encode())
+            make_durable([run.path])
+            file.unlink()
+
+
+def _fetch_long_logs(run: RunFolder, bucket: Bucket | None) -> None:
+    """Brings them back to this disk, unless they are all in the bucket."""
+    logs = run.moved_logs()
+    if bucket and all(at.startswith(f"{bucket.address}/") for at in logs.objects.values()):
+        return
+    for path, digest in logs.hashes().items():
+        with replacing(run.path / path) as stream:
+            complaint = f"the stored copy of {path!r} is damaged"
+            stream.writelines(checked(run.chunks(path, logs), digest, complaint))
+        set_metadata(run.path / path, logs.outputs[path])
+    make_durable([run.path / "logs"])
+    run.log_index.unlink(missing_ok=True)
 
 
 def _misplaced(index: Index, place: Bucket | None) -> Outputs:

@@ -8,6 +8,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 
 from fetchml_ray.model.errors import StorageError
@@ -21,14 +22,19 @@ class Incoming:
     def __init__(self, run: RunFolder) -> None:
         self.run, self.path = run, run.path / ".arriving"
         self._plan = self.path / "plan.json"
+        self._name = lru_cache(maxsize=None)(version_name)
 
     def draft(self, path: str, info: PathInfo) -> Path:
         """Where one version of a file is received. What is there from a cut transfer is its start."""
-        return self.path / version_name(path, info)
+        return Path(self.draft_name(path, info))
+
+    def draft_name(self, path: str, info: PathInfo) -> str:
+        """The same as text. For a small file, making a Path costs as much as a system call."""
+        return f"{self.path}/{self._name(path, info)}"
 
     def prepare(self, files: Outputs) -> None:
         """Drops the drafts of all other versions."""
-        wanted = {version_name(path, info) for path, info in files.items()}
+        wanted = {self._name(path, info) for path, info in files.items()}
         if wanted:
             self.path.mkdir(exist_ok=True)
         for draft in [each for each in self.path.glob("*") if each.name not in wanted]:
@@ -54,7 +60,7 @@ class Incoming:
                 if wanted.get(path) == old.outputs[path] and path not in drafts
             }
             new = Index(wanted, kept | objects)
-            make_durable([self.draft(path, info) for path, info in drafts.items()])
+            make_durable([self.draft_name(path, info) for path, info in drafts.items()])
             # Without a list of outputs nothing is resumed from, so there is nothing to tear.
             if (drafts or objects) and self.run.index.exists():
                 write_whole(self._plan, new.encode())
@@ -113,21 +119,19 @@ class Incoming:
 
     def _place(self, path: str, info: PathInfo, old: PathInfo | None) -> bool:
         """Returns whether anything changed."""
-        target = self.run.path / path
         if info.kind == FILE:
-            draft = self.draft(path, info)
-            if old and old.kind == FOLDER and draft.exists():
-                remove_path(target)
+            if old and old.kind == FOLDER and self.draft(path, info).exists():
+                remove_path(self.run.path / path)
             try:
-                draft.replace(target)
+                os.replace(self.draft_name(path, info), f"{self.run.path}/{path}")  # noqa: PTH105
             except FileNotFoundError:
-                if draft.exists():
+                if self.draft(path, info).exists():
                     raise
                 return False
         elif info == old:
             return False
         else:
-            remove_path(target)
+            remove_path(target := self.run.path / path)
             if info.kind == FOLDER:
                 target.mkdir()
             elif info.kind == LINK and link_stays_inside(path, info.target):

@@ -1,9 +1,9 @@
 """A job's run folder on the head: manifest, logs, results and the workspace files that it made."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,9 +19,11 @@ from fetchml_ray.system.files import (
     size_of,
     write_whole,
 )
-from fetchml_ray.system.scan import PathInfo, scan_folder
+from fetchml_ray.system.scan import FILE, PathInfo, Scan, scan_folder
 from fetchml_ray.system.text import last_lines
 from fetchml_ray.system.units import KB, MB
+
+_NO_FILE = PathInfo(FILE)
 
 
 class Index(NamedTuple):
@@ -47,18 +49,19 @@ class Index(NamedTuple):
 
 @dataclass(frozen=True)
 class Log:
-    """Files read as one. Only the last may still grow, so an offset keeps its meaning."""
+    """Parts read as one. Only the last may still grow, so an offset keeps its meaning."""
 
-    parts: list[Path]
+    parts: list[tuple[int, Callable[[int, int], bytes]]]
+    """The size of each, and what reads it from an offset."""
 
     @property
     def size(self) -> int:
-        return sum(map(size_of, self.parts))
+        return sum(size for size, _ in self.parts)
 
     def read(self, offset: int, size: int) -> bytes:
-        for part in self.parts:
-            if offset < (length := size_of(part)):
-                return read_range(part, offset, size)
+        for length, read in self.parts:
+            if offset < length:
+                return read(offset, min(size, length - offset))
             offset -= length
         return b""
 
@@ -77,6 +80,11 @@ class RunFolder:
         """The list of the job's outputs."""
         return self.path / "outputs.json"
 
+    @property
+    def log_index(self) -> Path:
+        """The list of the logs that were too long to keep on the head beside object storage."""
+        return self.path / "logs.json"
+
     def recovered(self, number: int) -> "RunFolder":
         """Holds files of an attempt that are kept, though no later attempt starts from them."""
         return RunFolder(self.path / "recovered" / f"attempt-{number}", self.storage)
@@ -85,7 +93,31 @@ class RunFolder:
         return self.path / "logs" / f"attempt-{number}.log"
 
     def log(self, attempts: int) -> Log:
-        return Log([self.attempt_log(number) for number in range(1, attempts + 1)])
+        return self.log_of([self.attempt_log(number) for number in range(1, attempts + 1)])
+
+    def log_of(self, files: list[Path]) -> Log:
+        """These files of the folder `logs`, wherever they are stored."""
+        sizes = [size_of(file) for file in files]
+        moved = Index({}) if all(sizes) else _read(self.log_index)
+
+        def read(file: Path, offset: int, size: int) -> bytes:
+            if data := read_range(file, offset, size):
+                return data
+            if address := _read(self.log_index).objects.get(f"logs/{file.name}"):
+                bucket, key = self.storage.object(address)
+                return b"".join(bucket.chunks(key, offset, size))
+            return b""
+
+        return Log(
+            [
+                (size or moved.outputs.get(f"logs/{file.name}", _NO_FILE).size, partial(read, file))
+                for file, size in zip(files, sizes, strict=True)
+            ]
+        )
+
+    def moved_logs(self) -> Index:
+        """The logs that are only in object storage."""
+        return _read(self.log_index)
 
     def create(self) -> None:
         for folder in (*(self.path / area for area in AREAS), self.build_log.parent):
@@ -110,8 +142,7 @@ class RunFolder:
         return self.read_index().outputs
 
     def read_index(self) -> Index:
-        listed = json.loads(self.index.read_bytes()) if self.index.exists() else {"outputs": {}}
-        return Index.decode(listed)
+        return _read(self.index)
 
     def write_index(self, index: Index) -> None:
         write_whole(self.index, index.encode())
@@ -132,17 +163,19 @@ class RunFolder:
 
     def objects(self) -> dict[str, tuple[PathInfo, str]]:
         """The files that are in object storage, with their addresses, by path in this folder."""
-        stats = [each.index.stat() for each in self.with_recovered() if each.index.exists()]
+        lists = [self.log_index, *(each.index for each in self.with_recovered())]
+        stats = [each.stat() for each in lists if each.exists()]
         return _read_objects(self, tuple((each.st_ino, each.st_mtime_ns) for each in stats))
 
     def files(self) -> Outputs:
         """Everything in it, as one folder, wherever it is stored."""
-        here = {
-            path: info
-            for path, info in scan_folder(self.path).found.items()
-            if not is_private(path)
-        }
-        return here | {path: info for path, (info, _) in self.objects().items()}
+        return self.scan().found | {path: info for path, (info, _) in self.objects().items()}
+
+    def scan(self) -> Scan:
+        """What it has on this disk. Each area was held to the limits as it came in."""
+        scan = scan_folder(self.path, limited=False)
+        scan.found = {path: info for path, info in scan.found.items() if not is_private(path)}
+        return scan
 
     def note_place(self, address: str) -> None:
         """Records a prefix in object storage before anything is put there, for the job's removal."""
@@ -182,9 +215,17 @@ def is_private(path: str) -> bool:
     return any(name.startswith(".") for name in parts[: 3 if parts[0] == "recovered" else 1])
 
 
+def _read(index: Path) -> Index:
+    try:
+        return Index.decode(json.loads(index.read_bytes()))
+    except FileNotFoundError:
+        return Index({})
+
+
 @lru_cache(maxsize=2)
 def _read_objects(run: RunFolder, _versions: object) -> dict[str, tuple[PathInfo, str]]:
-    found: dict[str, tuple[PathInfo, str]] = {}
+    logs = run.moved_logs()
+    found = {path: (logs.outputs[path], address) for path, address in logs.objects.items()}
     for folder in run.with_recovered():
         index, inner = folder.read_index(), folder.path.relative_to(run.path)
         found |= {

@@ -39,7 +39,7 @@ def write_whole(path: Path, data: str | bytes, mode: int = 0o644, durable: bool 
         stream.write(data.encode() if isinstance(data, str) else data)
 
 
-def make_durable(paths: Collection[Path]) -> None:
+def make_durable(paths: Collection[Path | str]) -> None:
     """Syncs files and folders to disk. Those that do not exist are passed over."""
     if len(paths) > _MANY:
         os.sync()  # One pass over the disks. Linux waits for it to end, and macOS does not.

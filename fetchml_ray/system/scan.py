@@ -2,14 +2,16 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 MAX_OUTPUTS = 500_000
 MAX_DEPTH = 100
+_FILE_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -34,6 +36,8 @@ class Scan:
     found: dict[str, PathInfo] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
     inodes: dict[str, int] = field(default_factory=dict)
+    limited: bool = True
+    """Whether it stops at MAX_OUTPUTS and MAX_DEPTH."""
 
 
 @contextmanager
@@ -56,11 +60,23 @@ def file_beneath(root: Path, path: str) -> Iterator[int]:
     """Opens `root/path` for reading, and yields its descriptor. It may not be a regular file."""
     parent, _, name = path.rpartition("/")
     with folder_beneath(root, parent) as dir_fd:
-        file = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=dir_fd)
+        file = os.open(name, _FILE_FLAGS, dir_fd=dir_fd)
     try:
         yield file
     finally:
         os.close(file)
+
+
+def files_beneath(root: Path, paths: Iterable[str]) -> Iterator[int]:
+    """Like `file_beneath` for each in turn, opening a folder once for the files that follow in it."""
+    for parent, parts in groupby((path.rpartition("/") for path in paths), lambda part: part[0]):
+        with folder_beneath(root, parent) as dir_fd:
+            for _, _, name in parts:
+                file = os.open(name, _FILE_FLAGS, dir_fd=dir_fd)
+                try:
+                    yield file
+                finally:
+                    os.close(file)
 
 
 def read_beneath(root: Path, path: str, offset: int, size: int) -> tuple[bytes, PathInfo]:
@@ -80,13 +96,13 @@ def described(status: os.stat_result) -> PathInfo:
     return PathInfo(FILE, status.st_size, status.st_mtime_ns, mode)
 
 
-def scan_folder(root: Path, path: str = "", unlock: bool = False) -> Scan:
+def scan_folder(root: Path, path: str = "", unlock: bool = False, limited: bool = True) -> Scan:
     """Lists everything under `root/path`.
 
     `unlock` also restores our ownership and access, and clears set-id bits. Use it only after the
     job has ended.
     """
-    scan = Scan()
+    scan = Scan(limited=limited)
     try:
         with folder_beneath(root, path) as dir_fd:
             _walk(dir_fd, "", scan, unlock)
@@ -99,7 +115,7 @@ def _walk(dir_fd: int, prefix: str, scan: Scan, unlock: bool) -> None:
     with os.scandir(dir_fd) as entries:
         for entry in entries:
             path = prefix + entry.name
-            if len(scan.found) >= MAX_OUTPUTS:
+            if scan.limited and len(scan.found) >= MAX_OUTPUTS:
                 scan.problems[""] = f"only the first {MAX_OUTPUTS} files are kept"
                 return
             try:
@@ -124,7 +140,7 @@ def _visit(dir_fd: int, entry: os.DirEntry[str], path: str, scan: Scan, unlock: 
         os.chown(entry.name, 0, os.getgid(), dir_fd=dir_fd, follow_symlinks=False)
     if info.kind != FOLDER:
         return
-    if path.count("/") >= MAX_DEPTH:
+    if scan.limited and path.count("/") >= MAX_DEPTH:
         scan.problems[path] = f"nested over {MAX_DEPTH} folders deep"
         return
     child_fd = os.open(entry.name, _FOLDER_FLAGS, dir_fd=dir_fd)

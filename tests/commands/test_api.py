@@ -69,7 +69,7 @@ def test_no_uploaded_path_leads_out_of_the_workspace(lab, path):
     items = {"link": ["link", "..", 0], "a": ["folder", "", 0], path: ["file", digest_of(b"x"), 1]}
     tree = json.dumps({"items": items}).encode()
     lab.client.connection.upload(
-        "content", lambda: pack((digest_of(data), data) for data in (b"x", tree))
+        "content", lambda: pack(((digest_of(data), data) for data in (b"x", tree)), {})
     )
     entry = {"spec": {"command": ["true"]}, "tree": digest_of(tree)}
     with pytest.raises(Refused, match="inside the project"):

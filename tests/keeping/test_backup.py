@@ -179,3 +179,15 @@ async def test_a_destination_in_the_home_or_of_another_kind_is_refused(world, mo
     for to, words in ((world.home.path / "b", "inside the home"), ("gs://b/c", "or give a folder")):
         with pytest.raises(Refused, match=words):
             backup(world, monkeypatch, to)
+
+
+@simulated()
+async def test_a_run_folder_past_the_limits_of_one_area_is_backed_up_whole(
+    world, monkeypatch, tmp_path
+):
+    deep = "deep/" * 100 + "model"
+    job = await world.ended(await world.submit(files=[deep]))
+    monkeypatch.setattr("fetchml_ray.system.scan.MAX_OUTPUTS", 3)
+    assert backup(world, monkeypatch, tmp_path / "backups")["problems"] == {}
+    restore(monkeypatch, tmp_path / "backups", tmp_path / "new")
+    assert (tmp_path / "new/runs" / job.id / "results" / deep).exists()

@@ -190,19 +190,19 @@ def test_a_commit_that_is_cut_off_at_any_step_is_finished_or_undone(tmp_path, mo
             incoming.draft(path, info).write_text(str(age))
         incoming.commit(wanted, files, {})
 
-    real = Path.replace
+    real = os.replace
     for cut in range(5):
         (run := RunFolder(tmp_path / str(cut))).create()
         commit(run, 1)
         steps = itertools.count()
 
-        def replace(self, target, cut=cut, steps=steps):
+        def replace(source, target, cut=cut, steps=steps):
             if next(steps) == cut:
                 raise KeyboardInterrupt
-            return real(self, target)
+            return real(source, target)
 
         with monkeypatch.context() as patch:
-            patch.setattr(Path, "replace", replace)
+            patch.setattr(os, "replace", replace)
             with pytest.raises(KeyboardInterrupt):
                 commit(run, 2)
         Incoming(run).finish_commit()

@@ -192,7 +192,9 @@ def test_a_stream_goes_on_from_a_draft_and_vouches_only_for_whole_files(tmp_path
         await anyio.to_thread.run_sync(sending.stream_outputs, folder, asked)
 
     node = SimpleNamespace(name="worker", head_address="127.0.0.1", call=call)
-    hashes = anyio.run(stream_files, node, tmp_path, files, drafts, False)
+    hashes = anyio.run(
+        stream_files, node, tmp_path, files, {p: str(d) for p, d in drafts.items()}, False
+    )
     whole = {None: "abc", "cut": "a", "changed": "ac", "unreachable": ""}[fault]
     assert hashes == {f"results/{name}": digest_of(data[name]) for name in whole}
     assert [drafts[path].read_bytes() for path in hashes] == [data[name] for name in whole]

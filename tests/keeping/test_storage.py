@@ -6,9 +6,12 @@ import os
 import pytest
 
 from fetchml_ray import Refused, StorageError
+from fetchml_ray.agent.attempt import sending
 from fetchml_ray.content.blobs import BlobStore, digest_of
 from fetchml_ray.content.bucket import Storage
 from fetchml_ray.content.capture_bucket import capture_bucket
+from fetchml_ray.store.runs import RunFolder
+from tests.keeping.test_backup import backup, restore
 from tests.keeping.test_custody import on_the_worker
 from tests.s3 import SECRET, S3Server
 from tests.simulation.world import simulated
@@ -203,3 +206,42 @@ def test_a_bad_snapshot_address_is_explained(s3, address, limit, error, words):
     s3.client.put_object(Bucket="lab", Key="set/a", Body=b"1")
     with pytest.raises(error, match=words):
         capture_bucket(address, limit, print, None)
+
+
+@in_storage
+async def test_a_file_that_cannot_be_read_for_its_upload_stays_on_the_node(s3, world, monkeypatch):
+    real = sending.file_beneath
+
+    def fail_for_the_model(root, path):
+        if path.endswith("model"):
+            raise OSError(5, "Input/output error")
+        return real(root, path)
+
+    monkeypatch.setattr(sending, "file_beneath", fail_for_the_model)
+    id, process = await on_the_worker(world, files=["model"], seconds=1)
+    job = await world.ended(id)
+    assert job.results.partial == {"results/model": "Input/output error"}
+    await world.post("gc")
+    assert (process.folder.results / "model").exists()
+
+
+@in_storage
+async def test_a_long_log_leaves_the_head_and_is_read_moved_and_backed_up(s3, world, monkeypatch):
+    id, process = await on_the_worker(world)
+    with process.folder.log.open("a") as stream:
+        stream.write("line\n" * 300_000)
+    await world.ended(id)
+    log, whole = (
+        world.home.runs / id / "logs/attempt-1.log",
+        b"score 1\n%sexit 0\n" % (b"line\n" * 300_000),
+    )
+    for storage in (S3Server.address, "s3://lab/second", None):
+        assert await move(world, storage) == {}
+        assert log.exists() == (not storage)
+        assert (await world.send("GET", f"jobs/{id}/log")).content == whole
+        assert (await world.send("GET", f"jobs/{id}/log", params={"offset": -7})).text == "exit 0\n"
+        assert await read(world, id, "logs/attempt-1.log") == whole
+        assert backup(world, monkeypatch, world.folder / "backups")["problems"] == {}
+        restore(monkeypatch, world.folder / "backups", home := world.folder / os.urandom(4).hex())
+        assert RunFolder(home / "runs" / id).log(1).read(0, len(whole)) == whole
+        world.promises.forget(id)

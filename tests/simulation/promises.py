@@ -24,6 +24,8 @@ class Promises:
         self.cancels_sent, self.excused = set(), set()
         """Jobs that may end as cancelled, and jobs that a test has broken on purpose."""
         self.violations = []
+        self.removing = set()
+        """Jobs for which `rm` is under way."""
         self._safe, self._removed = set(), set()
 
     def reopen(self):
@@ -56,6 +58,7 @@ class Promises:
     def after_step(self):
         """Runs after each commit and after each call has had its effect."""
         states = dict(self._db.execute("SELECT id, state FROM jobs"))
+        self.forget(*self.removing - states.keys())
         for job in self.accepted - states.keys():
             self.broken(2, f"job {job} was accepted and is not in the ledger")
         for job, state in states.items():

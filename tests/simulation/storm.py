@@ -10,6 +10,7 @@ _WEIGHTS = {
     "cancel": 2,
     "get": 1,
     "gc": 0.5,
+    "rm": 0.7,
     "crash": 1.5,
     "supervisor": 1.5,
     "keeper": 1.5,
@@ -30,7 +31,7 @@ def storm(seed):
 class _Storm:
     def __init__(self, world):
         self.world, self.chance = world, world.chance
-        self.jobs, self.sweeps, self.silent = [], [], set()
+        self.jobs, self.sweeps, self.silent, self.needed = [], [], set(), set()
 
     async def run(self):
         world, chance = self.world, self.chance
@@ -94,9 +95,11 @@ class _Storm:
         after = (
             self.chance.sample(self.jobs, 1) if self.jobs and self.chance.random() < 0.15 else []
         )
-        self.jobs += await self.world.submit_many(
+        self.needed.update(after)
+        ids = await self.world.submit_many(
             self.chance.choice([1, 1, 2]), after=after, **self._keys()
         )
+        self.jobs += ids
 
     async def _sweep(self):
         sweep = {"space": {"x": [3, 2, 1]}, "metric": "score", "mode": "max", "max_parallel": 2}
@@ -105,14 +108,22 @@ class _Storm:
 
     async def _cancel(self):
         if self.jobs:
-            await self.world.cancel(self.chance.choice(self.jobs[-5:] + self.sweeps))
+            self.needed.add(id := self.chance.choice(self.jobs[-5:] + self.sweeps))
+            await self.world.cancel(id)
 
     async def _get(self):
         if self.jobs:
-            await self.world.get(f"jobs/{self.chance.choice(self.jobs)}/files")
+            self.needed.add(id := self.chance.choice(self.jobs))
+            await self.world.get(f"jobs/{id}/files")
 
     async def _gc(self):
         await self.world.post("gc", max_cache_size=0)
+
+    async def _rm(self):
+        promises = self.world.promises
+        if ended := [id for id in self.jobs if id in promises.final and id not in self.needed]:
+            self.jobs.remove(id := self.chance.choice(ended))
+            await self.world.remove(id)
 
     async def _crash(self):
         self.world.crash_after_steps = self.world.steps + self.chance.randint(1, 30)

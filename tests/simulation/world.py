@@ -8,7 +8,7 @@ import logging
 import random
 import sqlite3
 import tempfile
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -255,6 +255,14 @@ class World:
             unlaunched = record["phase"] in ("starting", "withdrawing")
             self.promises.cancelled[job] = len(record["manifest"].get("attempts", ())) - unlaunched
         return asked
+
+    async def remove(self, id):
+        """Returns whether it is gone. The promises go on covering a job that `rm` refuses."""
+        self.promises.removing.add(id)
+        with suppress(Failed):  # A repeat after a crash may find it gone.
+            await self.post("remove", ids=[id], user="user1")
+        self.promises.removing.remove(id)
+        return not self.promises.count(f"id = '{id}'")
 
     async def job(self, id):
         return Manifest.model_validate(await self.get(f"jobs/{id}"))

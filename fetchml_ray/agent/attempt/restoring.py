@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fetchml_ray.agent.attempt.outputs import in_job
-from fetchml_ray.content.blobs import checked
+from fetchml_ray.content.blobs import WrongHash, digest_of_file
 from fetchml_ray.content.bucket import Bucket
 from fetchml_ray.model.outputs import Outputs, set_metadata, write_part
 from fetchml_ray.protocol.attempt_folder import AttemptFolder
 from fetchml_ray.protocol.calls import Span
 from fetchml_ray.system.files import remove_tree
-from fetchml_ray.system.scan import FILE, FOLDER, LINK, PathInfo
+from fetchml_ray.system.scan import FILE, FOLDER, LINK, PathInfo, described
 
 
 def restore_layout(folder: AttemptFolder, outputs: Outputs, copy_from: Path | None) -> list[str]:
@@ -47,11 +47,19 @@ def restore_bytes(folder: AttemptFolder, parts: list[tuple[Span, bytes]]) -> Non
 
 
 def download(folder: AttemptFolder, files: dict[str, tuple[PathInfo, str]], bucket: Bucket) -> None:
+    """A repeat goes on from what has arrived."""
+
     def fetch(path: str) -> None:
         (info, digest), target = files[path], folder.job / in_job(path)
-        complaint = f"the stored copy of {path!r} is damaged, so the job cannot go on from it"
-        with target.open("wb") as stream:
-            stream.writelines(checked(bucket.chunks(digest), digest, complaint))
+        if target.exists() and described(target.stat()) == info:
+            return
+        with target.open("ab") as stream:
+            if (arrived := stream.tell()) < info.size:
+                stream.writelines(bucket.chunks(digest, arrived))
+        if digest_of_file(target) != digest:
+            raise WrongHash(
+                f"the stored copy of {path!r} is damaged, so the job cannot go on from it"
+            )
         set_metadata(target, info)
 
     with ThreadPoolExecutor(8) as pool:

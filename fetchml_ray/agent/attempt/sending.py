@@ -5,13 +5,12 @@ import os
 import shutil
 import socket
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from fetchml_ray.agent.attempt.outputs import in_job
 from fetchml_ray.content.blobs import WrongHash, checked, digest_of_chunks
-from fetchml_ray.content.bucket import Bucket
+from fetchml_ray.content.bucket import Bucket, for_each_object
 from fetchml_ray.model.errors import StorageError
 from fetchml_ray.model.outputs import Outputs, set_metadata, version_name
 from fetchml_ray.protocol.attempt_folder import JOB_MARK, AttemptFolder
@@ -19,7 +18,14 @@ from fetchml_ray.protocol.calls import STREAM_STALL_S, Span, StreamOutputs
 from fetchml_ray.runner.reaper import has_keeper
 from fetchml_ray.system.files import draft_beside, remove_tree, replacing
 from fetchml_ray.system.open_files import open_for_writing
-from fetchml_ray.system.scan import FILE, PathInfo, described, file_beneath, folder_beneath
+from fetchml_ray.system.scan import (
+    FILE,
+    PathInfo,
+    described,
+    file_beneath,
+    files_beneath,
+    folder_beneath,
+)
 from fetchml_ray.system.units import MB
 
 _CONNECT_TIMEOUT_S = 5
@@ -77,8 +83,7 @@ def read_outputs(folder: AttemptFolder, spans: list[Span], from_outbox: bool) ->
                 data = os.pread(file, size, offset)
             answers.append(data if len(data) == size else "it is being written")
         except OSError as error:
-            if not from_outbox and not has_keeper(folder) and folder.path.exists():
-                folder.incomplete.touch()
+            _keep_folder(folder, from_outbox)
             answers.append(error.strerror or "unreadable")
     return answers
 
@@ -89,13 +94,14 @@ def stream_outputs(folder: AttemptFolder, call: StreamOutputs) -> None:
         connection.settimeout(STREAM_STALL_S)
         with connection.makefile("wb", MB // 4) as stream:
             stream.write(call.key)
-            for path, info, offset in call.files:
+            root = folder.outbox if call.from_outbox else folder.job
+            paths = (_inner(path, info, call.from_outbox) for path, info, _ in call.files)
+            for (_, info, offset), file in zip(call.files, files_beneath(root, paths), strict=True):
                 digest, at = hashlib.sha256(), 0
-                with _open(folder, path, info, call.from_outbox) as file:
-                    for chunk in _chunks(file, info.size):
-                        digest.update(chunk)
-                        stream.write(chunk[max(0, offset - at) :])
-                        at += len(chunk)
+                for chunk in _chunks(file, info.size):
+                    digest.update(chunk)
+                    stream.write(chunk[max(0, offset - at) :])
+                    at += len(chunk)
                 if at < info.size:
                     return
                 stream.write(digest.digest())
@@ -129,13 +135,10 @@ def upload_outputs(
         except StorageError:
             raise
         except (OSError, WrongHash) as error:
+            _keep_folder(folder, from_outbox)
             problems[path] = getattr(error, "strerror", None) or str(error)
 
-    # A large file is sent in several parts at once, each of which takes memory.
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(upload, [path for path, info in files.items() if info.size <= MB]))
-    for path in [path for path, info in files.items() if info.size > MB]:
-        upload(path)
+    for_each_object(upload, {path: info.size for path, info in files.items()})
     return hashes, problems
 
 
@@ -149,6 +152,12 @@ def link_outputs(folder: AttemptFolder, files: Outputs, from_outbox: bool, into:
         except OSError:
             failed.append(path)
     return failed
+
+
+def _keep_folder(folder: AttemptFolder, from_outbox: bool) -> None:
+    """For a file that could not be read. If the job has ended, the node has its only copy."""
+    if not from_outbox and not has_keeper(folder) and folder.path.exists():
+        folder.incomplete.touch()
 
 
 def _link(root: Path, path: str, target: Path) -> None:
@@ -165,7 +174,11 @@ def _link(root: Path, path: str, target: Path) -> None:
 
 
 def _source(folder: AttemptFolder, path: str, info: PathInfo, outbox: bool) -> tuple[Path, str]:
-    return (folder.outbox, version_name(path, info)) if outbox else (folder.job, in_job(path))
+    return folder.outbox if outbox else folder.job, _inner(path, info, outbox)
+
+
+def _inner(path: str, info: PathInfo, outbox: bool) -> str:
+    return version_name(path, info) if outbox else in_job(path)
 
 
 def _open(

@@ -4,11 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from fetchml_ray.agent.build.folder import BuildFolder
-from fetchml_ray.content.blobs import BlobStore, chunks_of, digest_of_file
+from fetchml_ray.content.blobs import CHUNK, BlobStore, WrongHash, resume_at
 from fetchml_ray.content.bucket import Bucket
 from fetchml_ray.model.errors import BuildFailed, NotFound
 from fetchml_ray.protocol.calls import Piece
-from fetchml_ray.system.files import locked, size_of
 
 
 def receive_pieces(store: BlobStore, build: BuildFolder, pieces: list[Piece]) -> None:
@@ -18,14 +17,8 @@ def receive_pieces(store: BlobStore, build: BuildFolder, pieces: list[Piece]) ->
     for digest, offset, data, last in pieces:
         if last and not offset:
             store.receive(digest, [data])
-            continue
-        draft = build.folder / digest
-        with draft.open("r+b" if offset else "wb") as stream:
-            stream.seek(offset)
-            stream.write(data)
-        if last:
-            store.receive(digest, chunks_of(draft))
-            draft.unlink()
+        else:
+            store.receive_part(digest, offset, data, last)
 
 
 def fetch_blobs(
@@ -36,21 +29,16 @@ def fetch_blobs(
     def fetch(digest: str) -> bool:
         if build.dropped.exists():
             raise BuildFailed("no job needs this any more")
-        draft = store.path(digest).with_name(f".{digest}.part")
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        with locked(draft), suppress(NotFound):
-            if not store.missing([digest]):
-                draft.unlink(missing_ok=True)
-                return True
-            with draft.open("ab") as stream:
-                if (offset := size_of(draft)) < digests[digest]:
-                    stream.writelines(bucket.chunks(digest, offset))
-            if digest_of_file(draft) == digest:
-                draft.chmod(0o444)
-                draft.replace(store.path(digest))
-                return True
-        draft.unlink(missing_ok=True)
-        return False
+        size = digests[digest]
+        with suppress(NotFound, WrongHash):
+            if size <= CHUNK:
+                store.receive(digest, bucket.chunks(digest), durable=False)
+            else:
+                at = resume_at(store.partial([digest]).get(digest, 0), size)
+                for chunk in bucket.chunks(digest, at):
+                    store.receive_part(digest, at, chunk, at + len(chunk) >= size)
+                    at += len(chunk)
+        return not store.missing([digest])
 
     with ThreadPoolExecutor(8) as pool:
         return [

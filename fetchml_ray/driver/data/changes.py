@@ -34,6 +34,12 @@ class Changes:
             if info.kind == FILE and info != self.present.get(path) and path not in self.held
         }
 
+    def logs_and_others(self) -> tuple[Outputs, Outputs]:
+        """Those files, by whether they are of use at any length."""
+        files = self.files()
+        logs = {path: info for path, info in files.items() if self.names.is_log(path)}
+        return logs, {path: info for path, info in files.items() if path not in logs}
+
     def hold_unfinished(self, wait_for_new: bool = True) -> None:
         """For a job that runs: holds what it is still writing.
 

@@ -56,14 +56,12 @@ class Collector:
     async def sync(self, min_free_disk: int, wait_for_new: bool) -> Synced | None:
         """Copies what the running job has finished writing. Returns None if it is ending."""
         listing = await self.node.call(calls.ListOutputs(self.folder, ended=False))
-        if (
-            listing.ending
-        ):  # A file that it has closed may be cut short, which only `collect` can tell.
+        # A file that it has closed may be cut short, which only `collect` can tell.
+        if listing.ending:
             return None
         changes, incoming, receiver = await self._begin(self.run, listing)
         await run_sync(changes.hold_unfinished, wait_for_new)
-        logs = {p: info for p, info in changes.files().items() if changes.names.is_log(p)}
-        others = {path: info for path, info in changes.files().items() if path not in logs}
+        logs, others = await run_sync(changes.logs_and_others)
         if others:
             others = await self._fill_outbox(changes, others, min_free_disk)
         copied = list(others)

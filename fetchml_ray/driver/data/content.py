@@ -5,7 +5,6 @@ import shutil
 import sys
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from functools import lru_cache, partial
 from typing import BinaryIO
@@ -15,7 +14,7 @@ from anyio.to_thread import run_sync
 from cachetools import LRUCache, TTLCache
 
 from fetchml_ray.content.blobs import BlobStore, damaged
-from fetchml_ray.content.bucket import Bucket, Storage
+from fetchml_ray.content.bucket import Bucket, Storage, for_each_object
 from fetchml_ray.content.pack import unpack
 from fetchml_ray.content.tree import MAX_TREE_BYTES, Tree, digests_in, read_tree
 from fetchml_ray.driver.data.transfer import some_at_a_time
@@ -86,7 +85,7 @@ class ContentStore:
 
     def offload(self, digest: str) -> None:
         """Moves a very large blob to storage at once, so that a snapshot need not fit on this disk."""
-        if (bucket := self.bucket()) and (self.blobs.size(digest) or 0) > MAX_TREE_BYTES:
+        if (self.blobs.size(digest) or 0) > MAX_TREE_BYTES and (bucket := self.bucket()):
             with suppress(StorageError):  # `publish` tries again, and the job says why it waits.
                 self.blobs.move(digest, bucket, 0)
 
@@ -100,16 +99,10 @@ class ContentStore:
             self.blobs.move, bucket=bucket, cache_up_to=_CACHED_DATA if is_data else _CACHED_CODE
         )
 
-        def move_all(sizes: dict[str, int]) -> None:
-            with ThreadPoolExecutor(8) as pool:
-                list(pool.map(move, [digest for digest, size in sizes.items() if size <= MB]))
-            for digest in [digest for digest, size in sizes.items() if size > MB]:
-                move(digest)
-
         async with self._publishing[tree.id]:
             if not self.is_published(tree.id):
                 for some in some_at_a_time({item.content: item.size for _, item in tree.files()}):
-                    await run_sync(move_all, some)
+                    await run_sync(for_each_object, move, some)
                 await self.publish_list(tree.id)
                 self._published[tree.id] = storage
         self._publishing.pop(tree.id, None)

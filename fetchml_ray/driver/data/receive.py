@@ -55,7 +55,7 @@ class Receiver:
         size = sum(info.size for info in files.values())
         if size > _STREAMED_BYTES or len(files) > _STREAMED_FILES:
             for some in some_at_a_time(files, _FILES_PER_STREAM):
-                drafts = {path: self._incoming.draft(path, info) for path, info in some.items()}
+                drafts = {p: self._incoming.draft_name(p, info) for p, info in some.items()}
                 with self._metrics.transferring(
                     "to_head", sum(info.size for info in some.values())
                 ):

@@ -5,8 +5,10 @@ import hmac
 import os
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import anyio
 from anyio.to_thread import run_sync
@@ -18,19 +20,20 @@ from fetchml_ray.model.outputs import Outputs, set_metadata
 from fetchml_ray.protocol.calls import STREAM_STALL_S, StreamOutputs
 from fetchml_ray.protocol.cluster import ClusterError
 from fetchml_ray.system.files import size_of
+from fetchml_ray.system.scan import PathInfo
 from fetchml_ray.system.units import MB
 
 _POLL_S = 0.05
 
 
 async def stream_files(
-    node: Node, folder: Path, files: Outputs, drafts: dict[str, Path], from_outbox: bool
+    node: Node, folder: Path, files: Outputs, drafts: dict[str, str], from_outbox: bool
 ) -> dict[str, str]:
     """Fills the drafts, and returns the hashes of those that are as the node has them.
 
     It raises nothing for a connection that fails: calls can fetch the rest, and say what is wrong.
     """
-    starts = await run_sync(lambda: {path: size_of(draft) for path, draft in drafts.items()})
+    starts = await run_sync(lambda: {path: _size(draft) for path, draft in drafts.items()})
     with socket.create_server((node.head_address, 0)) as listener:
         reader = _Reader(listener, files, drafts, starts)
         asked = [(path, info, starts[path]) for path, info in files.items()]
@@ -48,12 +51,17 @@ async def stream_files(
     return reader.hashes
 
 
+def _size(draft: str) -> int:
+    """Few drafts exist, and asking is several times cheaper than an exception."""
+    return size_of(Path(draft)) if os.access(draft, os.F_OK) else 0
+
+
 class _Reader:
     def __init__(
         self,
         listener: socket.socket,
         files: Outputs,
-        drafts: dict[str, Path],
+        drafts: dict[str, str],
         starts: dict[str, int],
     ) -> None:
         self._listener, self._files, self._drafts, self._starts = listener, files, drafts, starts
@@ -87,19 +95,26 @@ class _Reader:
             if self._stopped.is_set() or not hmac.compare_digest(stream.read(32), self.key):
                 return
             for path, info in self._files.items():
-                draft, digest = self._drafts[path], hashlib.sha256()
-                for chunk in chunks_of(draft) if self._starts[path] else ():
-                    digest.update(chunk)
-                with draft.open("ab", buffering=0) as target:
-                    left = info.size - self._starts[path]
-                    while left > 0:
-                        chunk = stream.read(min(left, MB))
-                        if not chunk or target.write(chunk) < len(chunk):
-                            raise EOFError
-                        digest.update(chunk)
-                        left -= len(chunk)
-                if stream.read(32) == digest.digest():
-                    set_metadata(draft, info)
-                    self.hashes[path] = digest.hexdigest()
-                else:
-                    draft.unlink()
+                target = os.open(self._drafts[path], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+                try:
+                    self._read_file(stream.read, path, info, target)
+                finally:
+                    os.close(target)
+
+    def _read_file(
+        self, read: Callable[[int], Any], path: str, info: PathInfo, target: int
+    ) -> None:
+        digest, left = hashlib.sha256(), info.size - self._starts[path]
+        for chunk in chunks_of(Path(self._drafts[path])) if self._starts[path] else ():
+            digest.update(chunk)
+        while left > 0:
+            chunk = read(min(left, MB))
+            if not chunk or os.write(target, chunk) < len(chunk):
+                raise EOFError
+            digest.update(chunk)
+            left -= len(chunk)
+        if read(32) == digest.digest():
+            set_metadata(target, info)
+            self.hashes[path] = digest.hexdigest()
+        else:
+            Path(self._drafts[path]).unlink()

@@ -7,12 +7,13 @@ from typing import TypeVar
 
 from anyio.to_thread import run_sync
 
-from fetchml_ray.content.blobs import CHUNK, BlobStore
+from fetchml_ray.content.blobs import CHUNK, BlobStore, resume_at
 from fetchml_ray.content.bucket import Bucket
 from fetchml_ray.content.tree import Tree
 from fetchml_ray.driver.metrics import Metrics
 from fetchml_ray.driver.nodes.node import Node
-from fetchml_ray.model.errors import Refused
+from fetchml_ray.driver.tasks import retrying
+from fetchml_ray.model.errors import Refused, StorageError
 from fetchml_ray.model.outputs import Outputs
 from fetchml_ray.protocol import calls
 from fetchml_ray.protocol.calls import Piece, Span
@@ -22,6 +23,8 @@ from fetchml_ray.system.files import read_range
 from fetchml_ray.system.scan import PathInfo
 
 _MAX_PER_BATCH = 500
+_TRIES_PER_PART = 4
+"""Of earlier results on their way to a node, before the attempt's folder is made afresh."""
 
 K = TypeVar("K")
 
@@ -67,7 +70,11 @@ async def send_tree(
             deque(store.chunks(digest, names.get(digest)), maxlen=0)
 
     missing = await node.call(calls.FindMissingContent(node.content, list(sizes)))
-    for batch in in_batches((digest, 0, sizes[digest]) for digest in missing):
+    large = [digest for digest in missing if sizes[digest] > CHUNK]
+    arrived = await node.call(calls.FindPartialContent(node.content, large)) if large else {}
+    for batch in in_batches(
+        (each, resume_at(arrived.get(each, 0), sizes[each]), sizes[each]) for each in missing
+    ):
         pieces = await run_sync(read, batch)
         with metrics.transferring("to_node", sum(size for _, _, size in batch)):
             try:
@@ -118,8 +125,11 @@ async def send_outputs(
     for place, files in by_place.items():
         bucket = await run_sync(run.storage.bucket(place).for_node)
         for some in some_at_a_time(files):
-            await node.call(calls.DownloadOutputs(folder, some, bucket))
+            await retrying(_TRIES_PER_PART, also=(StorageError,))(
+                node.call, calls.DownloadOutputs(folder, some, bucket)
+            )
     on_disk = {path: 0 for path in needed if path not in index.objects}
     for spans in span_batches(index.outputs, on_disk):
         with metrics.transferring("to_node", sum(span[3] for span in spans)):
-            await node.call(calls.RestoreBytes(folder, await run_sync(read, spans)))
+            call = calls.RestoreBytes(folder, await run_sync(read, spans))
+            await retrying(_TRIES_PER_PART)(node.call, call)

@@ -125,7 +125,7 @@ class Leftovers:
             with aside.attempt_log(number).open("ab") as stream:
                 stream.write(data)
 
-        if not await read(size_of(run.attempt_log(number))):
+        if not await read(run.log_of([run.attempt_log(number)]).size):
             return False
         while data := await read(size_of(aside.attempt_log(number))):
             await run_sync(append, data)

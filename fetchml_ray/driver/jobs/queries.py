@@ -24,7 +24,6 @@ from fetchml_ray.store.fingerprints import verify
 from fetchml_ray.store.ledger import Ledger
 from fetchml_ray.store.metrics import MetricLog
 from fetchml_ray.store.record import Phase, Record
-from fetchml_ray.store.runs import Log
 from fetchml_ray.system.files import size_of
 from fetchml_ray.system.scan import PathInfo
 from fetchml_ray.system.units import counted
@@ -128,7 +127,7 @@ class JobQueries:
     def log(self, job: str, build: bool) -> tuple[Read, int]:
         """A way to read the log of all attempts, or of the build, and its size."""
         run, attempts = self.artifacts.run_folder(job), len(self.ledger.get(job).manifest.attempts)
-        source = Log([run.build_log]) if build else run.log(attempts)
+        source = run.log_of([run.build_log]) if build else run.log(attempts)
         return source.read, source.size
 
     async def files(self, job: str) -> dict[str, PathInfo]:

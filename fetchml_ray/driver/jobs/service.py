@@ -1,6 +1,7 @@
 """All jobs: giving each active one its runner, taking them over, cancelling and removing them."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -15,7 +16,7 @@ from fetchml_ray.driver.jobs.runner import JobRunner
 from fetchml_ray.driver.jobs.transitions import Transitions
 from fetchml_ray.driver.log import about
 from fetchml_ray.driver.tasks import Task, Tasks
-from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.errors import Refused, TryAgain
 from fetchml_ray.model.states import Reason, is_sweep
 from fetchml_ray.scheduling import events, jobs
 from fetchml_ray.scheduling.capacity import Slot
@@ -24,6 +25,8 @@ from fetchml_ray.store.ledger import Ledger, LedgerError
 from fetchml_ray.store.record import Phase, Record
 from fetchml_ray.store.secrets import Secrets
 
+_REMOVING = "removing"
+"""The ledger's note of the jobs that have left it, and whose files may still be there."""
 _BATCH = 20
 """Jobs that a large request handles before it lets other requests have a turn."""
 _PAUSE_S = 0.02
@@ -158,6 +161,7 @@ class JobService:
                 ledger.sweeps.remove(id) if is_sweep(id) else self._transitions.removed(id)
             for id in damaged:
                 ledger.damaged.forget(id)
+            ledger.set_note(_REMOVING, [*self._removing(), *ids])
         for id in ids:
             if task := self._running.get(id):
                 task.cancel()
@@ -165,8 +169,24 @@ class JobService:
             if id in on_nodes:
                 await self._leftovers.forget(on_nodes[id])
             self._secrets.drop(id)
-            await self._artifacts.remove(id)
+        await self._delete_files(ids)
         return ids + damaged
+
+    async def finish_removals(self) -> None:
+        """Deletes the files that a crash, an error or an outage of the storage has left of removed jobs."""
+        await self._delete_files([id for id in self._removing() if id not in self._running])
+        await self._artifacts.finish_removals()
+
+    def _removing(self) -> list[str]:
+        return list(self._ledger.note(_REMOVING) or ())
+
+    async def _delete_files(self, ids: list[str]) -> None:
+        for id in ids:
+            await self._artifacts.remove(id)
+        # On a full disk even this write can fail, and the removal stands all the same.
+        with suppress(TryAgain), self._engine.deciding():
+            if done := set(ids):
+                self._ledger.set_note(_REMOVING, [id for id in self._removing() if id not in done])
 
     def _event_for(self, arrival: int, record: Record) -> events.Event | None:
         job = job_of(arrival, record)

@@ -1,0 +1,61 @@
+"""A large file whose transfer is cut goes on from where it stopped."""
+
+import io
+import os
+
+import pytest
+
+from fetchml_ray import Refused
+from fetchml_ray.content.blobs import BlobStore, digest_of
+from fetchml_ray.content.pack import pack, unpack
+from tests.keeping.test_custody import on_the_worker
+from tests.simulation.world import simulated
+
+
+def upload(store, data, source, cut_at=None):
+    digest = digest_of(data)
+    body = b"".join(pack([(digest, source)], store.partial([digest])))
+    unpack(io.BytesIO(body[:cut_at]), store, lambda _: None, lambda _: None)
+    return len(body)
+
+
+def test_an_upload_goes_on_within_a_file_and_a_wrong_start_is_dropped(tmp_path):
+    store, data, file = BlobStore(tmp_path / "store"), os.urandom(9_000_000), tmp_path / "file"
+    file.write_bytes(data)
+    with pytest.raises(Refused):
+        upload(store, data, bytes(len(data)), cut_at=1000)
+    with pytest.raises(Refused, match="changed while it was being sent"):
+        upload(store, data, str(file))
+    with pytest.raises(Refused):
+        upload(store, data, str(file), cut_at=6_000_000)
+    assert store.missing([digest_of(data)])
+    assert upload(store, data, str(file)) < 3_001_000
+    assert (store.read(digest_of(data)), store.partial([digest_of(data)])) == (data, {})
+
+
+@simulated("head", "worker")
+async def test_code_goes_on_to_a_node_within_a_file_after_the_driver_crashed(world):
+    calls = world.cluster.calls
+    await world.post("drain", node="head")
+    id = await world.submit(code="x" * 40_000_000)
+    world.cluster.rule = lambda name, _: (
+        "hang" if name == "ReceiveContent" and calls[name] == 8 else None
+    )
+    await world.until(lambda: world.cluster.faults["hang"])
+    world.crash()
+    assert (await world.ended(id)).state == "succeeded"
+    assert calls["ReceiveContent"] <= 12
+
+
+@simulated("head", "worker")
+async def test_earlier_results_go_on_into_a_new_attempt_within_a_file(world):
+    id, process = await on_the_worker(world, codes=[3, 0], retries=1)
+    await world.post("drain", node="head")
+    (process.folder.results / "model").write_bytes(data := os.urandom(30_000_000))
+    calls = world.cluster.calls
+    world.cluster.rule = lambda name, _: (
+        "hang" if name == "RestoreBytes" and calls[name] == 6 else None
+    )
+    await world.ended(id)
+    assert (world.cluster.faults["hang"], calls["Stage"], calls["RestoreBytes"]) == (1, 2, 9)
+    assert (world.home.runs / id / "results/model").read_bytes() == data
