@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 IMAGE := localhost/fetchml-test:latest
 
-.PHONY: demo test test-slow test-image simulate chaos upgrade lint bench docs
+.PHONY: demo test test-slow test-image outages simulate chaos upgrade lint bench docs
 
 demo: $(VENV)/ready
 	rm -rf demo-output
@@ -16,11 +16,16 @@ test: $(VENV)/ready
 	$(BIN)/python -m compileall -q fetchml_ray
 	@if command -v podman >/dev/null && command -v mmdebstrap >/dev/null; then \
 	  $(MAKE) --silent test-image || true; fi
-	$(PYTEST) -m 'not slow' $(ARGS)
+	$(PYTEST) -m 'not slow and not outage' $(ARGS)
 
 test-slow: $(VENV)/ready
 	$(BIN)/python -m compileall -q fetchml_ray
 	$(PYTEST) -m slow $(ARGS)
+
+# Real hosts in network namespaces, and Ray's autoscaler. It needs root, and mostly waits.
+outages: $(VENV)/ready
+	$(BIN)/python -m compileall -q fetchml_ray
+	$(BIN)/pytest --numprocesses 2 -m outage $(ARGS)
 
 # The tests never pull, so their image is made from Debian's packages.
 test-image:

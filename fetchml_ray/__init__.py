@@ -13,6 +13,8 @@ _EXPORTS = {
     "checkout": "content.git",
     "backup": "client.backups",
     "restore": "client.backups",
+    "install_service": "client.service",
+    "uninstall_service": "client.service",
     "Sweep": "client.sweep",
     "uniform": "model.spec.sweep",
     "loguniform": "model.spec.sweep",

@@ -10,6 +10,7 @@ from hypothesis import settings
 
 from fetchml_ray.cluster.loopback import QUIET
 from tests import needs
+from tests.hosts import Hosts
 from tests.lab import Lab, until
 from tests.network import Network
 from tests.s3 import S3Server
@@ -66,9 +67,7 @@ def docker_service(socket):
 
 @pytest.fixture(scope="session")
 def shared_lab(tmp_path_factory):
-    # Ray takes 10 s and more to notice a dead node unless it is told to look more often.
-    quick = {"RAY_health_check_period_ms": "1000", "RAY_health_check_failure_threshold": "3"}
-    lab = Lab(tmp_path_factory.mktemp("lab"), quick)
+    lab = Lab(tmp_path_factory.mktemp("lab"))
     with docker_service(lab.folder / "docker.sock"), lab:
         yield lab.up("--cpus", 4, "--gpus", 2)
         lab.client.gc(0)
@@ -122,6 +121,13 @@ def network():
     needs.need_root()
     needs.need(shutil.which("ip"), "iproute2")
     with Network() as made:
+        yield made
+
+
+@pytest.fixture
+def hosts(network, tmp_path):
+    """A head and a worker, neither of them started."""
+    with Hosts(network, tmp_path) as made:
         yield made
 
 

@@ -213,6 +213,9 @@ class Lab:
         (raylet,) = [p for p in processes if command_of(p).startswith("raylet ")]
         host = raylet.parent()
         raylet.kill()
+        until(lambda: not is_alive(raylet))
+        with suppress(psutil.NoSuchProcess):
+            host.terminate()  # On a worker it would start Ray again.
         until(lambda: not is_alive(host))
 
     def ray(self, *arguments, **options):

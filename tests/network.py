@@ -2,6 +2,10 @@
 
 import os
 import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
 
 
 def _run(command):
@@ -38,8 +42,19 @@ class Network:
             f"tc -n {self._names[1]} qdisc replace dev eth0 root tbf rate {rate} burst 256kb latency 50ms"
         )
 
-    def cut(self):
-        _run(f"ip -n {self._names[1]} link set eth0 down")
+    def cut(self, senders=(0, 1)):
+        """What these machines send is dropped, and neither is told."""
+        for sender in senders:
+            _run(f"tc -n {self._names[sender]} qdisc replace dev eth0 root pfifo limit 0")
 
     def mend(self):
-        _run(f"ip -n {self._names[1]} link set eth0 up")
+        for name in self._names:
+            _run(f"tc -n {name} qdisc replace dev eth0 root pfifo limit 1000")
+
+    def processes(self, machine):
+        """Those in its namespace. The test made that, and so has started them all."""
+        own, found = Path("/run/netns", self._names[machine]).stat().st_ino, []
+        for process in psutil.process_iter():
+            with suppress(OSError):
+                found += [process] * (Path(f"/proc/{process.pid}/ns/net").stat().st_ino == own)
+        return found

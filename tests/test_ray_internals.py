@@ -31,7 +31,7 @@ def test_ray_start_still_looks_up_what_is_replaced_in_it():
 
 def test_each_private_use_gives_its_answer_on_a_real_cluster(lab):
     script = """
-        import json, sys, time, ray
+        import json, os, sys, time, psutil, ray
         from fetchml_ray.cluster import compat
         ray.init(log_to_driver=False)
 
@@ -43,6 +43,8 @@ def test_each_private_use_gives_its_answer_on_a_real_cluster(lab):
                 print("on the page", file=sys.stderr, flush=True)
                 while "on the page" not in compat.own_stderr_file().read_text():
                     time.sleep(0.01)
+            def parent(self):
+                return os.getppid()
             def leave(self):
                 compat.exit_actor_saying("last words")
 
@@ -51,7 +53,12 @@ def test_each_private_use_gives_its_answer_on_a_real_cluster(lab):
         ray.get(actor.writes_to_its_file.remote(), timeout=30)
         assert compat.HEAD_RESOURCE in node["Resources"]
         assert node["Labels"][compat.NODE_ID_LABEL] == node["NodeID"]
-        assert compat.autoscaler_may_add_nodes() is False
+        address = ray.get_runtime_context().gcs_address
+        assert (compat.reported_node_groups(), compat.draining_nodes()) == ([], set())
+        assert compat.autoscaler_config_file(address) is None
+        compat.mark_node_dead(address, "ab" * 28, 30)
+        raylet = psutil.Process(ray.get(actor.parent.remote()))
+        assert compat.raylet_flags(raylet.cmdline()) == (address, node["NodeID"])
         try:
             ray.get(actor.leave.remote())
         except ray.exceptions.RayActorError as error:

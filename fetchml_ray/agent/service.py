@@ -28,6 +28,7 @@ from fetchml_ray.agent.probe.mounts import offered_paths
 from fetchml_ray.agent.probe.occupied import occupied_cards
 from fetchml_ray.content.blobs import WrongHash
 from fetchml_ray.model.errors import NotFound
+from fetchml_ray.model.home import Home
 from fetchml_ray.protocol import calls, wire
 from fetchml_ray.protocol.attempt_folder import AttemptFolder
 from fetchml_ray.protocol.cluster import NodeError
@@ -80,7 +81,9 @@ class Agent:
         if not (lock := self._mount_locks[call.path]).acquire(timeout=call.deadline_s / 2):
             raise NodeError(f"looking at {call.path} hangs")
         try:
-            return bool(offered_paths([call.path], call.roots, call.private))
+            return bool(
+                offered_paths([call.path], call.roots, [*call.private, Home.current().path])
+            )
         finally:
             lock.release()
 
@@ -108,6 +111,8 @@ def _on_node(call: calls.Call[Any]) -> Any:
     match call:
         case calls.Probe(base, home_id, node_id, live, hardware, gpus):
             return probe_for_home(base, home_id, node_id, live, hardware, gpus)
+        case calls.Ping(work):
+            return bool(work and any(work.attempts.glob("*")))
         case calls.CheckDisk(work):
             return check_disk(work)
         case calls.TrySandbox(facts):

@@ -24,6 +24,18 @@ async def drain(asked: http.Drain, driver: Driver) -> http.Drained:
     return http.Drained(node=driver.admin.drain(asked.node, asked.undo))
 
 
+@router.post("/v1/nodes/lost")
+async def node_lost(asked: http.NodeRequest, driver: Driver) -> http.NodeChanged:
+    """Takes it that a node is off, so that its jobs go elsewhere without waiting for its lease."""
+    return await driver.membership.declare_lost(asked.node)
+
+
+@router.post("/v1/nodes/remove")
+async def remove_node(asked: http.NodeRequest, driver: Driver) -> http.NodeChanged:
+    """Forgets a node that is away."""
+    return await driver.membership.remove(asked.node, asked.force)
+
+
 @router.post("/v1/close")
 async def close(asked: http.Close, driver: Driver, request: Request) -> http.Closed:
     """Answers once nothing runs. If the client goes away before that, the queue goes on."""

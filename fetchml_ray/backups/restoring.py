@@ -14,6 +14,7 @@ from fetchml_ray.content.tree import is_relative
 from fetchml_ray.model.errors import NotFound, Refused
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.outputs import set_metadata
+from fetchml_ray.store.ledger import NODES_NOTE
 from fetchml_ray.store.runs import Index, RunFolder
 from fetchml_ray.system.files import make_durable, replacing, write_whole
 from fetchml_ray.system.scan import FILE, FOLDER, LINK, described
@@ -159,7 +160,7 @@ def _adopt_ledger(path: Path, moved: _Paths) -> tuple[int, int]:
             db.execute(f"UPDATE {table} SET record = replace(record, ?, ?)", (moved.old, moved.new))
             query = f"SELECT count(*) FROM {table} WHERE state IN ('queued', 'running')"
             unfinished += db.execute(query).fetchone()[0]
-        db.execute("DELETE FROM notes WHERE name IN ('port', 'drained')")
+        db.execute("DELETE FROM notes WHERE name IN ('port', 'drained', ?)", (NODES_NOTE,))
         if unfinished:
             db.execute("INSERT INTO notes VALUES ('drained', ?)", (json.dumps(["*"]),))
         return db.execute("SELECT count(*) FROM jobs").fetchone()[0], unfinished

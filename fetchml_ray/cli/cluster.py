@@ -2,8 +2,10 @@
 
 import json
 import os
+import shlex
 import sys
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -19,6 +21,14 @@ from fetchml_ray.system.units import counted
 
 app = typer.Typer()
 
+Cpus = Annotated[int | None, typer.Option(min=0, help="CPUs to offer.")]
+Gpus = Annotated[int | None, typer.Option(min=0, help="GPUs to offer; logical with no hardware.")]
+Listen = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="This machine's address, for others to join or log in."),
+]
+Join = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Add this machine to a head.")]
+
 
 def _here() -> Connection:
     """These commands act on this machine, whatever driver is logged in to."""
@@ -26,42 +36,41 @@ def _here() -> Connection:
 
 
 @app.command()
-def up(
-    cpus: Annotated[int | None, typer.Option(min=0, help="CPUs to offer.")] = None,
-    gpus: Annotated[
-        int | None, typer.Option(min=0, help="GPUs to offer; logical with no hardware.")
-    ] = None,
-    listen: Annotated[
-        str | None,
-        typer.Option(
-            metavar="ADDRESS", help="This machine's address, for others to join or log in."
-        ),
-    ] = None,
-    join: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Add this machine to a head.")
-    ] = None,
-) -> None:
+def up(cpus: Cpus = None, gpus: Gpus = None, listen: Listen = None, join: Join = None) -> None:
     """Start this machine's cluster and driver, or join another machine's."""
     if listen and join:
         raise Refused("give --listen on the head and --join on the other machines, not both")
-    connection = _here()
+    connection, options = _here(), {"cpus": cpus, "gpus": gpus, "listen": listen, "join": join}
     progress("starting")
-    launch(connection.home, "up", progress, cpus=cpus, gpus=gpus, listen=listen, join=join)
+    if notice := launch(connection.home, "up", progress, **options):
+        say(notice)
     if join:
-        say(f"this machine has joined {join}; `fetchml down` takes it out")
+        say(f"this machine has joined {join}, and returns to it by itself until `fetchml down`")
         return
     found = connection.get("status")
     show_status(found, connection)
     if listen:
-        say(
-            f"on another machine, copy ~/.ray/auth_token and run: fetchml up --join {found['ray_address']}"
-        )
+        say(f"on another machine, run this, and keep it secret:\n {_join_command(found)}")
+
+
+def _join_command(status: dict[str, Any]) -> str:
+    """A variable, unlike an argument, is in no process list."""
+    command, file = f"fetchml up --join {status['ray_address']}", status["ray_token_file"]
+    if not file:
+        return command
+    in_variable = file.startswith("$")
+    token = os.environ.get(file[1:]) if in_variable else Path(file).expanduser().read_text()
+    return f"RAY_AUTH_TOKEN={shlex.quote((token or 'TOKEN').strip())} {command}"
 
 
 @app.command()
 def down(
     force: Annotated[
         bool, typer.Option("--force", help="Stop running jobs, and queue them again.")
+    ] = False,
+    keep_workers: Annotated[
+        bool,
+        typer.Option("--keep-workers", help="Let other machines' jobs run on, for node_timeout."),
     ] = False,
 ) -> None:
     """Stop the driver, and the Ray node if this home started it."""
@@ -72,14 +81,28 @@ def down(
         return
     progress("stopping")
     try:
-        queued = connection.post("close", force=force)["queued"]
+        if keep_workers:
+            _check_head_may_stop(connection, force)
+        else:
+            queued = connection.post("close", force=force)["queued"]
     except Unreachable:
         if connection.is_up() and not force:
             raise Refused(
                 "the driver does not answer, and jobs may be running; add --force"
             ) from None
-    launch(home, "down", progress)
+    launch(home, "down", progress, for_now=keep_workers)
     say("stopped" + (f"; the next start finds {counted(queued, 'job')} queued" if queued else ""))
+
+
+def _check_head_may_stop(connection: Connection, force: bool) -> None:
+    if not (connection.home.started_node() or {}).get("options", {}).get("listen"):
+        raise Refused("--keep-workers is for a head that was started with `fetchml up --listen`")
+    running = sum(node["running"] for node in connection.get("status")["nodes"] if node["head"])
+    if running and not force:
+        raise Refused(
+            f"{counted(running, 'job')} still running on this machine; wait, or add --force to stop "
+            "them and queue them again"
+        )
 
 
 @app.command()

@@ -13,6 +13,7 @@ from fetchml_ray.model.errors import FetchError
 from fetchml_ray.model.states import State, is_sweep
 
 app = typer.Typer()
+_MAX_EXPLAINED = 10
 
 
 @app.command()
@@ -48,5 +49,9 @@ def cancel(
     force: Annotated[bool, typer.Option("--force", help="Also another user's job.")] = False,
 ) -> None:
     """Cancel jobs. Returns once the request is stored."""
-    asked = driver().post("cancel", ids=ids, user=user_name(), force=force)
+    connection = driver()
+    asked = connection.post("cancel", ids=ids, user=user_name(), force=force)
     say(f"cancelling {wording.some(asked)}" if asked else "nothing to cancel: it has already ended")
+    for id in [id for id in asked[:_MAX_EXPLAINED] if not is_sweep(id)]:
+        if (job := connection.get(job_path(id))).get("node_unreachable"):
+            say(f"job {id}: {job['message']}")

@@ -17,8 +17,10 @@ from fetchml_ray.cli import (
     keeping,
     listing,
     logs,
+    nodes,
     records,
     running,
+    service,
     showing,
     status,
     sweeping,
@@ -39,6 +41,8 @@ _JOBS = (running, ending, sweeping, listing, logs, getting, showing, events, rec
 for module in (*_JOBS, keeping, status, cluster):
     app.add_typer(module.app)
 app.add_typer(jupyter.app, name="jupyter")
+app.add_typer(nodes.app, name="node")
+app.add_typer(service.app, name="service")
 
 
 def _version(asked: bool) -> None:

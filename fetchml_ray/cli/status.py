@@ -8,6 +8,7 @@ from fetchml_ray import __version__
 from fetchml_ray.cli.connecting import driver
 from fetchml_ray.cli.terminal import Json, say, show, show_fields, show_json, show_table
 from fetchml_ray.client.connection import Connection
+from fetchml_ray.model.home import Home, ProcessId
 from fetchml_ray.system.units import format_size
 
 app = typer.Typer()
@@ -21,13 +22,23 @@ def status(as_json: Json = False) -> None:
         if as_json:
             unknown = dict.fromkeys(("ray_address", "dashboard_url", "driver_pid"))
             show_json({"running": False, "version": __version__, **unknown})
-        say(f"no driver is running for {connection.home.path}; start one with `fetchml up`")
+        say(_without_driver(connection.home))
         raise typer.Exit(1)
     found = connection.get("status")
     if as_json:
         show_json({**found, "address": _address(connection)})
     else:
         show_status(found, connection)
+
+
+def _without_driver(home: Home) -> str:
+    node = home.started_node()
+    if node and (head := node["options"]["join"]) and ProcessId.stored(node, "host").find():
+        return (
+            f"this machine is a worker of {head}; ask there, or after `fetchml login`. "
+            f"If it is missing there, see {home.ray / 'start.log'}"
+        )
+    return f"no driver is running for {home.path}; start one with `fetchml up`"
 
 
 def _address(connection: Connection) -> str | None:

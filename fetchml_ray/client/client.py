@@ -26,7 +26,8 @@ def connect(
     endpoint = home.endpoint()
     if not connection.remote and not (endpoint and endpoint.driver.find() and connection.is_up()):
         progress("starting the cluster; it stays up until `fetchml down`")
-        launch(home, "up", progress)
+        if notice := launch(home, "up", progress):
+            connection.on_outage(notice)
     connection.get("limits")
     return Client(connection, progress)
 
@@ -136,6 +137,14 @@ class Client:
 
     def status(self) -> dict[str, Any]:
         return dict(self.connection.get("status"))
+
+    def node_lost(self, name: str) -> list[str]:
+        """Says that a machine is off. Returns its jobs, which go elsewhere without waiting for it."""
+        return list(self.connection.post("nodes/lost", node=name)["jobs"])
+
+    def remove_node(self, name: str, *, force: bool = False) -> list[str]:
+        """Forgets a node that is away. Returns the jobs whose results `force` has given up."""
+        return list(self.connection.post("nodes/remove", node=name, force=force)["jobs"])
 
     def prepare(self, specs: Iterable[JobSpec], key: str | None = None) -> dict[str, Any]:
         """Captures and uploads. Nothing is queued until the result is given to `send`."""

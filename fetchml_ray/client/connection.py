@@ -2,20 +2,34 @@
 
 import getpass
 import json
+import logging
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import httpx
 
 from fetchml_ray.model.errors import FetchError, NotFound, Refused, StorageError, Unreachable
 from fetchml_ray.model.home import Home
+from fetchml_ray.system.units import format_duration
 
 _RETRY_FOR_S = 60
 _FIRST_CONTACT_RETRY_FOR_S = 3
 """A remote address that has never answered is more likely wrong than restarting."""
-_FOLLOWING_RETRY_FOR_S = 3600
+FOLLOWING_RETRY_FOR_S = 24 * 3600
+_POLL_OVERDUE_S = 30
+_TELL_AFTER_S, _TELL_AGAIN_S = 5, 30
+_SLOW_REQUESTS = {
+    "files": "the driver, which first fetches the job's newest files from its node",
+    "verify": "the driver to hash the job's files",
+    "close": "the running jobs to stop, and for their files",
+    "gc": "the driver and its nodes to free space",
+}
+"""By the end of a route, what its answer may take long for."""
 
 
 def user_name() -> str:
@@ -37,7 +51,9 @@ def remote_login(home: Home) -> tuple[str, str] | None:
 class Connection:
     def __init__(self, home: Home, remote: tuple[str, str] | None) -> None:
         self.home, self.remote = home, remote
-        self.on_outage: Callable[[str], None] = lambda _: None
+        self.on_outage: Callable[[str], None] = partial(
+            logging.getLogger("fetchml").warning, "fetchml: %s"
+        )
         self._answered, self._cause = False, ""
         # Loading certificates takes longer than a request, and plain HTTP needs none.
         secure = bool(remote and remote[0].startswith("https://"))
@@ -45,10 +61,11 @@ class Connection:
         self._http = httpx.Client(trust_env=secure, verify=secure, timeout=timeout)
 
     def get(self, path: str, patient: bool = False, **query: Any) -> Any:
-        return self._json("GET", path, patient, params=_given(query))
+        return self._json("GET", path, patient, query.get("timeout"), params=_given(query))
 
     def post(self, path: str, patient: bool = False, /, **body: Any) -> Any:
-        return self._json("POST", path, patient, content=json.dumps(body))
+        poll_s = body.get("timeout") if patient else None
+        return self._json("POST", path, patient, poll_s, content=json.dumps(body))
 
     def upload(self, path: str, chunks: Callable[[], Iterable[bytes]]) -> None:
         for _ in self._tries(patient=False):
@@ -61,7 +78,9 @@ class Connection:
     def _stream(self, method: str, path: str, **request: Any) -> Iterator[bytes]:
         """Raises Unreachable if the stream breaks, as only the caller knows how to resume."""
         for _ in self._tries(patient=False):
-            if response := self._send(method, path, stream=True, **request):
+            with self._telling_of_the_wait(path):
+                response = self._send(method, path, stream=True, **request)
+            if response:
                 try:
                     yield from response.iter_raw()
                 except httpx.TransportError as error:
@@ -84,11 +103,34 @@ class Connection:
         endpoint = self.home.endpoint()
         return bool(endpoint and endpoint.raylet.find())
 
-    def _json(self, method: str, path: str, patient: bool, **request: Any) -> Any:
+    def _json(
+        self, method: str, path: str, patient: bool, poll_s: float | None, **request: Any
+    ) -> Any:
+        """The driver answers a poll after `poll_s` at the latest. A head that lost power never does."""
+        if poll_s is not None:
+            request["timeout"] = httpx.Timeout(poll_s + _POLL_OVERDUE_S, connect=10)
         for _ in self._tries(patient):
-            if response := self._send(method, path, **request):
-                break
+            with self._telling_of_the_wait(path, poll_s or 0):
+                if response := self._send(method, path, **request):
+                    break
         return response and response.json()
+
+    @contextmanager
+    def _telling_of_the_wait(self, path: str, expected_s: float = 0) -> Iterator[None]:
+        answered, began = threading.Event(), time.monotonic()
+        what = _SLOW_REQUESTS.get(path.rpartition("/")[2], "the driver to answer")
+
+        def tell() -> None:
+            pause = expected_s + _TELL_AFTER_S
+            while not answered.wait(pause):
+                waited, pause = format_duration(round(time.monotonic() - began)), _TELL_AGAIN_S
+                self.on_outage(f"waiting for {what} ({waited} so far)")
+
+        threading.Thread(target=tell, daemon=True).start()
+        try:
+            yield
+        finally:
+            answered.set()
 
     def _send(
         self, method: str, path: str, stream: bool = False, **parts: Any
@@ -134,13 +176,13 @@ class Connection:
             return (address if "://" in address else f"http://{address}").rstrip("/"), token
         # Another program may have a dead driver's port by now, and must not get the token.
         endpoint = self.home.endpoint()
-        self._cause = "it is restarting"
+        self._cause = "it is restarting" if self.is_up() else "it is down until `fetchml up`"
         return (endpoint.address, self.home.token) if endpoint and endpoint.driver.find() else None
 
     def _tries(self, patient: bool) -> Iterator[None]:
         """`patient` is for following a job, which also outlasts a restart of Ray."""
         yield
-        failed_at, told = time.monotonic(), False
+        failed_at, tell_at = time.monotonic(), float(_TELL_AFTER_S)
         while True:
             waited = time.monotonic() - failed_at
             if not self.remote and not (
@@ -149,14 +191,14 @@ class Connection:
                 raise Unreachable(
                     f"no driver is running for {self.home.path}; start one with `fetchml up`"
                 )
-            limit = _FOLLOWING_RETRY_FOR_S if patient else _RETRY_FOR_S
+            limit = FOLLOWING_RETRY_FOR_S if patient else _RETRY_FOR_S
             if waited > (
                 _FIRST_CONTACT_RETRY_FOR_S if self.remote and not self._answered else limit
             ):
                 where = f" at {self.remote[0]}" if self.remote else ""
                 raise Unreachable(f"the driver{where} does not answer ({self._cause})")
-            if waited > 10 and not told:
-                told = True
+            if waited > tell_at:
+                tell_at = waited + _TELL_AGAIN_S
                 self.on_outage(f"the driver does not answer ({self._cause}); still trying")
             time.sleep(min(1, 0.05 + waited / 10))
             yield

@@ -5,10 +5,12 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from html import escape
 from importlib import import_module
 
+from fetchml_ray.client.connection import FOLLOWING_RETRY_FOR_S
 from fetchml_ray.client.tables import Table, as_html, as_text
-from fetchml_ray.model.errors import FetchError
+from fetchml_ray.model.errors import FetchError, Unreachable
 
 
 def in_notebook() -> bool:
@@ -34,11 +36,28 @@ def show_live(fetch: Callable[[], Table]) -> Callable[[], None]:
                 shown = table
                 handle.update(bundle(table), raw=True)
 
+    def show_outage(error: Unreachable) -> None:
+        text, last = f"This may be out of date: {error}", bundle(shown)
+        plain, page = f"{last['text/plain']}\n{text}", f"{last['text/html']}<p>{escape(text)}</p>"
+        handle.update({"text/html": page, "text/plain": plain}, raw=True)
+
     def follow() -> None:
+        failed_at = None
         with suppress(FetchError):
             while not shown.final:
                 time.sleep(1 + shown.total / 1000)
-                update()
+                try:
+                    update()
+                except Unreachable as error:
+                    if failed_at is None:
+                        failed_at = time.monotonic()
+                        show_outage(error)
+                    elif time.monotonic() - failed_at > FOLLOWING_RETRY_FOR_S:
+                        return
+                else:
+                    if failed_at is not None:
+                        failed_at = None
+                        handle.update(bundle(shown), raw=True)
 
     threading.Thread(target=follow, daemon=True).start()
     return update

@@ -39,7 +39,10 @@ def results_owed(connection: Connection, id: str) -> str | None:
 
 def not_synced(connection: Connection, id: str) -> str | None:
     """Says what the last sync of a running job has left out, if anything."""
-    held = (connection.get(job_path(id)).get("sync") or {}).get("held", {})
+    job = connection.get(job_path(id))
+    if job.get("node_unreachable"):
+        return f"the copy of job {id} is as last synced, since its node is unreachable"
+    held = (job.get("sync") or {}).get("held", {})
     for path, why in held.items():
         more = f", nor {len(held) - 1} more" if len(held) > 1 else ""
         return f"the newest {path} is not in the copy ({why}){more}"

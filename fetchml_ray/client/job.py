@@ -141,9 +141,10 @@ class Job:
 def as_completed(jobs: Iterable[Job], timeout: float | None = None) -> Iterator[Job]:
     pending = {job.id: job for job in jobs}
     end = time.monotonic() + (math.inf if timeout is None else timeout)
+    poll_s = 0  # Only a driver that has answered once is waited for through an outage.
     while pending:
         connection = next(iter(pending.values()))._connection
-        left = max(0, min(30, end - time.monotonic()))
+        left, poll_s = max(0, min(poll_s, end - time.monotonic())), 30
         ended = connection.post(
             "wait", True, ids=list(pending)[:MAX_JOBS_PER_SUBMISSION], timeout=left
         )

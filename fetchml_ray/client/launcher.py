@@ -29,8 +29,8 @@ _PROGRESS_INTERVAL_S = 8
 
 def launch(
     home: Home, action: str, progress: Callable[[str], None] = lambda _: None, **options: Any
-) -> None:
-    """Runs `up`, `down` or `restart` to its end, and reports progress while that takes long."""
+) -> str:
+    """Runs `up`, `down` or `restart` to its end, and returns what the user should know of it."""
     from fetchml_ray.content.bucket import Storage
     from fetchml_ray.model.settings import load_settings
 
@@ -40,10 +40,9 @@ def launch(
             home.storage_keys.exists() or load_settings(home.settings).uses_s3
         ):
             Storage(home.storage_keys).save()
-    variables = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
     with subprocess.Popen(
         [sys.executable, "-I", "-m", "fetchml_ray.cluster", action, json.dumps(options)],
-        env={**variables, "FETCH_ML_HOME": str(home.path)},
+        env={**inherited_variables(), "FETCH_ML_HOME": str(home.path)},
         cwd="/",
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -63,6 +62,11 @@ def launch(
         )
     if process.returncode:
         raise FetchError(f"`{action}` failed:\n{last_lines(err, 3)}")
+    return out.decode(errors="replace").strip()
+
+
+def inherited_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
 
 
 def _communicate(

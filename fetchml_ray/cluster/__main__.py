@@ -5,6 +5,7 @@ import sys
 
 from fetchml_ray.cluster import lifecycle
 from fetchml_ray.cluster.embedded.node import Options
+from fetchml_ray.cluster.embedded.sharing import set_worker_apart
 from fetchml_ray.model.errors import FetchError
 from fetchml_ray.model.home import Home
 from fetchml_ray.system.files import locked
@@ -13,13 +14,16 @@ from fetchml_ray.system.files import locked
 def main(action: str, options: str) -> None:
     home = Home.current()
     home.create()
-    with locked(home.path / "start.lock"):
+    given = json.loads(options)
+    if given.get("join"):
+        set_worker_apart(home)
+    with locked(home.local / "start.lock"):
         if action == "down":
-            lifecycle.down(home)
+            lifecycle.down(home, **given)
         elif action == "restart":
             lifecycle.restart(home)
         else:
-            lifecycle.up(home, Options(**json.loads(options)))
+            lifecycle.up(home, Options(**given))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The driver's handles on the nodes' agents.
 
-A worker's agent is retired when it is idle, so that the autoscaler can remove the node.
+A worker's agent is retired when it is idle, so that Ray can remove the node.
 """
 
 import time
@@ -10,7 +10,7 @@ from typing import Any
 
 import anyio
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import ActorUnavailableError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fetchml_ray.cluster.agent import Agent
@@ -42,7 +42,7 @@ class Agents:
             handle = self._handle(node_id)
             handle.calls += 1
             try:
-                return await handle.actor.handle.remote(request)
+                return await _answer(handle.actor, request)
             except RayError as error:
                 problem = str(error).strip().splitlines()[-1]
                 if self._handles.get(node_id) is handle:
@@ -74,3 +74,12 @@ class Agents:
             variables = gpu_variables() if node_id == self._head else {}
             self._handles[node_id] = _Handle(options.remote(variables))
         return self._handles[node_id]
+
+
+async def _answer(actor: Any, request: Any) -> Any:
+    """An agent that is only out of reach is waited for, since its builds and transfers go on."""
+    while True:
+        try:
+            return await actor.handle.remote(request)
+        except ActorUnavailableError:
+            await anyio.sleep(0.5)

@@ -5,6 +5,7 @@ Ray is imported inside the functions, since it reads its variables as it is impo
 
 import inspect
 import time
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -26,11 +27,74 @@ def dashboard_address() -> str | None:
     return address.decode() if address else None
 
 
-def autoscaler_may_add_nodes() -> bool:
+def autoscaler_config_file(gcs_address: str) -> Path | None:
+    """The cluster file that this machine's autoscaler was started with, if it has one."""
+    import psutil
+
+    port = gcs_address.rpartition(":")[2]
+    for process in psutil.process_iter(["cmdline"]):
+        arguments = process.info["cmdline"] or []
+        if any("autoscaler" in each and each.endswith("monitor.py") for each in arguments):
+            flags = dict(each.partition("=")[::2] for each in arguments)
+            if (
+                flags.get("--gcs-address", "").endswith(f":{port}")
+                and "--autoscaling-config" in flags
+            ):
+                with suppress(psutil.Error):
+                    return Path(process.cwd(), Path(flags["--autoscaling-config"]).expanduser())
+    return None
+
+
+def reported_node_groups() -> list[tuple[str, dict[str, float], int]]:
+    """Each one's name, resources and most nodes. Ray 2.61 reports none, whatever its autoscaler."""
     from ray._private.state import state
 
     config = state.get_cluster_config()
-    return bool(config) and any(group.max_count for group in config.node_group_configs)
+    groups = config.node_group_configs if config else ()
+    return [(group.name, dict(group.resources), group.max_count) for group in groups]
+
+
+def draining_nodes() -> set[str]:
+    from ray._private.state import state
+
+    return set(state.get_draining_nodes())
+
+
+def drain_node(gcs_address: str, node_id: str) -> None:
+    """Tells Ray, and so the driver, that the node is about to be taken away."""
+    from ray import _raylet
+    from ray.core.generated import autoscaler_pb2
+
+    native: Any = _raylet
+    reason = vars(autoscaler_pb2)["DRAIN_NODE_REASON_PREEMPTION"]
+    native.GcsClient(address=gcs_address).drain_node(node_id, reason, "it is shutting down", 0)
+
+
+def mark_node_dead(gcs_address: str, node_id: str, timeout_s: float) -> None:
+    """Does what Ray's health check would do after days. Raises ConnectionError."""
+    import grpc  # type: ignore[import-untyped]
+    from ray._private.gcs_utils import create_gcs_channel
+    from ray.core.generated import gcs_service_pb2, gcs_service_pb2_grpc
+
+    request = vars(gcs_service_pb2)["UnregisterNodeRequest"](
+        node_id=bytes.fromhex(node_id),
+        node_death_info={
+            "reason": "UNEXPECTED_TERMINATION",
+            "reason_message": "it has not answered fetchml, or has come back as another node",
+        },
+    )
+    stub = vars(gcs_service_pb2_grpc)["NodeInfoGcsServiceStub"]
+    with create_gcs_channel(gcs_address) as channel:
+        try:
+            stub(channel).UnregisterNode(request, timeout=timeout_s)
+        except grpc.RpcError as error:
+            raise ConnectionError(error.details()) from None
+
+
+def raylet_flags(arguments: list[str]) -> tuple[str, str]:
+    """The head's address and the node's id, from a raylet's command line."""
+    flags = dict(each.partition("=")[::2] for each in arguments)
+    return flags["--gcs-address"], flags["--node_id"]
 
 
 def exit_actor_saying(message: str) -> NoReturn:

@@ -9,6 +9,7 @@ from typing import Any
 
 from fetchml_ray.cluster.embedded import node as embedded
 from fetchml_ray.cluster.embedded.node import LOOPBACK, Options
+from fetchml_ray.cluster.embedded.sharing import require_no_other_head
 from fetchml_ray.cluster.loopback import QUIET
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.home import Endpoint, Home
@@ -19,6 +20,8 @@ _DRIVER_START_TIMEOUT_S = 600
 
 def up(home: Home, options: Options) -> None:
     node, endpoint = embedded.recorded(home), home.endpoint()
+    if not (options.join or (node and node.options.join and home.local != home.path)):
+        require_no_other_head(home)
     running = bool(node and node.host.find())
     if node and running and options not in (Options(), node.options):
         raise Refused("this home's Ray node is up with other options; run `fetchml down` first")
@@ -52,10 +55,12 @@ def _up_embedded(
             )
         return
     try:
+        if not running:  # Ray's saved state may have the last driver, which can never start again.
+            _kill_driver(_connect(home, node.address))
         _start_driver(home, node.address, node.address.rpartition(":")[0])
     except Refused:
         if not running:
-            embedded.stop(home)
+            embedded.halt(home) if node.options.listen else embedded.stop(home)
         raise
 
 
@@ -68,15 +73,23 @@ def restart(home: Home) -> None:
     _start_driver(home, endpoint.ray_address, _host_of(endpoint))
 
 
-def down(home: Home) -> None:
+def down(home: Home, for_now: bool = False) -> None:
+    """`for_now` leaves what the next `up`, the workers and waiting clients need in order to go on."""
     from fetchml_ray.tracking.mlflow_server import stop_server
 
+    if home.local == home.path:
+        require_no_other_head(home)
     endpoint, node = home.endpoint(), embedded.recorded(home)
+    with suppress(OSError):
+        if node:
+            home.stopped_mark.touch()
     if endpoint and endpoint.raylet.find() and not (node and node.host.find()):
         _stop_driver(home, endpoint)
-    embedded.stop(home)
-    stop_server(home)
-    home.endpoint_file.unlink(missing_ok=True)
+    embedded.halt(home) if for_now else embedded.stop(home)
+    if endpoint or home.local == home.path:
+        stop_server(home)
+    if not for_now:
+        home.endpoint_file.unlink(missing_ok=True)
 
 
 def _host_of(endpoint: Endpoint) -> str:
@@ -130,10 +143,13 @@ def _start_driver(home: Home, address: str, host: str) -> None:
 
 
 def _stop_driver(home: Home, endpoint: Endpoint) -> None:
-    ray = _connect(home, endpoint.ray_address)
+    _kill_driver(_connect(home, endpoint.ray_address))
+    while endpoint.driver.find():
+        time.sleep(0.02)
+
+
+def _kill_driver(ray: Any) -> None:
     with suppress(ValueError):
         while True:
             ray.kill(ray.get_actor("driver"))
             time.sleep(0.05)
-    while endpoint.driver.find():
-        time.sleep(0.02)

@@ -10,6 +10,8 @@ from pathlib import Path
 from fetchml_ray.system.files import token_in, write_whole
 
 _USER_HOME = "FETCH_ML_USER_HOME"
+EMBEDDED_MARK = "FETCH_ML_EMBEDDED_RAY"
+"""Set in every process of a Ray that we started."""
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -1,7 +1,7 @@
 """The supervisor actor: it holds a job's Ray resources, and the job dies with it.
 
-Ray stores this module's path with each live supervisor, and a newer driver calls `start` and `stop`
-on an older one. So neither the path nor those two methods may change.
+Ray stores this module's path with each live supervisor, and a newer driver calls `start`, `stop` and
+`renew` on an older one. So neither the path nor those methods may change.
 """
 
 import os
@@ -20,6 +20,7 @@ from fetchml_ray.protocol.attempt_folder import AttemptFolder
 from fetchml_ray.protocol.launch import Launch
 from fetchml_ray.runner.echo import echo_log, show
 from fetchml_ray.runner.supervision import Supervision
+from fetchml_ray.system.machine import boot_clock
 
 # Ray imports these if they are installed, in case it has to serialize their objects. None is ever
 # sent to a supervisor, and they would be a third of its memory and of its start. A new supervisor
@@ -66,6 +67,12 @@ class Supervisor:
 
     def stop(self, reason: str) -> None:
         self._supervision.stop(Reason(reason))
+
+    def renew(self, folder: str, until: float | None) -> float:
+        """Extends the lease of the attempt in this folder. Returns this node's time."""
+        if until and folder == self._folder:
+            self._supervision.extend_lease(until)
+        return boot_clock()
 
     def outcome(self, folder: str) -> str | None:
         """That of the attempt in this folder, if it was started here and has ended."""

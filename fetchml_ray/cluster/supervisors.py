@@ -68,6 +68,9 @@ class Supervisors:
     async def start_task(self, supervisor: str, launch: str, secrets: dict[str, str]) -> None:
         await _call(await self._actor(supervisor), "start", launch, secrets)
 
+    async def renew_lease(self, supervisor: str, folder: str, until: float | None) -> float:
+        return float(await _call(await self._actor(supervisor), "renew", folder, until))
+
     async def stop_task(self, supervisor: str, reason: str) -> None:
         await _call(await self._actor(supervisor), "stop", reason)
 
@@ -111,9 +114,12 @@ class Supervisors:
         if (handle := self._handles.get(name)) and handle.actor:
             return handle.actor
         try:
-            return await ask_ray(lambda: ray.get_actor(name, self._namespace))
+            actor = await ask_ray(lambda: ray.get_actor(name, self._namespace))
         except ValueError:
             raise SupervisorLost(f"there is no supervisor {name}") from None
+        if handle:
+            handle.actor = actor
+        return actor
 
     async def _reuse(self, request: SlotRequest) -> Grant | None:
         """Idle supervisors hold what the scheduler counts as free, so those not reused must go."""

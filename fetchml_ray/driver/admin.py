@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from fetchml_ray import __version__
 from fetchml_ray.driver.configuration import Configuration
 from fetchml_ray.driver.engine import Engine
+from fetchml_ray.driver.nodes.known import KnownNode
 from fetchml_ray.driver.nodes.node import Node
 from fetchml_ray.driver.nodes.registry import NodeRegistry
 from fetchml_ray.driver.provision.provisioner import Provisioner
@@ -19,6 +20,7 @@ from fetchml_ray.model.settings import Settings
 from fetchml_ray.model.states import NodeState, Reason
 from fetchml_ray.protocol import http
 from fetchml_ray.protocol.cluster import Cluster
+from fetchml_ray.scheduling.capacity import Room
 from fetchml_ray.scheduling.events import StopAsked
 from fetchml_ray.scheduling.jobs import Phase
 from fetchml_ray.scheduling.policy import Scope
@@ -76,7 +78,10 @@ class AdminService:
             **self.cluster.describe(),
             jobs=self.ledger.counts(),
             queues=queues,
-            nodes=[self._node(node) for node in self.nodes.nodes.values()],
+            nodes=[
+                *map(self._node, self.nodes.nodes.values()),
+                *map(self._absent_node, self.nodes.absent()),
+            ],
             problems=self._problems(),
             warnings=self._warnings(),
             storage=settings.storage,
@@ -109,9 +114,11 @@ class AdminService:
         return len(self.engine.state.jobs)
 
     def _problems(self) -> list[str]:
-        joining = self.nodes.joining.items()
+        joining, away = self.nodes.joining.items(), {each.node_id for each in self.nodes.absent()}
         problems = [
-            f"node {id[:8]} cannot run jobs: {each.problem}" for id, each in joining if each.problem
+            f"node {id[:8]} cannot run jobs: {each.problem}"
+            for id, each in joining
+            if each.problem and not (each.silent and id in away)
         ]
         for node in self.nodes.nodes.values():
             if node.health.problem:
@@ -126,8 +133,15 @@ class AdminService:
         return problems
 
     def _warnings(self) -> list[str]:
-        warnings = []
+        warnings = list(filter(None, [self.home.network_warning]))
+        for known in self.nodes.absent():
+            if self.nodes.has_settled():
+                warnings.append(
+                    f"node {known.name} is away, and jobs may wait for it. If it is gone for good, "
+                    f"run `fetchml node rm {known.name}`"
+                )
         for node in self.nodes.nodes.values():
+            warnings += [f"on {node.name}, {warning}" for warning in node.facts.warnings]
             if (
                 free := self._disk_free(node)
             ) is not None and free < self.settings().warn_free_disk:
@@ -150,39 +164,43 @@ class AdminService:
         )
 
     def _node(self, node: Node) -> http.NodeStatus:
-        state, facts, capacity = self.engine.state, node.facts, node.capacity()
-        free, drained = (
-            state.free.get(node.name, capacity.empty),
-            state.policy.is_drained(node.name),
-        )
-        sick = NodeState.UNREACHABLE if node.health.unreachable else NodeState.SICK
+        state, health = self.engine.state, node.health
+        drained = state.policy.is_drained(node.name)
+        if health.unreachable:
+            how = NodeState.UNREACHABLE
+        elif health.problem and not health.leaving:
+            how = NodeState.SICK
+        else:
+            how = NodeState.DRAINING if drained or health.leaving else NodeState.READY
+        free = state.free.get(node.name, node.capacity().empty)
+        status = self._described(KnownNode.of(node), how, health.problem, free, node.occupied)
+        return status.model_copy(update={"disk_free": self._disk_free(node)})
+
+    def _absent_node(self, known: KnownNode) -> http.NodeStatus:
+        joining = self.nodes.joining.get(known.node_id)
+        if known.off:
+            problem = "it was declared lost"
+        elif joining and not joining.silent:
+            problem = joining.problem or "it is joining"
+        else:
+            problem = "it is away"
+        nothing = Room(0, 0, (0,) * len(known.gpus))
+        return self._described(known, NodeState.UNREACHABLE, problem, nothing, set())
+
+    def _described(
+        self, known: KnownNode, how: NodeState, problem: str | None, free: Room, occupied: set[int]
+    ) -> http.NodeStatus:
+        state = self.engine.state
         return http.NodeStatus(
-            name=node.name,
-            state=sick
-            if node.health.problem
-            else NodeState.DRAINING
-            if drained
-            else NodeState.READY,
-            problem=node.health.problem,
-            node_id=node.machine.id,
-            hostname=facts.hostname,
-            head=node.machine.is_head,
-            work_dir=str(facts.work.path),
-            drained=drained,
-            running=len(state.allocations_on[node.name]),
-            cpus=capacity.cpus / WHOLE,
+            **known.model_dump(include=set(http.NodeStatus.model_fields) - {"gpus"}),
+            state=how,
+            problem=problem,
+            drained=state.policy.is_drained(known.name),
+            running=len(state.allocations_on[known.name]),
             cpus_free=free.cpus / WHOLE,
-            memory=capacity.memory,
             memory_free=free.memory,
-            disk_free=self._disk_free(node),
             gpus=[
-                http.GpuStatus(
-                    **asdict(gpu), free=free.gpus[at] / WHOLE, occupied=at in node.occupied
-                )
-                for at, gpu in enumerate(facts.gpus)
+                http.GpuStatus(**asdict(gpu), free=free.gpus[at] / WHOLE, occupied=at in occupied)
+                for at, gpu in enumerate(known.gpus)
             ],
-            gpus_found_by=facts.gpus_found_by,
-            podman=facts.podman.version if facts.podman else None,
-            docker=facts.docker.version if facts.docker else None,
-            podman_problem=facts.podman_problem,
         )

@@ -26,9 +26,11 @@ from fetchml_ray.driver.jobs.runner import JobRunner, Steps
 from fetchml_ray.driver.jobs.service import JobService
 from fetchml_ray.driver.jobs.transitions import Transitions
 from fetchml_ray.driver.log import log
+from fetchml_ray.driver.membership import Membership
 from fetchml_ray.driver.metrics import Metrics
 from fetchml_ray.driver.nodes.autoscale import Autoscaling
 from fetchml_ray.driver.nodes.feasibility import Feasibility
+from fetchml_ray.driver.nodes.known import KnownNodes
 from fetchml_ray.driver.nodes.registry import NodeRegistry
 from fetchml_ray.driver.provision.provisioner import Provisioner
 from fetchml_ray.driver.provision.request import RecentResults
@@ -91,7 +93,9 @@ class Driver:
         transitions = Transitions(ledger, engine, on_final)
         content = ContentStore(home, ledger, settings)
         artifacts = ArtifactStore(home, metrics, settings)
-        nodes = NodeRegistry(home, cluster, engine, tasks, settings, jobs_in_use)
+        nodes = NodeRegistry(
+            home, cluster, engine, KnownNodes(ledger, engine), tasks, settings, jobs_in_use
+        )
         provisioner = Provisioner(
             nodes, content, RecentResults(ledger, engine), tasks, metrics, settings
         )
@@ -111,7 +115,9 @@ class Driver:
                 tasks,
                 settings,
             ),
-            Attempts(cluster, ledger, engine, transitions, secrets, tasks, metrics, settings),
+            Attempts(
+                cluster, ledger, engine, transitions, nodes, secrets, tasks, metrics, settings
+            ),
             Monitors(
                 artifacts,
                 trackers,
@@ -137,7 +143,9 @@ class Driver:
         jobs: JobService = JobService(
             ledger, engine, transitions, artifacts, secrets, tasks, leftovers, new_job_runner
         )
-        feasibility = Feasibility(cluster, engine, nodes, settings)
+        autoscaling = Autoscaling(cluster, engine, nodes)
+        feasibility = Feasibility(engine, nodes, autoscaling)
+        membership = Membership(ledger, engine, transitions, nodes, autoscaling, jobs)
         admission = Admission(
             home.runs, ledger, engine, transitions, content, secrets, feasibility, settings
         )
@@ -172,6 +180,7 @@ class Driver:
             ),
             retention,
             StorageMover(ledger, content, artifacts),
+            membership,
         )
         self._cluster, self._ledger, self._tasks, self._engine = cluster, ledger, tasks, engine
         self._configuration, self._nodes, self._secrets, self._relay = (
@@ -184,7 +193,8 @@ class Driver:
         self._regular_steps = (
             (1, configuration.refresh),
             (2, nodes.refresh),
-            (2, Autoscaling(cluster, engine).report),
+            (2, autoscaling.report),
+            (1, membership.attend),
             (2, leftovers.attend),
             (2, provisioner.pull_ahead),
             (2, QueuePage(engine, queries, show).refresh),

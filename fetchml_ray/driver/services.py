@@ -9,6 +9,7 @@ from fetchml_ray.driver.data.moving import StorageMover
 from fetchml_ray.driver.jobs.admit import Admission
 from fetchml_ray.driver.jobs.queries import JobQueries
 from fetchml_ray.driver.jobs.service import JobService
+from fetchml_ray.driver.membership import Membership
 from fetchml_ray.driver.metrics import Metrics
 from fetchml_ray.driver.retention import Retention
 from fetchml_ray.driver.sweeps.service import SweepService
@@ -30,3 +31,4 @@ class Services:
     admin: AdminService
     retention: Retention
     mover: StorageMover
+    membership: Membership

@@ -1,16 +1,19 @@
 """The folder that holds one driver's state, and how a client finds that driver."""
 
 import json
+import math
 import os
 import shutil
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.system.files import size_of, token_in, write_whole
+from fetchml_ray.system.machine import network_file_system, this_boot
 from fetchml_ray.system.units import KB, MB
 
 _RESERVE = 4 * MB
@@ -27,6 +30,13 @@ class ProcessId:
     def of(cls, pid: int) -> "ProcessId":
         # Counted from boot, the time does not move when the clock is set.
         return cls(pid, psutil.Process(pid).create_time() - psutil.boot_time())
+
+    @classmethod
+    def stored(cls, record: dict[str, Any], key: str) -> "ProcessId":
+        """From a record that also has `this_boot`. One of another boot or machine is never found."""
+        found = cls(**record[key])
+        is_here = record.get("boot", this_boot()["boot"]) == this_boot()["boot"]
+        return found if is_here else cls(found.pid, -math.inf)
 
     def find(self) -> psutil.Process | None:
         try:
@@ -102,8 +112,35 @@ class Home:
         return self.path / "removed"
 
     @property
+    def apart(self) -> Path:
+        """Where a worker keeps its own state, if it shares this home with other machines."""
+        return self.path / "machines" / this_boot()["hostname"]
+
+    @property
+    def local(self) -> Path:
+        """The folder of this machine's own state."""
+        return self.apart if os.path.isdir(self.apart) else self.path  # noqa: PTH112
+
+    @property
+    def network_warning(self) -> str | None:
+        kind = network_file_system(self.path)
+        return kind and (
+            f"the ledger is on a network file system ({kind}), where a lost connection can damage it; "
+            "move the home to a local disk with `fetchml backup` and `fetchml restore`"
+        )
+
+    @property
     def node(self) -> Path:
-        return self.path / "node"
+        return self.local / "node"
+
+    @property
+    def ray(self) -> Path:
+        return self.local / "ray"
+
+    @property
+    def stopped_mark(self) -> Path:
+        """Exists from `fetchml down` until the next start, so that a service does not undo it."""
+        return self.ray / "stopped"
 
     @property
     def login(self) -> Path:
@@ -112,11 +149,11 @@ class Home:
     @property
     def ray_node(self) -> Path:
         """Describes the Ray node that this home started."""
-        return self.path / "ray" / "node.json"
+        return self.ray / "node.json"
 
     @property
     def endpoint_file(self) -> Path:
-        return self.path / "driver.json"
+        return self.local / "driver.json"
 
     def hold_reserve(self) -> None:
         """Sets some space aside, as much as there is, so that a driver can start on a full disk."""
@@ -135,8 +172,12 @@ class Home:
             data = json.loads(self.endpoint_file.read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             return None
-        driver, raylet = ProcessId(**data["driver"]), ProcessId(**data["raylet"])
+        driver, raylet = ProcessId.stored(data, "driver"), ProcessId.stored(data, "raylet")
         return Endpoint(data["address"], data["ray_address"], driver, raylet)
 
+    def started_node(self) -> dict[str, Any] | None:
+        """The record of the Ray node that was started here and not stopped. It may have died since."""
+        return dict(json.loads(self.ray_node.read_bytes())) if self.ray_node.exists() else None
+
     def publish(self, endpoint: Endpoint) -> None:
-        write_whole(self.endpoint_file, json.dumps(asdict(endpoint)))
+        write_whole(self.endpoint_file, json.dumps(asdict(endpoint) | this_boot()))

@@ -211,6 +211,8 @@ class Manifest(Stored):
     results: Results | None = None
     sync: Sync | None = None
     """Only while it runs."""
+    node_unreachable: bool = False
+    """It has not ended, and the node that runs it or has its newest files does not answer."""
     phases: Phases | None = None
     sweep: str | None = None
     trial: int | None = None

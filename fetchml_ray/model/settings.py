@@ -15,6 +15,7 @@ from fetchml_ray.model.spec.tracking import ServerUrl
 from fetchml_ray.model.strict import Document, Duration, Section, Size, nearest
 from fetchml_ray.system.units import GB, MB
 
+MAX_NODE_TIMEOUT_S = 24 * 3600
 _VARIABLES = {
     "FETCH_ML_TOTAL_CPU": "total_cpu",
     "FETCH_ML_GPU_TYPE": "gpu_type",
@@ -72,6 +73,12 @@ class Settings(Hardware):
     max_running: int | None = Field(None, ge=0, description="Jobs at once on the whole cluster.")
     max_losses: int = Field(
         5, ge=1, description="A job fails once it has lost this many supervisors or nodes."
+    )
+    node_timeout: Duration = Field(
+        600,
+        ge=5,
+        le=MAX_NODE_TIMEOUT_S,
+        description="A worker that has not heard from the head for this long stops its jobs.",
     )
     prewarm: int = Field(4, ge=0, le=100, description="Waiting jobs to prepare ahead of a slot.")
     max_builds: int = Field(2, ge=1, le=64, description="Builds and transfers at once on a node.")

@@ -67,6 +67,14 @@ class Probe(Call[NodeFacts]):
 
 
 @dataclass(frozen=True)
+class Ping(Call[bool]):
+    """Shows that the node answers. Returns whether the work folder holds any attempt's files."""
+
+    deadline_s = 15
+    work: WorkFolder | None = None
+
+
+@dataclass(frozen=True)
 class CheckDisk(Call[int]):
     """Writes a file in the work folder, and returns the bytes that are free there."""
 

@@ -35,6 +35,25 @@ class Machine(NamedTuple):
     gpus: int
     is_head: bool
     address: str = "127.0.0.1"
+    leaving: bool = False
+    """It has been told that it will be taken away."""
+
+
+class NodeType(NamedTuple):
+    """A kind of machine that the autoscaler can add."""
+
+    name: str
+    resources: dict[str, float]
+    """As Ray names them. Memory is there only if the autoscaler was told."""
+    max_workers: int
+
+
+class Growth(NamedTuple):
+    """What the autoscaler may add."""
+
+    types: tuple[NodeType, ...] = ()
+    """Empty if they are not known."""
+    max_workers: int = 0
 
 
 class SlotRequest(NamedTuple):
@@ -76,6 +95,9 @@ class Cluster(Protocol):
     async def machines(self) -> list[Machine]:
         """Those that are alive."""
 
+    async def expel(self, node_id: str) -> None:
+        """Has a cluster of our own give up a node that does not answer. If it returns, it starts afresh."""
+
     async def call_agent(self, node_id: str, request: Any) -> Any:
         """Carries a `wire.Request` to the node's agent, maybe twice, and its answer back."""
 
@@ -84,6 +106,9 @@ class Cluster(Protocol):
 
     async def start_task(self, supervisor: str, launch: str, secrets: dict[str, str]) -> None:
         """May be repeated. It returns once the task's keeper holds its lock."""
+
+    async def renew_lease(self, supervisor: str, folder: str, until: float | None) -> float:
+        """Lets the task in this folder run until that time on its node's clock. Returns that clock."""
 
     async def stop_task(self, supervisor: str, reason: str) -> None:
         """Asks for the stop signal, and for the kill after the grace period."""
@@ -100,11 +125,11 @@ class Cluster(Protocol):
     def adopt(self, request: SlotRequest) -> None:
         """Tells of a slot that an earlier driver was granted."""
 
-    async def can_grow(self) -> bool:
-        """Whether an autoscaler may still add nodes."""
+    async def growth(self) -> Growth | None:
+        """None if no autoscaler is known to add nodes."""
 
     async def ask_for(self, bundles: Sequence[dict[str, float]]) -> None:
-        """Tells the autoscaler the CPU, memory and GPU of everything that runs or could."""
+        """Tells the autoscaler the least that the cluster is to have. It grants all of it or none."""
 
     def export(self, samples: Iterable[Sample]) -> None:
         """Hands our metrics to the cluster's own monitoring."""

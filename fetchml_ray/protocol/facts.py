@@ -78,6 +78,8 @@ class NodeFacts:
     """The versions of the packages installed in `python`, by name."""
     gpus: tuple[Gpu, ...] = ()
     gpus_found_by: str = ""
+    warnings: tuple[str, ...] = ()
+    """What may go wrong there, and how to avoid it."""
 
     def engine(self, runtime: str) -> Engine | None:
         return {"podman": self.podman, "docker": self.docker}.get(runtime)

@@ -87,6 +87,11 @@ class Drain(Document):
     undo: bool = False
 
 
+class NodeRequest(Document):
+    node: Label
+    force: bool = Field(False, description="For removal: give up the results that it owes.")
+
+
 class Close(Document):
     force: bool = False
 
@@ -238,6 +243,12 @@ class Limits(Answer):
 
 class Drained(Answer):
     node: str | None
+
+
+class NodeChanged(Answer):
+    node: str
+    jobs: list[str]
+    """Those that no longer wait for it."""
 
 
 class Closed(Answer):

@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 from fetchml_ray.model.states import Reason
 
+LEASE_OVER = "its node had not heard from the head for node_timeout, and stopped it"
+TAKEN_AWAY = "it was stopped and queued again, since its node was about to be taken away"
+
 
 class Launch(NamedTuple):
     runtime: str
@@ -39,6 +42,8 @@ class Launch(NamedTuple):
     """Where connections to the socket in the control folder are passed on to."""
     serve_on: str | None = None
     disk: int | None = None
+    lease_until: float | None = None
+    """When the job is stopped unless the head renews its lease, by the node's `boot_clock`."""
 
     def encode(self) -> str:
         return json.dumps(self._asdict())

@@ -1,12 +1,14 @@
 """The keeper: the small process that starts a job and is sure to end it.
 
 It leaves Ray's process group, so that it outlives its supervisor just long enough to clean up.
-Its standard input is the lifeline: first the secrets, then requests to stop, and at its end the
-job is killed. Its standard output carries the outcome, once nothing is left.
+Its standard input is the lifeline: first the secrets, then renewals of the lease and requests to
+stop, and at its end the job is killed.
+Its standard output carries the outcome, once nothing is left.
 """
 
 import fcntl
 import json
+import math
 import os
 import select
 import signal
@@ -18,7 +20,8 @@ from pathlib import Path
 
 from fetchml_ray.model.states import Reason
 from fetchml_ray.protocol.attempt_folder import JOB_MARK, AttemptFolder
-from fetchml_ray.protocol.launch import Launch, Outcome
+from fetchml_ray.protocol.launch import LEASE_OVER, TAKEN_AWAY, Launch, Outcome
+from fetchml_ray.runner.lease import LeaseEnd
 from fetchml_ray.runner.logsink import LogSink
 from fetchml_ray.runner.removal import remove_container
 from fetchml_ray.system.files import read_range, write_whole
@@ -48,9 +51,11 @@ class Keeper:
             with suppress(OSError):
                 fcntl.fcntl(self.log, fcntl.F_SETPIPE_SZ, MB)
         self.sink = LogSink(folder.log, launch.max_log_size)
+        self.lease, self.terminated = LeaseEnd(launch.lease_until, launch.grace), False
         self.woken, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, self._note_termination)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         self.watched = [sys.stdin.fileno(), self.status, self.log, self.woken]
         self.requests = b""
@@ -72,6 +77,8 @@ class Keeper:
         while self._client_runs() and time.monotonic() < self.deadline:
             self._step()
         finished_at, problem = time.time(), None
+        if not self._client_runs():
+            self.lease.disarm()
         if self.launch.remove:
             # A client that ended well has removed its container itself.
             if not self.client or self.client.returncode != 0:
@@ -80,6 +87,7 @@ class Keeper:
             from fetchml_ray.system.processes import end_all
 
             end_all(self.launch.folder)
+        self.lease.disarm()
         with suppress(BlockingIOError):
             self._read_status()
         with suppress(BlockingIOError):
@@ -110,14 +118,19 @@ class Keeper:
         return self.client.returncode is None
 
     def _step(self) -> None:
-        wait = None if self.deadline is None else max(0, self.deadline - time.monotonic())
-        ready = select.select(self.watched, [], [], wait)[0]
+        left = math.inf if self.deadline is None else max(0, self.deadline - time.monotonic())
+        wait = min(left, self.lease.check_interval)
+        ready = select.select(self.watched, [], [], None if wait == math.inf else wait)[0]
         if self.log in ready:
             self.sink.write(os.read(self.log, MB))
         if self.woken in ready:
             os.read(self.woken, 4096)
         if self.status in ready:
             self._read_status()
+        if self.terminated:
+            self._stop(Reason.PREEMPTED, TAKEN_AWAY)
+        if self.lease.is_over():
+            self._stop(Reason.NODE_LOST, LEASE_OVER, now=self.lease.grace_left() <= 0)
         if sys.stdin.fileno() in ready:
             self._read_requests()
         if self.deadline is not None and time.monotonic() >= self.deadline:
@@ -128,21 +141,32 @@ class Keeper:
             else:
                 self._stop(Reason.START_FAILED, f"it did not start within {_START_TIMEOUT_S} s")
 
+    def _note_termination(self, *_: object) -> None:
+        self.terminated = True
+
     def _read_requests(self) -> None:
         data = os.read(sys.stdin.fileno(), MB)
         if not data:
             self.watched.remove(sys.stdin.fileno())
-            self._stop(Reason.SUPERVISOR_LOST, now=True)
+            # When a machine shuts down, every process is told at once, and Ray's go first.
+            self._stop(Reason.SUPERVISOR_LOST, now=not self.terminated)
         *lines, self.requests = (self.requests + data).split(b"\n")
         for request in map(json.loads, lines):
             if "secrets" in request:
                 self._spawn(request["secrets"], request["cores"])
+            elif "lease_until" in request:
+                self.lease.extend(request["lease_until"])
+            elif "kill_targets" in request:
+                self.lease.cover(request["kill_targets"])
             elif "watchdog_problem" in request:
                 self.watchdog_problem = request["watchdog_problem"]
             else:
                 self._stop(Reason(request["reason"]), request["detail"], request["now"])
 
     def _spawn(self, secrets: dict[str, str], cores: list[int] | None) -> None:
+        if self.ending:
+            return
+        self.lease.arm()
         if cores:
             os.sched_setaffinity(0, cores)
         # A container's variables are in its arguments. Its engine needs this node's own.

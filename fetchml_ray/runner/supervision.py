@@ -50,6 +50,9 @@ class Supervision:
     def stop(self, reason: Reason, detail: str | None = None, now: bool = False) -> None:
         self._send({"reason": reason.value, "detail": detail, "now": now})
 
+    def extend_lease(self, until: float) -> None:
+        self._send({"lease_until": until})
+
     def wait(self, timeout: float) -> Outcome | None:
         """The outcome, or None if the job still runs after the timeout or was never started."""
         if self._begun:
@@ -99,11 +102,13 @@ class Supervision:
 
     def _watch(self, reports: int, watchdog: Watchdog) -> None:
         """Runs the watchdog until the keeper's output can be read. Its errors cost the job nothing."""
-        told = False
+        told, targets = False, list[int]()
         while not select.select([reports], [], [], watchdog.interval)[0]:
             try:
                 if complaint := watchdog.check():
                     self.stop(*complaint, now=complaint[0] is not Reason.STALLED)
+                if watchdog.kill_targets != targets:
+                    self._send({"kill_targets": (targets := watchdog.kill_targets)})
             except Exception as error:
                 if not told:
                     self._send({"watchdog_problem": f"{error!r:.300}"})

@@ -1,5 +1,6 @@
 """Monitoring a running job: sampling its usage, and enforcing limits that no cgroup enforces."""
 
+import os
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +25,8 @@ class Watchdog:
         self._init: psutil.Process | None = None
         self._sampler, self._sample_at = Sampler(launch), 0.0
         self._count_files_at = 0.0
+        self.kill_targets: list[int] = []
+        """For a job with a lease, what to kill in order to end it. Negative numbers are process groups."""
         timeout = launch.stall_timeout
         self._stall = StallWatch(AttemptFolder(Path(launch.folder)), timeout) if timeout else None
 
@@ -43,6 +46,8 @@ class Watchdog:
                 return None
         except psutil.Error:
             return None
+        if self._launch.lease_until:
+            self.kill_targets = [self._init.pid] if self._launch.remove else _groups_of(processes)
         if time.monotonic() >= self._sample_at:
             self._sample_at = time.monotonic() + _SAMPLE_INTERVAL_S
             self._sampler.sample(self._init, processes)
@@ -89,6 +94,14 @@ class Watchdog:
             return None
         used, _ = gpu_use(self._launch.gpu_uuids, processes)
         return _over_limit_message(used, self._launch.gpu_memory, "gpu_memory")
+
+
+def _groups_of(processes: list[psutil.Process]) -> list[int]:
+    groups = set()
+    for process in processes:
+        with suppress(ProcessLookupError):
+            groups.add(-os.getpgid(process.pid))
+    return sorted(groups, reverse=True)
 
 
 def _over_limit_message(used: int, limit: int, key: str) -> str | None:

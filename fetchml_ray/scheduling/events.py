@@ -121,6 +121,15 @@ class Ended:
 
 
 @dataclass(frozen=True)
+class Reopened:
+    """A waiting job's lost node is back, and tells how its last attempt really ended."""
+
+    job: str
+    was: Reason | None
+    reason: Reason | None
+
+
+@dataclass(frozen=True)
 class Finalized:
     job: str
     state: State
@@ -159,6 +168,7 @@ Event = (
     | NotGranted
     | Withdrawn
     | Ended
+    | Reopened
     | Finalized
     | Collected
     | Dropped

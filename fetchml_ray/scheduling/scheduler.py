@@ -77,6 +77,8 @@ class Scheduler:
             case ev.Ended(id, attempt, why) if held := self._held(id, attempt, Phase.RUNNING):
                 state.release(held)
                 self._ended(held.job, why)
+            case ev.Reopened(id, was, why) if id in state.jobs:
+                self._reopen(state.jobs[id], was, why)
             case ev.Finalized(id, outcome, owed) if outcome.final:
                 state.jobs.pop(id, None)
                 if not (owed and outcome is State.SUCCEEDED):
@@ -182,6 +184,14 @@ class Scheduler:
         if node := self.state.nodes.get(allocation.node):
             node.refusing.add(allocation.job.shape.demand)
         self._out += self.state.stop(allocation, Reason.PREEMPTED)
+
+    def _reopen(self, job: Job, was: Reason | None, reason: Reason | None) -> None:
+        if job.phase is Phase.WAITING:
+            job.attempts -= 1
+            job.failures -= was in OWN_FAILURES
+            job.losses -= was in LOSSES
+            job.preparations = {}
+            self._ended(job, reason)
 
     def _ended(self, job: Job, reason: Reason | None) -> None:
         job.attempts += 1

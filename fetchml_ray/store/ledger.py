@@ -22,6 +22,8 @@ from fetchml_ray.store.runs import RunFolders
 from fetchml_ray.store.sweeps import SweepTable
 from fetchml_ray.system.units import MB
 
+NODES_NOTE = "nodes"
+"""The note that lists the machines of this home's cluster."""
 KEY_LIFETIME_S = 30 * 86400
 WORKSPACES = "workspaces"
 _JOURNAL_ROOM = 16 * MB

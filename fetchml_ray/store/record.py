@@ -30,6 +30,8 @@ class RunningTask(Stored):
 
     slot: tuple[int, int, tuple[int, ...], int]
     launch: str
+    lease_s: float = 0
+    """The longest lease that it may have been given. 0 on the head, and from release 0.1.0."""
 
 
 class Verdict(Stored):

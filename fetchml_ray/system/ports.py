@@ -1,4 +1,4 @@
-"""Reusing a port across restarts, so that bookmarks and running jobs can still connect."""
+"""Reusing a port across restarts, and finding this machine's own address."""
 
 import socket
 
@@ -9,3 +9,10 @@ def listen_again(host: str, last_port: int | None) -> socket.socket:
         return socket.create_server((host, last_port or 0))
     except OSError:
         return socket.create_server((host, 0))
+
+
+def address_towards(target: str, timeout: float = 5) -> str:
+    """This machine's address on the way to HOST:PORT. Raises OSError if nothing answers there."""
+    host, _, port = target.rpartition(":")
+    with socket.create_connection((host, int(port)), timeout) as connection:
+        return str(connection.getsockname()[0])

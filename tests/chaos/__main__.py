@@ -102,9 +102,7 @@ class Storm:
             self.join()
         else:
             self.head.kill_ray()
-            self.worker.kill_ray()
             self.head.up()
-            self.join()
         return True
 
     def run(self, jobs, kinds, seconds):
@@ -159,7 +157,7 @@ def main():
     ][: asked.faults]
     random.Random(asked.seed).shuffle(kinds)
     base = Path(tempfile.mkdtemp(prefix="chaos-"))
-    shared = {"RAY_AUTH_TOKEN_PATH": str(base / "token"), "RAY_health_check_period_ms": "1000"}
+    shared = {"RAY_AUTH_TOKEN_PATH": str(base / "token")}
     head = Lab(base / "head", shared, mount_roots=[str(base / "evidence")], max_losses=1000)
     worker = Lab(base / "worker", shared)
     if asked.without_guard:
@@ -167,7 +165,10 @@ def main():
         kinds = ["supervisor"] * asked.faults
     with head, worker:
         storm = Storm(
-            head.up("--cpus", 2, "--gpus", 2), worker, asked.seed, mlflow=not asked.without_guard
+            head.up("--cpus", 2, "--gpus", 2, "--listen", "127.0.0.1"),
+            worker,
+            asked.seed,
+            mlflow=not asked.without_guard,
         )
         storm.join()
         storm.run(asked.jobs, kinds, (6, 8) if asked.without_guard else (0.1, 2))

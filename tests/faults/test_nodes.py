@@ -119,7 +119,7 @@ async def test_a_node_that_hangs_holds_up_no_request(world):
         await world.get("jobs")
     assert nodes_of([await world.ended(fresh)]) == {"head"}
     assert "does not answer" in (await state_becomes(world, "worker", "unreachable"))["problem"]
-    assert "worker is set aside" in (await world.job(stuck)).message
+    assert "worker is unreachable" in (await world.job(stuck)).message
     assert "no answer" in (await collecting)["problems"]["worker"]
     world.cluster.rule = lambda *_: None
     job = await world.ended(stuck)
@@ -150,7 +150,7 @@ async def test_one_report_serves_all_of_a_nodes_jobs(world):
     before = world.cluster.calls.copy()
     await asyncio.sleep(20)
     made = world.cluster.calls - before
-    assert made.keys() <= {"Report", "CheckDisk", "machines", "ask_for", "can_grow"}
+    assert made.keys() <= {"Report", "CheckDisk", "machines", "ask_for"}
     assert 15 <= made["Report"] <= 21
 
 

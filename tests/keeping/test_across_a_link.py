@@ -1,11 +1,11 @@
 """A real head and worker in two network namespaces, with a slow or cut link between them."""
 
-import json
 import time
 
 import pytest
 
-from tests.lab import Lab, python, until
+from tests.hosts import WORKER
+from tests.lab import python, until
 
 pytestmark = pytest.mark.slow
 
@@ -41,52 +41,20 @@ CHECKPOINTS = """
 """
 
 
-class Pair:
-    def __init__(self, network, folder):
-        quick = {
-            "RAY_AUTH_TOKEN_PATH": str(folder / "token"),
-            "RAY_health_check_period_ms": "1000",
-            "RAY_health_check_timeout_ms": "2000",
-            "RAY_health_check_failure_threshold": "3",
-        }
-        self.network = network
-        self.head = Lab(folder / "a", quick, network.prefixes[0], sync_interval=2)
-        self.worker = Lab(folder / "b", quick, network.prefixes[1])
-
-    def start(self):
-        self._address = self.head.cli("up", "--listen", "192.0.2.1", "--cpus", 0).stderr.split()[-1]
-        self.join()
-
-    def join(self):
-        self.worker.up("--join", self._address, "--cpus", 1)
-
-    def lose_the_worker(self):
-        self.network.cut()
-        until(lambda: len(json.loads(self.head.cli("status", "--json").stdout)["nodes"]) == 1)
-        self.worker.kill_ray()
-
-    def submit(self, command, *options):
-        return self.head.cli(
-            "submit", "--runtime", "process", *options, "--", *command
-        ).stdout.strip()
-
-    def show(self, job):
-        return json.loads(self.head.cli("show", job, "--json").stdout)
-
-
 @pytest.fixture
-def pair(network, tmp_path):
-    made = Pair(network, tmp_path)
-    try:
-        made.start()
-        network.slow_down("100mbit")
-        yield made
-    finally:
-        network.mend()
-        try:
-            made.head.cli("down", "--force")
-        finally:
-            made.worker.cli("down", "--force")
+def pair(hosts):
+    hosts.start(sync_interval=2).network.slow_down("100mbit")
+    return hosts
+
+
+def lose_the_worker(pair):
+    pair.network.cut()
+    pair.power_off(WORKER)
+
+
+def bring_it_back(pair):
+    pair.network.mend()
+    pair.worker.cli("-c", f"{pair.join_command} --cpus 2", program="sh")
 
 
 def test_a_model_outlasts_a_cut_during_its_last_copy(pair):
@@ -99,13 +67,13 @@ def test_a_model_outlasts_a_cut_during_its_last_copy(pair):
     )
     run = pair.head.home.runs / job
     until(lambda: any(run.glob(".arriving/*")))
-    pair.lose_the_worker()
+    lose_the_worker(pair)
+    until(lambda: pair.show(job)["node_unreachable"])
     waiting = pair.show(job)
     assert (waiting["state"], pair.show(reader)["state"]) == ("running", "queued")
-    assert "which is away" in waiting["message"]
+    assert "does not answer" in waiting["message"]
     assert "results are hashed when it ends" in pair.head.cli("verify", job, code=2).stderr
-    pair.network.mend()
-    pair.join()
+    bring_it_back(pair)
     pair.head.cli("wait", job, reader)
     pair.head.cli("verify", job)
     assert pair.head.cli("logs", reader).stdout == "100000000\n"
@@ -137,8 +105,7 @@ def test_whole_checkpoints_and_a_growing_log_arrive_over_a_slow_link(pair):
 
     until(several_versions_have_arrived, 150, lambda: (seen, pair.show(job)["sync"]))
     assert "last sync" in pair.head.cli("show", job).stdout
-    pair.lose_the_worker()
-    pair.network.mend()
-    pair.join()
+    lose_the_worker(pair)
+    bring_it_back(pair)
     pair.head.cli("wait", job)
-    until(lambda: "recovered/attempt-1" in "".join(pair.show(job)["notices"]))
+    assert pair.attempts(job) == [("worker", "node_lost"), ("worker", None)]

@@ -27,10 +27,10 @@ def pair(tmp_path_factory):
     """Only the worker has 3 CPUs, and so a job that asks for them runs there."""
     needs.need_root()
     base = tmp_path_factory.mktemp("pair")
-    quick = {"RAY_AUTH_TOKEN_PATH": str(base / "token"), "RAY_health_check_period_ms": "500"}
+    token = {"RAY_AUTH_TOKEN_PATH": str(base / "token")}
     with (
-        Lab(base / "head", quick, hiding(base / "worker"), sync_interval=0.5) as head,
-        Lab(base / "worker", quick, hiding(base / "head")) as worker,
+        Lab(base / "head", token, hiding(base / "worker"), sync_interval=0.5) as head,
+        Lab(base / "worker", token, hiding(base / "head")) as worker,
     ):
         head.up("--cpus", 2, "--gpus", 2)
         worker.up("--cpus", 3, "--gpus", 2, "--join", head.client.status()["ray_address"])
@@ -115,6 +115,7 @@ def test_a_lost_nodes_job_goes_on_elsewhere_from_its_last_sync(head, pair):
     until((head.home.runs / job.id / "workspace/saved").exists)
     head.cli("drain", "--undo")
     pair[1].kill_ray()
+    assert job.id in head.cli("node", "lost", job.manifest().attempts[0].node).stderr
     first, second = head.succeeded(job).manifest().attempts
     assert (first.reason, second.node) == ("node_lost", name)
     assert job.logs().endswith("progress\n")

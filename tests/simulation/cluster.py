@@ -1,6 +1,7 @@
 """A simulated cluster in Ray's place. Any call to it can raise, hang, come late or lose its answer."""
 
 import asyncio
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -35,7 +36,9 @@ class SimulatedCluster:
         self.calls, self.faults = Counter(), Counter()
         self.frozen = True
         """While no driver lives, what a dead one still tries has no effect."""
-        self.asked_for, self.grows = [], False
+        self.asked_for, self.grows = [], None
+        self._ghosts = []
+        """Machines that Ray still lists under an id that they had before a reboot."""
         self._late = set()
 
     def driver_died(self):
@@ -50,19 +53,45 @@ class SimulatedCluster:
         if (supervisor := self.supervisors.pop(name, None)) and supervisor.process:
             supervisor.process.lifeline_closed()
 
-    def lose(self, node):
+    def lose(self, node, listed=False):
+        """The machine is off. A Ray of our own goes on listing it."""
         node.lose()
+        node.listed = False
+        self._ghosts += [node.machine] * listed
         self.supervisors = {
             name: each for name, each in self.supervisors.items() if each.node is not node
         }
 
+    def mend(self, node):
+        """Ends a cut. A node that Ray has given up meanwhile starts afresh."""
+        node.cut = None
+        if node.expelled and not node.lost:
+            for name in [name for name, each in self.supervisors.items() if each.node is node]:
+                self.kill_supervisor(name)
+            for process in node.processes:
+                process.lifeline_closed()
+            node.come_back()
+        node.changed()
+
     async def machines(self):
         return await self._call(
-            "machines", lambda: [n.machine for n in self.nodes.values() if not n.lost]
+            "machines", lambda: [n.machine for n in self.nodes.values() if n.listed] + self._ghosts
         )
+
+    async def expel(self, node_id):
+        def expel():
+            self._ghosts = [each for each in self._ghosts if each.id != node_id]
+            if (node := self._with_id(node_id)).machine.id == node_id and node.listed:
+                node.expelled, node.listed = True, False
+                if not node.cut:
+                    self.mend(node)
+
+        await self._call("expel", expel)
 
     async def call_agent(self, node_id, request):
         node = self._with_id(node_id)
+        if any(each.id == node_id for each in self._ghosts):
+            await anyio.sleep_forever()
         if node.machine.id != node_id:
             raise NodeLost("the node was lost")
         if not self.frozen:
@@ -98,6 +127,8 @@ class SimulatedCluster:
             )
             if folder.launch.exists() or folder.outcome.exists() or not folder.path.exists():
                 found.failure = Outcome(Reason.START_FAILED, detail="its folder cannot be used")
+            elif (decoded.lease_until or math.inf) <= found.node.clock():
+                found.failure = Outcome(Reason.NODE_LOST)
             elif found.node.engine_problem:
                 problem = found.node.engine_problem
                 found.failure = Outcome(Reason.START_FAILED, detail=problem, engine_failed=True)
@@ -106,6 +137,15 @@ class SimulatedCluster:
                 found.node.processes.append(found.process)
 
         await self._call("start_task", start, self._node_of(supervisor))
+
+    async def renew_lease(self, supervisor, folder, until):
+        def renew():
+            found = self._find(supervisor)
+            if until and found.process and found.folder == folder:
+                found.process.renew(until)
+            return found.node.clock()
+
+        return await self._call("renew_lease", renew, self._node_of(supervisor))
 
     async def stop_task(self, supervisor, reason):
         def stop():
@@ -125,19 +165,19 @@ class SimulatedCluster:
     async def remove_supervisor(self, name, last_words, reusable):
         def remove():
             self.last_words.setdefault(name, last_words)
-            self.kill_supervisor(name)
+            self._kill_once_reached(name)
 
         await self._call("remove_supervisor", remove)
 
     async def keep_supervisors(self, names):
         strays = [name for name in self.supervisors if name not in names]
-        await self._call("keep_supervisors", lambda: list(map(self.kill_supervisor, strays)))
+        await self._call("keep_supervisors", lambda: list(map(self._kill_once_reached, strays)))
 
     def adopt(self, request):
         """Only Ray's choice of cards needs to know."""
 
-    async def can_grow(self):
-        return await self._call("can_grow", lambda: self.grows)
+    async def growth(self):
+        return self.grows
 
     async def ask_for(self, bundles):
         await self._call("ask_for", lambda: setattr(self, "asked_for", list(bundles)))
@@ -152,6 +192,12 @@ class SimulatedCluster:
             "ray_token_file": None,
             "ray_version": "0",
         }
+
+    def _kill_once_reached(self, name):
+        """Behind a cut, only its name goes. The process may never hear of it."""
+        if (node := self._node_of(name)) and node.cut:
+            del self.supervisors[name]
+        self.kill_supervisor(name)
 
     def _with_id(self, node_id):
         return self.nodes[node_id.removeprefix("id-of-").rstrip("+")]
@@ -171,10 +217,13 @@ class SimulatedCluster:
         if not fault and self._chance.random() < self.fault_rate:
             fault = self._chance.choice(FAULTS)
         self.faults.update([fault] if fault else [])
+        is_cut = bool(node and node.cut)
         delay = self._chance.choice([3, 15, 35, 60]) if fault == "late" else 0.002
 
         async def take_effect():
             await asyncio.sleep(delay if on_node else 0.001)
+            if node:
+                await node.passable("to it")
             if self.frozen:
                 await anyio.sleep_forever()
             try:
@@ -186,13 +235,16 @@ class SimulatedCluster:
             raise ClusterError(f"{name} failed")
         if fault == "hang":
             await anyio.sleep_forever()
-        if on_node:
+        if on_node or is_cut:
             self._late.add(task := asyncio.ensure_future(take_effect()))
             task.add_done_callback(self._late.discard)
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
             answer = await asyncio.shield(task)
         else:
             answer = await take_effect()
             await asyncio.sleep(delay)
+        if node:
+            await node.passable("from it")
         if fault == "lose" and self._chance.random() < 0.5:
             raise ClusterError(f"the answer to {name} was lost")
         if fault == "lose" or self.frozen:

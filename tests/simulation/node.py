@@ -106,6 +106,27 @@ class Process:
             path.touch()
         self.torn = torn_checkpoints(self.folder.results)
         self._save(0)
+        self.lease_until = self.launch.lease_until
+        if self.lease_until:
+            self._check_lease()
+
+    def renew(self, until):
+        if self.lease_until and self.lease_until > self.node.clock():
+            self.lease_until = max(self.lease_until, until)
+
+    def _check_lease(self):
+        left, later = self.lease_until - self.node.clock(), asyncio.get_running_loop().call_later
+        if self.alive and left > 0:
+            later(left + 0.001, self._check_lease)
+        elif self.alive:
+            self.stop(Reason.NODE_LOST)
+            later(max(0, left + self.launch.grace + 3), self._blow_fuse)
+
+    def _blow_fuse(self):
+        """The kernel ends a job that its keeper has not."""
+        if self.alive:
+            self.alive = False
+            self.kill_keeper()
 
     def _save(self, tick):
         """A file is rewritten in place. A folder gets two files, and then the one before it goes."""
@@ -255,11 +276,23 @@ class SimulatedNode:
             gpus=cards,
         )
         self.processes = []
-        self.lost = self.disk_full = False
+        self.lost = self.disk_full = self.expelled = False
+        self.listed = True
+        """Ray may go on listing a node that is off."""
+        self.cut = None
+        """Which way nothing gets through: "both", "to it" or "from it"."""
+        self._booted_at = -1000.0 * len(name) ** 2
         self.engine_problem = self.removal_problem = None
         self.broken_calls = set()
         self._changed = asyncio.Event()
         self.restart_agent()
+
+    def clock(self):
+        """It has nothing to do with the head's, and runs a little slow."""
+        return (asyncio.get_running_loop().time() - self._booted_at) * 0.999
+
+    async def passable(self, direction):
+        await self._until(lambda: self.cut not in ("both", direction), 10**9)
 
     def restart_agent(self):
         self._agent = _Agent(self)
@@ -277,7 +310,8 @@ class SimulatedNode:
 
     def come_back(self):
         """To Ray it is a new node."""
-        self.lost, self.machine = False, self.machine._replace(id=f"{self.machine.id}+")
+        self.machine = self.machine._replace(id=f"{self.machine.id}+", leaving=False)
+        self.lost, self.expelled, self.listed = False, False, True
         self.restart_agent()
 
     def open_for_writing(self):

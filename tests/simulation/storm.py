@@ -1,8 +1,9 @@
 """One seed's worth of jobs, requests and faults."""
 
 import asyncio
+from contextlib import suppress
 
-from tests.simulation.world import simulate
+from tests.simulation.world import Failed, simulate
 
 _WEIGHTS = {
     "submit": 10,
@@ -20,18 +21,23 @@ _WEIGHTS = {
     "removal": 0.7,
     "silence": 0.7,
     "node": 1,
+    "cut": 1.5,
+    "head": 0.5,
+    "leave": 0.5,
 }
 
 
 def storm(seed):
     """Returns the world after it. Its `promises.violations` should be empty."""
-    return simulate(lambda world: _Storm(world).run(), seed, max_losses=1000, sync_interval=5)
+    settings = {"max_losses": 1000, "sync_interval": 5, "node_timeout": [20, 90][seed % 2]}
+    return simulate(lambda world: _Storm(world).run(), seed, **settings)
 
 
 class _Storm:
     def __init__(self, world):
         self.world, self.chance = world, world.chance
         self.jobs, self.sweeps, self.silent, self.needed = [], [], set(), set()
+        self.busy = set()
 
     async def run(self):
         world, chance = self.world, self.chance
@@ -69,7 +75,7 @@ class _Storm:
             busy
             or status["problems"]
             or services.jobs.active
-            or len(status["nodes"]) < len(self.world.cluster.nodes)
+            or len(services.admin.nodes.nodes) < len(self.world.cluster.nodes)
             or any(node.leftovers for node in services.admin.nodes.nodes.values())
             or any(self.world.home.secrets.glob("s*"))
         )
@@ -77,7 +83,7 @@ class _Storm:
     def _keys(self):
         pick = self.chance.choice
         return {
-            "seconds": pick([0.1, 2, 6, 18]),
+            "seconds": pick([0.1, 2, 6, 18, 0.1, 2, 6, 18, 70]),
             "codes": pick([[0], [0], [0], [3], [3, 0]]),
             "stubborn": pick([True, False]),
             "code": pick(["a", "b", "c"]),
@@ -155,13 +161,46 @@ class _Storm:
         self.silent.discard(name)
 
     async def _node(self):
-        if not (node := self._any_node()).machine.is_head:
-            self.world.cluster.lose(node)
+        if node := self._free_worker():
+            self.world.cluster.lose(node, listed=self.chance.random() < 0.5)
+            if self.chance.random() < 0.3:
+                with suppress(Failed):  # It may never have joined.
+                    await self.world.post("nodes/lost", node=node.name)
             await asyncio.sleep(self.chance.choice([1, 30]))
             if self.chance.random() < 0.5:
                 self.world.add_node(f"worker{len(self.world.cluster.nodes)}")
                 await asyncio.sleep(200)
             node.come_back()
+            self.busy.remove(node)
+
+    async def _cut(self):
+        if node := self._free_worker():
+            node.cut = self.chance.choice(["both", "to it", "from it"])
+            await asyncio.sleep(self.chance.choice([10, 40, 70, 250]))
+            self.world.cluster.mend(node)
+            self.busy.remove(node)
+
+    async def _head(self):
+        if (head := self.world.cluster.nodes["head"]) not in self.busy:
+            self.busy.add(head)
+            await self.world.restart_head(self.chance.choice([5, 60]))
+            self.busy.remove(head)
+
+    async def _leave(self):
+        if node := self._free_worker():
+            node.machine = node.machine._replace(leaving=True)
+            await asyncio.sleep(self.chance.choice([3, 30]))
+            self.world.cluster.lose(node)
+            node.come_back()
+            self.busy.remove(node)
+
+    def _free_worker(self):
+        """One whose link and power no other fault is playing with."""
+        node = self._any_node()
+        if node.machine.is_head or node in self.busy:
+            return None
+        self.busy.add(node)
+        return node
 
     async def _for_a_while(self, name, value):
         setattr(node := self._any_node(), name, value)
@@ -169,6 +208,5 @@ class _Storm:
         setattr(node, name, None)
 
     def _any_node(self):
-        return self.chance.choice(
-            [node for node in self.world.cluster.nodes.values() if not node.lost]
-        )
+        nodes = list(self.world.cluster.nodes.values())
+        return self.chance.choice([node for node in nodes if not node.lost] or nodes)

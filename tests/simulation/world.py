@@ -138,7 +138,12 @@ class World:
         if self._driver.done():
             driver, self._driver = self._driver, None
             driver.result()
-        await self.until(lambda: not self.services or not self.services.admin.nodes.joining)
+        await self.until(
+            lambda: (
+                not self.services
+                or all(each.silent for each in self.services.admin.nodes.joining.values())
+            )
+        )
 
     def crash(self):
         if not self.cluster.frozen:
@@ -147,6 +152,20 @@ class World:
             self._life.cancel()
             for request in self._requests:
                 request.cancel()
+
+    async def restart_head(self, after_s):
+        """Every process on the head dies, and `up` is run there later."""
+        head = next(node for node in self.cluster.nodes.values() if node.machine.is_head)
+        await self.stop()
+        self.cluster.lose(head)
+        await asyncio.sleep(after_s)
+        head.come_back()
+        await self.start()
+
+    async def lose(self, node):
+        """The machine is off, and a user says so."""
+        self.cluster.lose(node)
+        await self.post("nodes/lost", node=node.name)
 
     async def stop(self):
         self.crash()

@@ -54,7 +54,16 @@ def examine(home: Home) -> list[Finding]:
         None if has_space else "free some space",
     )
     docker = [Finding(True, "docker", f"version {facts.docker.version}")] if facts.docker else []
-    return [found, disk, *_isolation(facts.podman, facts.podman_problem), *docker, *_gpus(facts)]
+    warnings = filter(None, [home.network_warning, *facts.warnings])
+    shared = [Finding(False, "network disk", *text.split("; ", 1)) for text in warnings]
+    return [
+        found,
+        disk,
+        *shared,
+        *_isolation(facts.podman, facts.podman_problem),
+        *docker,
+        *_gpus(facts),
+    ]
 
 
 def _isolation(podman: Engine | None, problem: str | None) -> Iterator[Finding]:

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from fetchml_ray.protocol.facts import Engine, NodeFacts
 from fetchml_ray.protocol.launch_request import LaunchRequest
 from fetchml_ray.runner.supervision import Supervision
 from fetchml_ray.system.files import remove_tree
+from fetchml_ray.system.machine import network_file_system
 from fetchml_ray.system.text import last_lines
 from fetchml_ray.system.units import MB
 
@@ -41,6 +43,23 @@ def check_podman(facts: NodeFacts) -> Engine:
         if not (runc := shutil.which("runc")):
             raise
         return _tried(facts, (program, f"--runtime={runc}"))
+
+
+def podman_store_warning() -> str | None:
+    """Says so if podman keeps its images on a network file system."""
+    if not (program := shutil.which("podman")):
+        return None
+    data = os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share"
+    store = Path(data, "containers/storage") if os.getuid() else Path("/var/lib/containers/storage")
+    # Asking takes as long as a container's start, so it is done only where there is cause.
+    if network_file_system(store) or os.environ.get("CONTAINERS_STORAGE_CONF"):
+        with suppress(FetchError):
+            store = Path(_info("podman", [program, "info", "--format=json"])["store"]["graphRoot"])
+    kind = network_file_system(store)
+    return kind and (
+        f"podman's store {store} is on a network file system ({kind}), which it does not support; "
+        "set graphroot in ~/.config/containers/storage.conf to a local disk"
+    )
 
 
 def _tried(facts: NodeFacts, command: tuple[str, ...]) -> Engine:

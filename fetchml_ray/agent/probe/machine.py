@@ -13,11 +13,11 @@ from pathlib import Path
 import psutil
 
 from fetchml_ray.agent.probe.claim import claim_work_folder
-from fetchml_ray.agent.probe.engines import check_docker, check_podman
+from fetchml_ray.agent.probe.engines import check_docker, check_podman, podman_store_warning
 from fetchml_ray.agent.probe.gpus import find_gpus
 from fetchml_ray.agent.probe.host_root import host_files
 from fetchml_ray.model.errors import FetchError
-from fetchml_ray.model.home import Home
+from fetchml_ray.model.home import Home, ProcessId
 from fetchml_ray.model.settings import Hardware, hardware_overrides
 from fetchml_ray.protocol.facts import NodeFacts, Python
 from fetchml_ray.protocol.work_folder import WorkFolder
@@ -30,7 +30,8 @@ def probe_for_home(
     base: Path | None, home_id: str, node_id: str, live: list[str], hardware: Hardware, gpus: int
 ) -> NodeFacts:
     """Claims a work folder under `base`, or else under this node's own FETCH_ML_HOME."""
-    work = claim_work_folder(base or Home.current().node, home_id, node_id, live)
+    raylet = ProcessId.of(os.getppid())
+    work = claim_work_folder(base or Home.current().node, home_id, node_id, raylet, live)
     return probe(work, hardware, gpus)
 
 
@@ -62,10 +63,12 @@ def probe(work: WorkFolder, hardware: Hardware, ray_gpus: int | None = None) -> 
         facts = replace(facts, docker=check_docker(facts))
     except FetchError as error:
         facts = replace(facts, docker_problem=str(error))
+    warning = podman_store_warning()
+    facts = replace(facts, warnings=(warning,) if warning else ())
     try:
         return replace(facts, podman=check_podman(facts))
     except FetchError as error:
-        return replace(facts, podman_problem=str(error))
+        return replace(facts, podman_problem=f"{error}; {warning}" if warning else str(error))
 
 
 def _python(executable: str, *prefixes: str) -> Python:

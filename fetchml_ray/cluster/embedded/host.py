@@ -3,6 +3,9 @@
 It leads a session that holds Ray's processes and no others, so it can end exactly those. It also
 reaps them, for a dead raylet that is not reaped keeps its actors alive. Unlike `ray start --block`
 it does not end the cluster, and every job, when only the dashboard or a log monitor dies.
+
+On a worker it starts Ray again whenever that ends. At SIGTERM the node leaves in good order, and at a
+second one at once.
 """
 
 import os
@@ -12,13 +15,18 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
+from fetchml_ray.cluster.embedded.leaving import leave
+from fetchml_ray.cluster.embedded.start_log import restart_log
 from fetchml_ray.cluster.embedded.tidying import keep_tidy
+from fetchml_ray.system.ports import address_towards
 from fetchml_ray.system.subreaper import adopt_orphans
 
 _VITAL = ("raylet", "gcs_server")
+_LONGEST_PAUSE_S = 30
 
 
 def _members(session: int) -> list[psutil.Process]:
@@ -54,28 +62,74 @@ def end_session(session: int) -> None:
         _reap()
 
 
-def main(argv: list[str]) -> None:
-    adopt_orphans()
-    told = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: told.set())
-    try:
-        starting = subprocess.Popen(argv, stdout=sys.stderr)
+class _Host:
+    def __init__(self, argv: list[str]) -> None:
+        self._argv, self._flags = argv, dict(each.partition("=")[::2] for each in argv)
+        self._head = self._flags.get("--address")
+        self._terminations, self._told = 0, threading.Event()
+        signal.signal(signal.SIGTERM, self._note_termination)
+
+    def run(self) -> None:
+        if not (vital := self._start()):
+            return
+        print("started", flush=True)
+        threading.Thread(target=keep_tidy, args=(self._argv, os.environ), daemon=True).start()
+        while vital:
+            while not self._told.wait(0.25) and all(process.is_running() for process in vital):
+                _reap()
+            if self._told.is_set():
+                self._leave(vital)
+                return
+            vital = self._join_again(self._head) if self._head else []
+
+    def _note_termination(self, *_: object) -> None:
+        self._terminations += 1
+        self._told.set()
+
+    def _start(self) -> list[psutil.Process]:
+        starting = subprocess.Popen(self._argv, stdout=sys.stderr)
         # A start can take minutes, and `down` must not have to wait for it.
         while starting.poll() is None:
-            if told.wait(0.02):
-                return
-        if starting.returncode:
-            return
-        vital = _vital()
-        print("started", flush=True)
-        threading.Thread(target=keep_tidy, args=(argv, os.environ), daemon=True).start()
-        while not told.wait(0.25) and all(process.is_running() for process in vital):
+            if self._told.wait(0.02):
+                return []
+        return [] if starting.returncode else _vital()
+
+    def _join_again(self, head: str) -> list[psutil.Process]:
+        """Tries for as long as it takes. Ray ends a worker that the head has given up or forgotten."""
+        pause, temp = 1, Path(self._flags["--temp-dir"])
+        while True:
+            end_session(os.getpid())
+            if self._told.wait(pause):
+                return []
             _reap()
-        # A raylet that is asked tells the head that it leaves, which spares the head a long wait.
-        if len(vital) == 1:
-            with suppress(psutil.Error):
-                vital[0].terminate()
-                vital[0].wait(5)
+            try:
+                own = f"--node-ip-address={address_towards(head)}"
+            except OSError:
+                continue
+            restart_log(temp)
+            self._argv[:] = [own if "--node-ip-address=" in each else each for each in self._argv]
+            if vital := self._start():
+                return vital
+            pause = min(2 * pause, _LONGEST_PAUSE_S)
+
+    def _leave(self, vital: list[psutil.Process]) -> None:
+        def is_hurried() -> bool:
+            _reap()
+            return self._terminations > 1 or not all(process.is_running() for process in vital)
+
+        with suppress(psutil.Error, StopIteration):
+            raylet = next(process for process in vital if process.name() == "raylet")
+            leave(raylet, not self._head, is_hurried)
+            # A raylet that is asked tells the head that it leaves, which spares the head a long wait.
+            if self._head:
+                raylet.terminate()
+                raylet.wait(5)
+
+
+def main(argv: list[str]) -> None:
+    adopt_orphans()
+    try:
+        _Host(argv).run()
     finally:
         end_session(os.getpid())
 

@@ -12,17 +12,24 @@ import time
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 from fetchml_ray.agent.probe.gpus import find_gpus
-from fetchml_ray.cluster.embedded import ray_start
+from fetchml_ray.cluster.embedded import head_state, ray_start
 from fetchml_ray.cluster.embedded.ray_start import START_TIMEOUT_S
 from fetchml_ray.cluster.embedded.start_log import append_server_errors, failure_cause
-from fetchml_ray.cluster.loopback import network_variables, private_home, token_variables
+from fetchml_ray.cluster.loopback import (
+    EMBEDDED_MARK,
+    network_variables,
+    private_home,
+    token_variables,
+)
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.home import Home, ProcessId
-from fetchml_ray.model.settings import hardware_overrides, load_settings
+from fetchml_ray.model.settings import MAX_NODE_TIMEOUT_S, hardware_overrides, load_settings
 from fetchml_ray.system.files import write_whole
-from fetchml_ray.system.ports import listen_again
+from fetchml_ray.system.machine import this_boot
+from fetchml_ray.system.ports import address_towards, listen_again
 from fetchml_ray.system.units import MB
 
 LOOPBACK = "127.0.0.1"
@@ -32,7 +39,12 @@ _START_TIMEOUTS = {
     # The raylet exits if its runtime environment agent does not answer in this time.
     "RAY_agent_register_timeout_ms": str(START_TIMEOUT_S * 1000),
 }
-"""Health checks and the time-out for a worker to register stay, since they detect failures later."""
+"""The time-out for a worker process to register stays, since it detects failures later."""
+_PATIENCE_S = 7 * MAX_NODE_TIMEOUT_S
+_PATIENCE = {"RAY_health_check_failure_threshold": str(_PATIENCE_S // 3)}
+"""Ray kills the jobs of a node that it gives up, so that is left to the driver. It checks every 3 s."""
+_WORKER_PATIENCE = {"RAY_gcs_rpc_server_reconnect_timeout_s": str(_PATIENCE_S)}
+_NOT_PASSED_ON = ("RAY_ADDRESS", "RAY_AUTH_TOKEN")
 _PORT_COUNT = 7
 _OBJECT_STORE = 96 * MB
 """Transfers go through it a few megabytes at a time, and in turn touch every page of it."""
@@ -54,6 +66,10 @@ _TUNING = {
     "RAY_ROTATION_MAX_BYTES": str(32 * MB),
     "RAY_ROTATION_BACKUP_COUNT": "1",
 }
+
+
+class _StartFailed(Refused):
+    """Ray itself did not come up."""
 
 
 @dataclass(frozen=True)
@@ -82,23 +98,41 @@ class Embedded:
 
 def recorded(home: Home) -> Embedded | None:
     """The node that was started and not stopped. It may have died since."""
-    if not home.ray_node.exists():
+    if not (data := home.started_node()):
         return None
-    data = json.loads(home.ray_node.read_bytes())
-    return Embedded(
-        **{**data, "options": Options(**data["options"]), "host": ProcessId(**data["host"])}
-    )
+    host = ProcessId.stored(data, "host")
+    return Embedded(Options(**data["options"]), host, data["address"], data["temp"])
 
 
 def start(home: Home, options: Options) -> Embedded:
+    """Starts Ray. A head goes on from the state of its last start, if Ray can read that."""
+    had_state = head_state.exists(home) and options.listen
+    try:
+        return _start(home, options)
+    except _StartFailed as error:
+        if not had_state:
+            raise
+        tell(
+            f"Ray could not go on from its saved state, so the workers' jobs get a new attempt. {error}"
+        )
+        head_state.forget(home)
+        return _start(home, options)
+
+
+def tell(text: str) -> None:
+    """The client shows what this process prints."""
+    print(text, flush=True)
+
+
+def _start(home: Home, options: Options) -> Embedded:
     settings, variables = load_settings(home.settings), hardware_overrides()
     given = {"total_cpu": options.cpus, "gpu_count": options.gpus}
     variables |= {key: value for key, value in given.items() if value is not None}
     gpus, _ = find_gpus(settings.hardware(), variables)
     cpus = variables.get("total_cpu", settings.total_cpu)
     ip = _own_address(options)
-    port, dashboard, *others = _ports(home, ip)
-    stop(home)
+    halt(home)
+    port, dashboard, *others = _ports(home, ip, warn=bool(options.listen))
     # Ray's sockets lie in this folder, and a socket's path has room for about 100 characters.
     temp = tempfile.mkdtemp(prefix="fetchml-ray-", dir="/tmp")
     flags = {
@@ -126,16 +160,21 @@ def start(home: Home, options: Options) -> Embedded:
     argv += [f"--{name}={value}" for name, value in flags.items()] + ["--head"] * (not options.join)
     environment = {
         **_START_TIMEOUTS,
-        **{name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"},
+        **_PATIENCE,
+        **(_WORKER_PATIENCE if options.join else {}),
+        **{name: value for name, value in os.environ.items() if name not in _NOT_PASSED_ON},
+        **(head_state.variables(home, f"{ip}:{port}") if options.listen else {}),
         **_TUNING,
         **network_variables(_is_loopback(ip)),
-        **token_variables(create=not options.join),
-        **private_home(home.path / "ray"),
+        **_token(home, options.join),
+        **private_home(home.ray),
+        EMBEDDED_MARK: "1",
         **({} if options.gpus is None else {"FETCH_ML_GPU_COUNT": str(options.gpus)}),
         "FETCH_ML_HOME": str(home.path),
     }
-    log = home.path / "ray" / "start.log"
-    with log.open("wb") as errors:
+    (log := home.ray / "start.log").write_bytes(b"")
+    home.stopped_mark.unlink(missing_ok=True)
+    with log.open("ab") as errors:
         host = subprocess.Popen(
             [sys.executable, "-I", "-m", f"{__package__}.host", *argv],
             env=environment,
@@ -145,17 +184,30 @@ def start(home: Home, options: Options) -> Embedded:
             start_new_session=True,
         )
     node = Embedded(options, ProcessId.of(host.pid), options.join or f"{ip}:{port}", temp)
-    write_whole(home.ray_node, json.dumps(asdict(node)))
+    write_whole(home.ray_node, json.dumps(asdict(node) | this_boot()))
     if not (host.stdout and host.stdout.readline()):
         host.wait()
         append_server_errors(log, Path(temp))
-        stop(home)
+        halt(home)
+        # Workers may be waiting for this head, and the next `up` must bring it back as it was.
+        if not head_state.exists(home):
+            home.ray_node.unlink()
         cause = failure_cause(log.read_bytes())
-        raise Refused(f"Ray did not start: {cause}\nThe full log is {log}")
+        if options.join and "auth" in cause.lower():
+            cause = "the head refused the token; use the command that `fetchml up --listen` prints there"
+        raise _StartFailed(f"Ray did not start: {cause}\nThe full log is {log}")
     return node
 
 
 def stop(home: Home) -> None:
+    """Ends the node, and forgets it. Workers that were joined to it start afresh with its next start."""
+    halt(home)
+    home.ray_node.unlink(missing_ok=True)
+    head_state.forget(home)
+
+
+def halt(home: Home) -> None:
+    """Ends the node, once its jobs have stopped. The next `up` brings it back as it was."""
     if not (node := recorded(home)):
         return
     if host := node.host.find():
@@ -163,7 +215,19 @@ def stop(home: Home) -> None:
         while node.host.find():
             time.sleep(0.02)
     shutil.rmtree(node.temp, ignore_errors=True)
-    home.ray_node.unlink()
+
+
+def _token(home: Home, head: str | None) -> dict[str, str]:
+    """A worker saves the token that it was given, for its later starts."""
+    if not head:
+        given = os.environ.get("RAY_AUTH_TOKEN")
+        return token_variables(create=True) | ({"RAY_AUTH_TOKEN": given} if given else {})
+    saved = home.ray / f"token-{quote(head, safe='')}"
+    if given := os.environ.get("RAY_AUTH_TOKEN"):
+        write_whole(saved, given.strip(), 0o600)
+    if saved.exists():
+        return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(saved)}
+    return token_variables(create=False)
 
 
 def _is_loopback(host: str) -> bool:
@@ -172,10 +236,8 @@ def _is_loopback(host: str) -> bool:
 
 def _own_address(options: Options) -> str:
     if options.join:
-        host, _, port = options.join.rpartition(":")
         try:
-            with socket.create_connection((host, int(port)), timeout=10) as connection:
-                return str(connection.getsockname()[0])
+            return address_towards(options.join, timeout=10)
         except (OSError, ValueError, OverflowError) as error:
             raise Refused(
                 f"cannot reach a head at {options.join} ({error}); give HOST:PORT as "
@@ -193,14 +255,18 @@ def _own_address(options: Options) -> str:
     return address
 
 
-def _ports(home: Home, ip: str) -> list[int]:
+def _ports(home: Home, ip: str, warn: bool) -> list[int]:
     """Free ones, the same as last time where possible, so that bookmarks and joins still hold."""
-    file = home.path / "ray" / "ports.json"
+    file = home.ray / "ports.json"
     previous = json.loads(file.read_bytes()) if file.exists() else []
     ports = []
     with ExitStack() as held:
         for wanted in previous + [0] * (_PORT_COUNT - len(previous)):
             listener = listen_again(ip, wanted)
             ports.append(held.enter_context(listener).getsockname()[1])
+    if warn and previous and previous[0] != ports[0]:
+        tell(
+            f"another program has port {previous[0]}, so every worker must run `fetchml down` and join again"
+        )
     write_whole(file, json.dumps(ports))
     return ports

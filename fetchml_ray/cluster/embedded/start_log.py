@@ -1,9 +1,11 @@
 """Finding out from Ray's logs why a node did not start."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
-from fetchml_ray.system.files import read_end
+from fetchml_ray.model.home import Home
+from fetchml_ray.system.files import read_end, remove_tree
 from fetchml_ray.system.text import last_lines, printable
 from fetchml_ray.system.units import KB
 
@@ -25,6 +27,16 @@ def append_server_errors(log: Path, temp: Path) -> None:
         for server in ("gcs_server", "raylet"):
             if errors := read_end(temp / "session_latest" / "logs" / f"{server}.err", 64 * KB):
                 stream.write(f"\n--- {server}.err ---\n".encode() + errors)
+
+
+def restart_log(temp: Path) -> None:
+    """Before a worker starts Ray again: keeps why it last ended in this process's log, and little else."""
+    log = Home.current().ray / "start.log"
+    with suppress(OSError):
+        log.write_bytes(read_end(log, 64 * KB))
+        append_server_errors(log, temp)
+        remove_tree(temp)
+        temp.mkdir(mode=0o700)
 
 
 def failure_cause(log: bytes) -> str:

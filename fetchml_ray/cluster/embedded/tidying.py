@@ -20,9 +20,9 @@ _WORKER_LOG = re.compile(r"(?:python-core-)?worker-.*[-_](\d+)\.(?:out|err|log)(
 
 def keep_tidy(ray_start: list[str], variables: Mapping[str, str]) -> None:
     """Cleans up periodically and forever, for the node that the `ray_start` arguments started."""
-    flags = dict(argument.partition("=")[::2] for argument in ray_start)
     while True:
         time.sleep(_INTERVAL_S)
+        flags = dict(argument.partition("=")[::2] for argument in ray_start)
         with suppress(KeyError, OSError, HTTPException):
             remove_worker_logs(Path(flags["--temp-dir"]), _LOG_RETENTION_S)
             scrape(flags["--node-ip-address"], int(flags["--metrics-export-port"]), variables)

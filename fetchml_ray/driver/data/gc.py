@@ -47,6 +47,9 @@ class GarbageCollector:
         )
 
         async def trim(node: Node) -> None:
+            if node.health.unreachable:
+                freed.problems[node.name] = "it is unreachable"
+                return
             try:
                 clear = calls.ClearLeftovers(node.facts, self._in_use(), builds_too=False)
                 node.leftovers.update(await node.call(clear))

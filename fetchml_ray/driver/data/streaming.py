@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import os
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,6 +25,7 @@ from fetchml_ray.system.scan import PathInfo
 from fetchml_ray.system.units import MB
 
 _POLL_S = 0.05
+_WRITE_AHEAD = 64 * MB
 
 
 async def stream_files(
@@ -113,6 +115,9 @@ class _Reader:
                 raise EOFError
             digest.update(chunk)
             left -= len(chunk)
+            if sys.platform == "linux" and left and left % _WRITE_AHEAD < len(chunk):
+                # It starts writing to the disk, so that the sync at the end has little left to do.
+                os.posix_fadvise(target, 0, 0, os.POSIX_FADV_DONTNEED)
         if read(32) == digest.digest():
             set_metadata(target, info)
             self.hashes[path] = digest.hexdigest()

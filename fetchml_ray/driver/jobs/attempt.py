@@ -13,15 +13,18 @@ import anyio
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs import messages
 from fetchml_ray.driver.jobs.launch_plan import gpu_records, plan_and_record
+from fetchml_ray.driver.jobs.lease import Lease
 from fetchml_ray.driver.jobs.monitor import Monitor
 from fetchml_ray.driver.jobs.prepare import Prepared
 from fetchml_ray.driver.jobs.transitions import Transitions, ending_reason
 from fetchml_ray.driver.metrics import Metrics
 from fetchml_ray.driver.nodes.node import Node
-from fetchml_ray.driver.tasks import Tasks, deadline, retrying
+from fetchml_ray.driver.nodes.registry import NodeRegistry
+from fetchml_ray.driver.tasks import Task as Background
+from fetchml_ray.driver.tasks import Tasks, backoff_s, deadline, retrying
 from fetchml_ray.model.manifest import Attempt, Manifest, Task, now
 from fetchml_ray.model.settings import Settings
-from fetchml_ray.model.states import Reason
+from fetchml_ray.model.states import LOSSES, Reason
 from fetchml_ray.protocol.calls import ConfirmGone
 from fetchml_ray.protocol.cluster import (
     Cluster,
@@ -31,7 +34,7 @@ from fetchml_ray.protocol.cluster import (
     SlotRequest,
     SupervisorLost,
 )
-from fetchml_ray.protocol.launch import Launch, Outcome
+from fetchml_ray.protocol.launch import TAKEN_AWAY, Launch, Outcome
 from fetchml_ray.scheduling import events, instructions
 from fetchml_ray.scheduling.capacity import Slot
 from fetchml_ray.store.ledger import Ledger
@@ -51,6 +54,7 @@ class Attempts:
     ledger: Ledger
     engine: Engine
     transitions: Transitions
+    nodes: NodeRegistry
     secrets: Secrets
     tasks: Tasks
     metrics: Metrics
@@ -78,7 +82,8 @@ class Attempts:
             manifest.environment, attempt.prepared_in = prepared.environment, prepared.seconds
             attempt.update_task(0, gpus=gpu_records(facts, launch.slot))
             planned = plan_and_record(manifest, prepared.request, facts, launch.slot)
-            return [RunningTask(slot=launch.slot, launch=planned.encode())]
+            lease_s = 0 if prepared.node.machine.is_head else self.settings().node_timeout
+            return [RunningTask(slot=launch.slot, launch=planned.encode(), lease_s=lease_s)]
 
         self.transitions.launched(launch.job, plan)
 
@@ -109,42 +114,33 @@ class Attempts:
         self.transitions.withdrawn(job)
         self.tasks.spawn(partial(self._ask_again_later, attempt.node))
 
-    async def run(
-        self, record: Record, node: Node | None, monitor: Monitor, stop_asked: anyio.Event
-    ) -> None:
-        """Starts or takes over the attempt, and frees its slot once nothing of it is left."""
-        job, attempt = record.manifest.id, record.manifest.attempts[-1]
-        (task,), (running,) = attempt.tasks, record.running
-        outcome, reusable, began = None, False, anyio.current_time()
-        if node and node.machine.id == task.node_id:
-            self.cluster.adopt(_slot_request(record, task, node, Slot(*running.slot)))
-            with suppress(NodeLost):
-                # A job that was cancelled before an earlier driver got this far must not start.
-                started = not record.stop and await self._start(job, task, running.launch)
-                relay = self.tasks.spawn(partial(self._relay_stop, job, task, stop_asked))
-                try:
-                    await monitor.follow(node)
-                finally:
-                    relay.cancel()
-                # A start or a stop that is still on its way must not reach another job.
-                reusable = started and (
-                    not stop_asked.is_set() or (relay.done.is_set() and await relay.result())
-                )
-                outcome = monitor.outcome or await self._ask_outcome(
-                    job, task, node, attempt.number
-                )
-        gone = bool(outcome and not outcome.cleanup_problem)
-        reusable = (
-            reusable
-            and gone
-            and outcome is not None
-            and outcome.reason is not Reason.SUPERVISOR_LOST
+    def lease_of(self, record: Record) -> Lease:
+        (task,), (running,) = record.manifest.attempts[-1].tasks, record.running
+        launch = Launch.decode(running.launch)
+        return Lease(self.cluster, task.supervisor, launch.folder, running.lease_s, launch.grace)
+
+    async def run(self, job: str, lease: Lease, monitor: Monitor, stop_asked: anyio.Event) -> None:
+        """Starts or takes over the attempt, and frees its slot once nothing of it is left.
+
+        While its node is away, that is once its lease must have run out there.
+        """
+        (task,), outcome = self.ledger.get(job).manifest.attempts[-1].tasks, None
+        timeout, store = (
+            (lambda: self.settings().node_timeout),
+            partial(self.transitions.leased, job),
         )
-        await self._remove(task.supervisor, self._last_words(job, outcome), reusable)
-        if not (outcome and gone):
-            confirmed = await self._confirm_gone(job, attempt.number, node)
-            outcome = outcome._replace(cleanup_problem=None) if outcome else confirmed
-        outcome = await self._whose_fault(outcome, record.manifest, node, began)
+        renewing = self.tasks.spawn(partial(lease.keep, timeout, store))
+        relay = self.tasks.spawn(partial(self._relay_stop, job, task, stop_asked))
+        try:
+            while not outcome and (node := await self.nodes.reach(task, lease.until_stopped_s)):
+                with suppress(NodeLost):
+                    outcome = await self._see_out(job, node, lease, monitor, stop_asked, relay)
+        finally:
+            renewing.cancel()
+            relay.cancel()
+        if not outcome:
+            outcome = (monitor.outcome or Outcome(Reason.NODE_LOST))._replace(cleanup_problem=None)
+            await self._remove(task.supervisor, self._last_words(job, outcome))
         ended = self.transitions.ended(job, outcome)
         if ended.started_at and ended.finished_at:
             self.metrics.attempt_ended(
@@ -152,23 +148,66 @@ class Attempts:
             )
 
     async def abandon(
-        self, job: str, number: int, supervisors: list[str], node: Node | None
+        self, job: str, number: int, name: str, tasks: list[Task], lease: Lease | None
     ) -> None:
-        """Ends whatever there is of an attempt, without reading or writing the job's record."""
-        for name in supervisors:
-            await self._remove(name, f"job {job} failed: the driver could not handle it")
-        await self._confirm_gone(job, number, node)
+        """Ends whatever there is of an attempt on this node, without using the job's record."""
+        for supervisor in [task.supervisor for task in tasks] or [supervisor_name(job, number)]:
+            await self._remove(supervisor, f"job {job} failed: the driver could not handle it")
+        wait_s = lease.until_stopped_s if lease else lambda: 0
+        while (
+            node := await self.nodes.reach(tasks[0], wait_s)
+            if tasks
+            else self.nodes.nodes.get(name)
+        ):
+            with suppress(NodeLost):
+                await self._confirm_gone(job, number, node)
+                return
 
-    async def _start(self, job: str, task: Task, launch: str) -> bool:
+    async def _see_out(
+        self,
+        job: str,
+        node: Node,
+        lease: Lease,
+        monitor: Monitor,
+        stop_asked: anyio.Event,
+        relay: Background[bool],
+    ) -> Outcome:
+        """Returns once the node has confirmed that the attempt is gone. Raises NodeLost."""
+        record = self.ledger.get(job)
+        attempt, outcome = record.manifest.attempts[-1], None
+        (task,), (running,) = attempt.tasks, record.running
+        reusable, began = False, anyio.current_time()
+        if node.machine.id == task.node_id:
+            self.cluster.adopt(_slot_request(record, task, node, Slot(*running.slot)))
+            started = await self._start(job, task, running.launch, lease)
+            await monitor.follow(node)
+            # A start or a stop that is still on its way must not reach another job.
+            reusable = started and (
+                not stop_asked.is_set() or (relay.done.is_set() and await relay.result())
+            )
+            outcome = monitor.outcome or await self._ask_outcome(job, task, node, attempt.number)
+        gone = bool(outcome and not outcome.cleanup_problem)
+        reusable &= bool(gone and outcome and outcome.reason not in LOSSES)
+        await self._remove(task.supervisor, self._last_words(job, outcome), reusable)
+        if not (outcome and gone):
+            confirmed = await self._confirm_gone(job, attempt.number, node)
+            outcome = outcome._replace(cleanup_problem=None) if outcome else confirmed
+        return await self._whose_fault(outcome, record.manifest, node, began)
+
+    async def _start(self, job: str, task: Task, encoded: str, lease: Lease) -> bool:
         """Returns whether it worked at the first try. If not, the node's report tells whether it runs."""
         known, errors = self.secrets.get(job), list[BaseException]()
-        secrets = {name: known[name] for name in Launch.decode(launch).secrets}
+        launch = Launch.decode(encoded)
+        secrets = {name: known[name] for name in launch.secrets}
         try:
             async for trying in retrying(_SUPERVISOR_TRIES, errors.append):
                 with trying, deadline("starting it"):
+                    if end := await lease.first_end():
+                        encoded = launch._replace(lease_until=end).encode()
+                    # A job that was cancelled before an earlier driver got this far must not start.
                     if self.ledger.get(job).stop:
                         return False
-                    await self.cluster.start_task(task.supervisor, launch, secrets)
+                    await self.cluster.start_task(task.supervisor, encoded, secrets)
         except SupervisorLost:
             return False
         except ClusterError as error:
@@ -178,20 +217,28 @@ class Attempts:
         return not errors
 
     async def _relay_stop(self, job: str, task: Task, stop_asked: anyio.Event) -> bool:
-        """Passes a request to stop on. Returns whether the supervisor took it at the first try."""
+        """Passes a request to stop on. Returns whether the supervisor took it at the first try.
+
+        For a node that is out of reach it keeps trying, so that the job still gets its grace period.
+        """
         await stop_asked.wait()
-        reason, errors = self.ledger.get(job).stop or Reason.CANCELLED, list[BaseException]()
-        try:
-            async for trying in retrying(_SUPERVISOR_TRIES, errors.append):
-                with trying, deadline("stopping it"):
+        reason, tries, refusals = self.ledger.get(job).stop or Reason.CANCELLED, 0, 0
+        while True:
+            tries += 1
+            try:
+                with deadline("stopping it"):
                     await self.cluster.stop_task(task.supervisor, reason.value)
-        except SupervisorLost:
-            return False
-        except ClusterError as error:
-            message = f"its supervisor does not take the stop, so it is killed: {error}"
-            self.transitions.note(job, "error", message, node=task.node)
-            await self._remove(task.supervisor, f"job {job}: {message}")
-        return not errors
+                return tries == 1
+            except SupervisorLost:
+                return False
+            except ClusterError as error:
+                refusals = 0 if self.nodes.is_unreachable(task.node) else refusals + 1
+                if refusals >= _SUPERVISOR_TRIES:
+                    message = f"its supervisor does not take the stop, so it is killed: {error}"
+                    self.transitions.note(job, "error", message, node=task.node)
+                    await self._remove(task.supervisor, f"job {job}: {message}")
+                    return False
+            await anyio.sleep(backoff_s(tries, longest=5))
 
     async def _ask_outcome(self, job: str, task: Task, node: Node, number: int) -> Outcome | None:
         with suppress(ClusterError), deadline("asking its supervisor", 15):
@@ -204,10 +251,8 @@ class Attempts:
             with trying, deadline("removing a supervisor"):
                 await self.cluster.remove_supervisor(supervisor, last_words, reusable)
 
-    async def _confirm_gone(self, job: str, number: int, node: Node | None) -> Outcome:
-        """Tries until the node confirms it or is lost. Meanwhile the node gets no new job."""
-        if node is None:
-            return Outcome(Reason.NODE_LOST)
+    async def _confirm_gone(self, job: str, number: int, node: Node) -> Outcome:
+        """Tries until the node confirms it, or raises NodeLost. Meanwhile the node gets no new job."""
 
         async def confirm() -> Outcome:
             outcome = await node.call(ConfirmGone(node.folder(job, number)))
@@ -223,17 +268,20 @@ class Attempts:
 
         try:
             return await retrying(on_error=stuck)(confirm)
-        except NodeLost:
-            return Outcome(Reason.NODE_LOST)
         finally:
             node.health.slot_stuck(job, None)
 
     async def _whose_fault(
-        self, outcome: Outcome, manifest: Manifest, node: Node | None, began: float
+        self, outcome: Outcome, manifest: Manifest, node: Node, began: float
     ) -> Outcome:
         """An attempt that a sick node could not start or keep costs the job no retry."""
         *earlier, attempt = manifest.attempts
-        if not node or outcome.reason not in (Reason.START_FAILED, Reason.SUPERVISOR_LOST):
+        if outcome.detail == TAKEN_AWAY:  # The job must not be placed there again.
+            with suppress(ClusterError):
+                await self.nodes.refresh()
+        if outcome.reason is Reason.PREEMPTED and node.health.leaving:
+            return outcome._replace(detail=outcome.detail or TAKEN_AWAY)
+        if outcome.reason not in (Reason.START_FAILED, Reason.SUPERVISOR_LOST):
             return outcome
         if node.machine.id != attempt.node_id and outcome.reason is Reason.SUPERVISOR_LOST:
             return Outcome(Reason.NODE_LOST, detail="Ray was restarted")

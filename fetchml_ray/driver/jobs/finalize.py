@@ -178,11 +178,11 @@ class Finalizer:
                 final = True
             # An attempt that was lost in mid-run has no results to wait for.
             ran_to_its_end = attempt.exit_code is not None
-            if collected.node_lost and not (
-                ran_to_its_end and (final or tries < _COLLECTION_TRIES)
-            ):
+            is_off = collected.node_lost and self.nodes.known.is_off(attempt.node)
+            is_patient = tries < _COLLECTION_TRIES and not is_off
+            if collected.node_lost and not (ran_to_its_end and (final or is_patient)):
                 collected.retry = False
-            node_failed = "results/" in collected.problems and tries < _COLLECTION_TRIES
+            node_failed = "results/" in collected.problems and is_patient
             if not collected.retry or (final and (record.cancel or not node_failed)):
                 break
             await anyio.sleep(backoff_s(tries))

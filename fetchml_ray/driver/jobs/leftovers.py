@@ -18,7 +18,9 @@ from fetchml_ray.model.errors import FetchError
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.protocol import calls
 from fetchml_ray.protocol.cluster import NodeError
+from fetchml_ray.protocol.launch import Outcome
 from fetchml_ray.protocol.report import Cursor, TaskQuery
+from fetchml_ray.scheduling import jobs
 from fetchml_ray.store.ledger import Ledger
 from fetchml_ray.store.record import Phase
 from fetchml_ray.system.files import size_of
@@ -85,6 +87,10 @@ class Leftovers:
         while not node.agent.lost:
             try:
                 if manifest := self._owing(job, number):
+                    outcome = await self._confirm_gone(node, job, number)
+                    if self._has_not_gone_on(job, number):
+                        self.transitions.reopened(job, outcome)
+                        return
                     await self._recover(node, manifest, number)
                 await self._discard(node, job, number)
                 return
@@ -94,8 +100,12 @@ class Leftovers:
                 failures += 1
                 await anyio.sleep(backoff_s(failures, _LONGEST_PAUSE_S))
 
+    def _has_not_gone_on(self, job: str, number: int) -> bool:
+        """Whether the job still waits to start the attempt after this one."""
+        known = self.engine.state.jobs.get(job)
+        return bool(known and known.phase is jobs.Phase.WAITING and known.attempts == number)
+
     async def _recover(self, node: Node, manifest: Manifest, number: int) -> None:
-        await self._confirm_gone(node, manifest.id, number)
         files, whole = await self.artifacts.collector(manifest, number, node).recover()
         if not whole:
             raise NodeError("the head could not store all of its files")
@@ -138,7 +148,8 @@ class Leftovers:
         await node.call(calls.Discard(node.folder(job, number), not self.ledger.state(job)))
         node.leftovers.discard((job, number))
 
-    async def _confirm_gone(self, node: Node, job: str, number: int) -> None:
+    async def _confirm_gone(self, node: Node, job: str, number: int) -> Outcome:
         outcome = await node.call(calls.ConfirmGone(node.folder(job, number)))
         if outcome.cleanup_problem:
             raise NodeError(outcome.cleanup_problem)
+        return outcome

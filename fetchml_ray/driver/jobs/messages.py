@@ -20,7 +20,7 @@ def started(manifest: Manifest) -> str:
 
 def stopping(reason: Reason) -> str:
     why = {
-        Reason.PREEMPTED: "to make room for another job, or for a shutdown",
+        Reason.PREEMPTED: "to make room for another job, or since its node is shutting down",
         Reason.EARLY_STOPPED: "since other trials are doing better",
     }
     return f"it was told to stop, {why.get(reason, 'since it is cancelled')}"
@@ -74,7 +74,7 @@ def cause(manifest: Manifest, reason: Reason | None, outcome: Outcome) -> str | 
         case Reason.START_FAILED:
             return f"it could not start: {detail}"
         case Reason.PREEMPTED:
-            return "it was stopped to make room, and queued again"
+            return detail or "it was stopped to make room, and queued again"
         case Reason.SUPERVISOR_LOST:
             return detail or "its supervisor died"
         case Reason.NODE_LOST:

@@ -25,7 +25,7 @@ from fetchml_ray.driver.tasks import Task, Tasks, backoff_s, retrying
 from fetchml_ray.driver.trackers.relay import TrackerRelay
 from fetchml_ray.driver.trackers.runs import Trackers, trackers_of
 from fetchml_ray.model.errors import BuildFailed, Refused, StorageError, TryAgain
-from fetchml_ray.model.manifest import EnvironmentRecord, Results, SnapshotRecord
+from fetchml_ray.model.manifest import Attempt, EnvironmentRecord, Results, SnapshotRecord
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.model.states import Reason
 from fetchml_ray.protocol import calls
@@ -41,6 +41,7 @@ from fetchml_ray.system.text import cell
 _TRACKER_WAIT_S = 0.5
 """How long a job keeps its place in line while its tracker's run is made."""
 _OWED_CHECK_S = 5
+_NEWER_FILES_WAIT_S = 120
 _TRIES = 5
 """On nodes that are well, before the error counts as the job's own."""
 
@@ -83,6 +84,8 @@ class Preparer:
             )
         # It is not cancelled with this preparation, so that teardown finds whatever it made.
         opening = trackers_of(manifest) and self.tasks.spawn(partial(self.trackers.set_up, job))
+        if manifest.attempts and manifest.attempts[-1].owed:
+            await self._wait_for_newer_files(job, manifest.attempts[-1], report)
         if manifest.snapshot and not manifest.snapshot.id:
             report("freezing the results that it reads")
             await self._freeze(job, manifest.snapshot)
@@ -117,6 +120,18 @@ class Preparer:
         if spec.resources.any_gpu:
             await self.nodes.check_gpus(node)
         return Prepared(node, request, manifest.environment, anyio.current_time() - began)
+
+    async def _wait_for_newer_files(
+        self, job: str, lost: Attempt, report: Callable[[str | None], None]
+    ) -> None:
+        """If the lost attempt's node is back, the job is about to be taken back for its files."""
+        with anyio.move_on_after(_NEWER_FILES_WAIT_S):
+            while (node := self.nodes.nodes.get(lost.node)) and (
+                job,
+                lost.number,
+            ) in node.leftovers:
+                report(f"waiting for its newest files from {lost.node}, to go on from them")
+                await anyio.sleep(1)
 
     async def _freeze(self, job: str, snapshot: SnapshotRecord) -> None:
         """Makes a snapshot of the results of the job that this one reads."""
@@ -158,11 +173,11 @@ class Preparations:
             self._preparer.tasks.spawn(partial(self._run, number, node)),
         )
 
-    def drop(self, keep: str | None = None) -> None:
+    def drop(self, keep: str | None = None, undo: bool = True) -> None:
         """Forgets them all, and undoes them except on the node that the job runs on."""
         for name, (node, number, task) in self._started.items():
             task.cancel()
-            if name != keep:
+            if undo and name != keep:
                 self._preparer.tasks.spawn(partial(discard, node, self._job, number))
         self._started, self._failing, self.ready = {}, {}, {}
 

@@ -1,5 +1,6 @@
 """What the driver tells about jobs. Nothing here changes one."""
 
+import math
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from fetchml_ray.driver.data.reading import Read, open_file
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.compare import compare
 from fetchml_ray.driver.jobs.service import JobService
+from fetchml_ray.driver.nodes.node import without_mounts
 from fetchml_ray.driver.nodes.registry import NodeRegistry
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.manifest import JobEvent, Manifest, now
@@ -20,6 +22,7 @@ from fetchml_ray.model.states import State
 from fetchml_ray.model.wording import owed
 from fetchml_ray.protocol import http
 from fetchml_ray.scheduling.explain import why_waiting
+from fetchml_ray.scheduling.jobs import Job, Obstacle
 from fetchml_ray.store.fingerprints import verify
 from fetchml_ray.store.ledger import Ledger
 from fetchml_ray.store.metrics import MetricLog
@@ -133,7 +136,16 @@ class JobQueries:
     async def files(self, job: str) -> dict[str, PathInfo]:
         """What is in the run folder, after bringing a running job's results up to date."""
         if (monitor := self.jobs.monitor(job)) and monitor.syncer:
-            await monitor.syncer.sync()
+            node, syncer = self.ledger.get(job).manifest.attempts[-1].node, monitor.syncer
+            async with anyio.create_task_group() as group:
+
+                async def sync() -> None:
+                    await syncer.sync()
+                    group.cancel_scope.cancel()
+
+                group.start_soon(sync)
+                await self.engine.until(lambda: self.nodes.is_unreachable(node), math.inf)
+                group.cancel_scope.cancel()
         return await run_sync(self.artifacts.run_folder(job).files)
 
     def file(self, job: str, path: str) -> AbstractAsyncContextManager[tuple[Read, PathInfo]]:
@@ -189,13 +201,35 @@ class JobQueries:
             manifest.message = (
                 job and why_waiting(state, job)
             ) or "waiting for the driver to recover"
+            if job and (absent := self._absent_nodes_for(job)):
+                manifest.message = f"{manifest.message}; {absent}"
             if job and job.after and self.ledger.owes_results(first := job.after[0]):
                 holder = self.ledger.get(first).manifest.attempts[-1].node
                 manifest.message = (
                     f"waiting for the results of job {first}, which {holder} still has"
                 )
-        node = self.nodes.nodes.get(manifest.attempts[-1].node) if manifest.attempts else None
-        if manifest.state is State.RUNNING and node and node.health.problem:
-            said = f"its node {node.name} is set aside: {node.health.problem}"
+        if manifest.state is State.RUNNING and (said := self._about_its_node(record)):
             manifest.message = f"{manifest.message}; {said}" if manifest.message else said
         return manifest
+
+    def _about_its_node(self, record: Record) -> str | None:
+        name = record.manifest.attempts[-1].node
+        node = self.nodes.nodes.get(name)
+        record.manifest.node_unreachable = self.nodes.is_unreachable(name)
+        if record.phase is Phase.RUNNING and record.manifest.node_unreachable:
+            said = f"its node {name} is unreachable"
+            if record.stop:
+                request = "cancel" if record.cancel else "stop"
+                return f"the {request} is pending, since {said}, and may still run it"
+            return f"{said}, and stops it if that lasts for node_timeout; only then does it go elsewhere"
+        if node and node.health.problem:
+            return f"its node {name} is set aside: {node.health.problem}"
+        return None
+
+    def _absent_nodes_for(self, job: Job) -> str | None:
+        line = self.engine.state.lines.get(job.shape)
+        if not line or line.obstacle is not Obstacle.NO_NODE:
+            return None
+        demand = without_mounts(job.shape.demand)
+        names = [each.name for each in self.nodes.absent() if each.capacity().could_run(demand)]
+        return f"it could run on {', '.join(names[:3])}, now away" if names else None

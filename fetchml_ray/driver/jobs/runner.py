@@ -11,8 +11,9 @@ from dataclasses import dataclass
 import anyio
 
 from fetchml_ray.driver.engine import Engine
-from fetchml_ray.driver.jobs.attempt import Attempts, supervisor_name
+from fetchml_ray.driver.jobs.attempt import Attempts
 from fetchml_ray.driver.jobs.finalize import Finalizer
+from fetchml_ray.driver.jobs.lease import Lease
 from fetchml_ray.driver.jobs.monitor import Monitor, Monitors
 from fetchml_ray.driver.jobs.prepare import Preparations, Preparer
 from fetchml_ray.driver.jobs.transitions import Transitions, WrongPhase
@@ -64,6 +65,7 @@ class JobRunner:
         self._stop_asked = anyio.Event()
         self._attempt: Attempt | None = None
         """As last read, in case the record can no longer be."""
+        self._lease: Lease | None = None
         self._closing: Task[Manifest] | None = None
         self._cleanups = 0
         self._errors: set[str] = set()
@@ -107,8 +109,9 @@ class JobRunner:
                 case do.Launch(job):
                     self._stop_asked = anyio.Event()
                     self._preparations.drop(keep=self._engine.state.allocations[job].node)
-                case do.Finalize():
-                    self._preparations.drop()
+                case do.Finalize(state=state):
+                    # The same folders may be made again, and a late removal would take those.
+                    self._preparations.drop(undo=state.final)
             self._step_scope.cancel()
         except Exception as error:
             self._give_up(f"carrying out {type(instruction).__name__.lower()}", error)
@@ -155,13 +158,9 @@ class JobRunner:
             case Phase.RUNNING:
                 if record.stop:
                     self._stop_asked.set()
-                monitor, node = (
-                    self._monitor_of(record),
-                    await self._nodes.reach(attempts[-1].tasks[0]),
-                )
-                await steps.attempts.run(
-                    self._ledger.get(self._job), node, monitor, self._stop_asked
-                )
+                self._lease, monitor = steps.attempts.lease_of(record), self._monitor_of(record)
+                await steps.attempts.run(self._job, self._lease, monitor, self._stop_asked)
+                self._lease = None
             case Phase.FINALIZING if record.uncollected_attempt:
                 self._closing = await steps.finalizer.finalize(
                     self._job, self._monitor_of(record), self._on_error
@@ -240,9 +239,7 @@ class JobRunner:
         if held := self._engine.state.allocations.get(self._job):
             number = held.job.attempt
             tasks = self._attempt.tasks if self._attempt and self._attempt.number == number else []
-            names = [task.supervisor for task in tasks] or [supervisor_name(self._job, number)]
-            node = await self._nodes.reach(tasks[0]) if tasks else self._nodes.nodes.get(held.node)
-            await self._steps.attempts.abandon(self._job, number, names, node)
+            await self._steps.attempts.abandon(self._job, number, held.node, tasks, self._lease)
         self._transitions.failed(self._job, message)
         self._fatal = None
 

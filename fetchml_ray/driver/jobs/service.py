@@ -172,6 +172,17 @@ class JobService:
         await self._delete_files(ids)
         return ids + damaged
 
+    async def give_up_results(self, job: str, why: str) -> None:
+        """Stops waiting for what a final job's node owes."""
+        if task := self._running.get(job):
+            task.cancel()
+            await task.done.wait()
+        try:
+            if self._ledger.owes_results(job):
+                self._transitions.results_given_up(job, why)
+        finally:
+            self.clean_up(job)
+
     async def finish_removals(self) -> None:
         """Deletes the files that a crash, an error or an outage of the storage has left of removed jobs."""
         await self._delete_files([id for id in self._removing() if id not in self._running])

@@ -11,7 +11,7 @@ from typing import Any
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs import messages
 from fetchml_ray.driver.log import about
-from fetchml_ray.model.manifest import Attempt, JobEvent, Manifest, SnapshotRecord, now
+from fetchml_ray.model.manifest import Attempt, JobEvent, Manifest, Results, SnapshotRecord, now
 from fetchml_ray.model.states import LOSSES, Reason, State
 from fetchml_ray.protocol.cluster import Grant
 from fetchml_ray.protocol.launch import Outcome
@@ -121,6 +121,12 @@ class Transitions:
             manifest.state, manifest.reason, manifest.message = State.RUNNING, None, None
             self._note_attempt(job, attempt, "started", messages.started(manifest))
 
+    def leased(self, job: str, seconds: float) -> None:
+        """The running attempt is about to get a longer lease."""
+        with self._edit(job) as record:
+            for task in record.running:
+                task.lease_s = seconds
+
     def stopping(self, job: str, reason: Reason) -> None:
         with self._edit(job) as record:
             record.stop = reason
@@ -132,17 +138,23 @@ class Transitions:
         """Nothing of the attempt is left, or its node is lost. This frees its slot."""
         with self._engine.deciding() as decision, self._edit(job, Phase.FINALIZING) as record:
             manifest, attempt = record.manifest, record.manifest.attempts[-1]
-            attempt.reason = ending_reason(record, outcome)
-            attempt.message = messages.cause(manifest, attempt.reason, outcome)
-            attempt.update_task(0, exit_code=outcome.exit_code)
-            at = outcome.finished_at
-            attempt.finished_at = datetime.fromtimestamp(at, timezone.utc) if at else now()
-            for notice in messages.notices(outcome):
-                manifest.notice(f"attempt {attempt.number}: {notice}")
+            _end_attempt(manifest, ending_reason(record, outcome), outcome)
             record.running, record.stop = [], None
             self._note_attempt(job, attempt, "ended", attempt.message or "it exited with code 0")
             decision.events.append(events.Ended(job, attempt.number, attempt.reason))
         return attempt
+
+    def reopened(self, job: str, outcome: Outcome) -> None:
+        """A waiting job's lost node is back. Its last attempt is collected, and judged by how it ended."""
+        with self._engine.deciding() as decision, self._edit(job, Phase.FINALIZING) as record:
+            attempt = record.manifest.attempts[-1]
+            was, record.collected = attempt.reason, attempt.number - 1
+            ran_on = outcome.exit_code is not None and outcome.reason not in LOSSES
+            if ran_on or outcome.reason is was:
+                _end_attempt(record.manifest, outcome.reason, outcome)
+            how = attempt.message or "it exited with code 0"
+            self._note_attempt(job, attempt, "recovered", f"its node is back with its files: {how}")
+            decision.events.append(events.Reopened(job, was, attempt.reason))
 
     # The end
 
@@ -187,6 +199,17 @@ class Transitions:
             if notice:
                 record.manifest.notice(notice)
             self._note_attempt(job, attempt, "recovered", notice or "its node had nothing more")
+
+    def results_given_up(self, job: str, why: str) -> None:
+        """Nothing waits any more for what a final job's node owes. If it returns, that is kept apart."""
+        with self._engine.deciding() as decision, self._writer.edit(job) as record:
+            manifest, record.recollect = record.manifest, False
+            manifest.attempts[-1].owed = True
+            results = manifest.results = manifest.results or Results()
+            results.owed = results.complete = False
+            results.partial["results/"] = why
+            self.note(job, "error", f"its results are given up: {why}")
+            decision.events.append(events.Collected(job))
 
     def failed(self, job: str, message: str) -> None:
         """Ends a job that the driver cannot handle. Nothing of it may run any more."""
@@ -237,6 +260,15 @@ class Transitions:
 def ending_reason(record: Record, outcome: Outcome) -> Reason | None:
     """A job that was told to stop was going to end anyway, so losing it costs it nothing."""
     return record.cancel or (record.stop if outcome.reason in LOSSES else None) or outcome.reason
+
+
+def _end_attempt(manifest: Manifest, reason: Reason | None, outcome: Outcome) -> None:
+    attempt, at = manifest.attempts[-1], outcome.finished_at
+    attempt.reason, attempt.message = reason, messages.cause(manifest, reason, outcome)
+    attempt.update_task(0, exit_code=outcome.exit_code)
+    attempt.finished_at = datetime.fromtimestamp(at, timezone.utc) if at else now()
+    for notice in messages.notices(outcome):
+        manifest.notice(f"attempt {attempt.number}: {notice}")
 
 
 def _move(record: Record, phase: Phase) -> None:

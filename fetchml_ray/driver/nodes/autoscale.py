@@ -1,26 +1,37 @@
-"""Showing Ray's autoscaler a queue that it cannot see by itself."""
+"""Showing Ray's autoscaler a queue that it cannot see by itself.
 
+Ray takes a request as a floor on the whole cluster, and ignores one that it cannot meet in full. So
+the queue is packed here, and only whole nodes are asked for: those in use, and as many as may be added.
+"""
+
+import sys
 from collections import Counter
+from dataclasses import dataclass, replace
 
 from fetchml_ray.driver.engine import Engine
+from fetchml_ray.driver.nodes.node import name_words, without_mounts
+from fetchml_ray.driver.nodes.registry import NodeRegistry
 from fetchml_ray.driver.tasks import deadline
-from fetchml_ray.protocol.cluster import Cluster
-from fetchml_ray.scheduling.capacity import Demand
+from fetchml_ray.protocol.cluster import Cluster, NodeType
+from fetchml_ray.scheduling.capacity import Card, Demand, Node, Room
 from fetchml_ray.scheduling.policy import Scope
 from fetchml_ray.scheduling.state import SchedulerState
-from fetchml_ray.system.units import WHOLE
+from fetchml_ray.system.units import WHOLE, to_units
 
 _MAX_WAITING = 1000
+_ACCELERATOR = "accelerator_type:"
+_VENDORS = frozenset({"nvidia", "amd"})
+
+Bundle = dict[str, float]
 
 
-def wanted_capacity(state: SchedulerState) -> list[Demand]:
-    """What runs, and what would if there were room. Ray takes it as a floor on the total."""
-    demands = [allocation.job.shape.demand for allocation in state.allocations.values()]
+def waiting_demands(state: SchedulerState) -> list[Demand]:
+    """What would start if there were room, in the order of the queue."""
     if state.policy.all_drained:
-        return demands
+        return []
     running: Counter[Scope] = state.usage.running.copy()
     gpus: Counter[Scope] = state.usage.gpus.copy()
-    budget = _MAX_WAITING
+    demands, budget = list[Demand](), _MAX_WAITING
     for line in sorted(state.lines.values(), key=lambda line: state.rank(line.shape), reverse=True):
         demand, count = line.shape.demand, min(budget, len(line.jobs))
         for scope in line.scopes:
@@ -37,24 +48,140 @@ def wanted_capacity(state: SchedulerState) -> list[Demand]:
     return demands
 
 
+@dataclass(frozen=True)
+class Offer:
+    """What a new node of one type is expected to have."""
+
+    type: NodeType
+    node: Node
+    seen: bool = False
+    """One has joined, so its memory, cards and features are known."""
+
+    @classmethod
+    def of(cls, type: NodeType) -> "Offer":
+        has = type.resources
+        models = (name.removeprefix(_ACCELERATOR) for name in has if name.startswith(_ACCELERATOR))
+        cards = (Card(None, name_words(" ".join(models))),) * int(has.get("GPU", 0))
+        memory = int(has.get("memory", sys.maxsize))
+        return cls(type, Node(type.name, to_units(has.get("CPU", 0)), memory, cards))
+
+    def is_like(self, node: Node) -> bool:
+        return (node.cpus, len(node.cards)) == (self.node.cpus, len(self.node.cards))
+
+    def asked_of_it(self, demand: Demand) -> Demand:
+        """The demand without what cannot be judged before such a node has joined."""
+        if self.seen:
+            return without_mounts(demand)
+        model = self.node.cards[0].names if self.node.cards else frozenset()
+        named = demand.gpu_names - _VENDORS
+        return demand._replace(
+            gpus=demand.gpus or WHOLE * demand.cards,
+            gpu_memory=0,
+            gpu_names=named if model and not named & model else frozenset(),
+            features=frozenset(),
+        )
+
+    def could_run(self, demand: Demand) -> bool:
+        return self.node.could_run(self.asked_of_it(demand))
+
+
+@dataclass
+class _Bin:
+    """A node that is there or is to be added, and what is still free on it."""
+
+    offer: Offer
+    room: Room
+    needed: bool = False
+
+    def take(self, demand: Demand) -> bool:
+        if slots := self.offer.node.slots(self.offer.asked_of_it(demand), self.room):
+            self.room, self.needed = self.room.minus(slots[0]), True
+        return bool(slots)
+
+    def bundle(self) -> Bundle:
+        """Its memory is only what is used, since machines of one type differ in how much Ray gets."""
+        whole = {k: v for k, v in self.offer.type.resources.items() if not k.endswith("memory")}
+        return _without_zeros(whole | {"memory": self.offer.node.memory - self.room.memory})
+
+
+def wanted_nodes(
+    state: SchedulerState, offers: list[Offer], may_add: Counter[str], most: int
+) -> list[Bundle]:
+    """A bundle for each node. `may_add` is by type, and `most` over all of them."""
+    present, usable, added = [], [], list[_Bin]()
+    for name, node in state.nodes.items():
+        type = NodeType(name, {"CPU": node.cpus / WHOLE, "GPU": len(node.cards)}, 0)
+        present.append(
+            _Bin(Offer(type, node, True), state.free[name], bool(state.allocations_on[name]))
+        )
+        if not node.problem and not state.policy.is_drained(name):
+            usable.append(present[-1])
+    smallest_first = sorted(offers, key=lambda each: (len(each.node.cards), each.node.cpus))
+    left, unmet = may_add.copy(), set[Demand]()
+    for demand in waiting_demands(state):
+        if demand in unmet or any(each.take(demand) for each in (*usable, *added)):
+            continue
+        fitting = (o for o in smallest_first if left[o.type.name] > 0 and o.could_run(demand))
+        if len(added) < most and (offer := next(fitting, None)):
+            left[offer.type.name] -= 1
+            added.append(_Bin(offer, offer.node.empty))
+            added[-1].take(demand)
+        else:
+            unmet.add(demand)
+    # Unless the nodes that are of no use are asked for too, Ray counts them as the new ones.
+    bundles = (each.bundle() for each in (*present, *added) if each.needed or added)
+    return list(filter(None, bundles))
+
+
 class Autoscaling:
-    def __init__(self, cluster: Cluster, engine: Engine) -> None:
-        self._cluster, self._engine = cluster, engine
-        self._asked: Counter[Demand] | None = None
+    def __init__(self, cluster: Cluster, engine: Engine, nodes: NodeRegistry) -> None:
+        self._cluster, self._engine, self._nodes = cluster, engine, nodes
+        self._seen: dict[str, Node] = {}
+        """By type, the last such node that joined."""
+        self._asked: list[Bundle] | None = None
+
+    def offers(self) -> list[Offer]:
+        """The types that the autoscaler can add, as far as they are known."""
+        growth = self._nodes.growth
+        offers = [Offer.of(type) for type in growth.types] if growth else []
+        for node in self._workers():
+            if len(alike := [each for each in offers if each.is_like(node)]) == 1:
+                self._seen[alike[0].type.name] = replace(node, occupied=frozenset())
+        seen = ((each, self._seen.get(each.type.name)) for each in offers)
+        return [Offer(o.type, node, True) if node and o.is_like(node) else o for o, node in seen]
 
     async def report(self) -> None:
         """Tells the autoscaler what is wanted, if that has changed."""
         self._engine.require_serving()
-        demands = wanted_capacity(self._engine.state)
-        if Counter(demands) != self._asked:
-            self._asked = None
+        if (growth := self._nodes.growth) is None and not self._asked:
+            return
+        bundles = [] if growth is None else self._wanted(growth.max_workers)
+        if bundles != self._asked:
+            self._asked = [{}]  # Unknown, if the request fails.
             with deadline("the request to the autoscaler"):
-                await self._cluster.ask_for([_bundle(demand) for demand in demands])
-            self._asked = Counter(demands)
+                await self._cluster.ask_for(bundles)
+            self._asked = bundles
+
+    def _wanted(self, max_workers: int) -> list[Bundle]:
+        state, offers, workers = self._engine.state, self.offers(), self._workers()
+        if not offers:
+            running = [allocation.job.shape.demand for allocation in state.allocations.values()]
+            return [_bundle(demand) for demand in running + waiting_demands(state)]
+        may_add = Counter({each.type.name: each.type.max_workers for each in offers})
+        for node in workers:
+            alike = [each.type.name for each in offers if each.is_like(node)]
+            may_add.subtract([name for name in alike if may_add[name] > 0][:1])
+        return wanted_nodes(state, offers, may_add, max_workers - len(workers))
+
+    def _workers(self) -> list[Node]:
+        return [node.capacity() for node in self._nodes.nodes.values() if not node.machine.is_head]
 
 
-def _bundle(demand: Demand) -> dict[str, float]:
+def _bundle(demand: Demand) -> Bundle:
     # A share by memory depends on the card, so it asks for a whole one.
     gpus = demand.gpus / WHOLE or demand.cards
-    amounts = {"CPU": demand.cpus / WHOLE, "memory": demand.memory, "GPU": gpus}
+    return _without_zeros({"CPU": demand.cpus / WHOLE, "memory": demand.memory, "GPU": gpus})
+
+
+def _without_zeros(amounts: Bundle) -> Bundle:
     return {name: amount for name, amount in amounts.items() if amount}

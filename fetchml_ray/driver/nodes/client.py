@@ -8,7 +8,7 @@ import anyio
 from fetchml_ray.driver.tasks import deadline
 from fetchml_ray.protocol import wire
 from fetchml_ray.protocol.calls import Call
-from fetchml_ray.protocol.cluster import Cluster, ClusterError, NodeLost
+from fetchml_ray.protocol.cluster import Cluster, NodeLost
 
 T = TypeVar("T")
 
@@ -20,12 +20,18 @@ class AgentClient:
         self._cluster, self._node_id = cluster, node_id
         self._in_flight: set[anyio.CancelScope] = set()
         self.lost = False
-        self.failures = 0
-        """How many calls have failed through no known fault of a job."""
+        self.calls = 0
+        """How many have ended, in whatever way."""
+        self.answered_at = anyio.current_time()
 
     @property
     def busy(self) -> bool:
         return bool(self._in_flight)
+
+    @property
+    def silent_s(self) -> float:
+        """The time since its last answer."""
+        return anyio.current_time() - self.answered_at
 
     async def call(self, call: Call[T]) -> T:
         """Raises ClusterError for the node's faults, and BuildFailed or Refused for the job's."""
@@ -36,11 +42,10 @@ class AgentClient:
                 try:
                     with deadline(f"the call {request['call']}", call.deadline_s):
                         answer = await self._cluster.call_agent(self._node_id, request)
+                    self.answered_at = anyio.current_time()
                     return wire.decode_answer(call, answer)
-                except ClusterError:
-                    self.failures += 1
-                    raise
                 finally:
+                    self.calls += 1
                     self._in_flight.discard(scope)
         raise NodeLost("the node was lost")
 

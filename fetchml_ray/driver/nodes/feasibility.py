@@ -1,28 +1,20 @@
 """Refusing at once a job that no limit and no node would ever let start."""
 
-from collections.abc import Callable
-
 from fetchml_ray.driver.engine import Engine
+from fetchml_ray.driver.nodes.autoscale import Autoscaling, Offer
+from fetchml_ray.driver.nodes.node import without_mounts
 from fetchml_ray.driver.nodes.registry import NodeRegistry
-from fetchml_ray.driver.tasks import deadline
 from fetchml_ray.model.errors import Refused
-from fetchml_ray.model.settings import Settings
-from fetchml_ray.protocol.cluster import Cluster
 from fetchml_ray.protocol.facts import NodeFacts
 from fetchml_ray.scheduling.capacity import Demand, Node
-from fetchml_ray.scheduling.explain import beyond_limits, beyond_nodes
+from fetchml_ray.scheduling.explain import beyond_limits, beyond_nodes, describe
 from fetchml_ray.scheduling.jobs import Shape
+from fetchml_ray.system.units import WHOLE, counted
 
 
 class Feasibility:
-    def __init__(
-        self,
-        cluster: Cluster,
-        engine: Engine,
-        nodes: NodeRegistry,
-        settings: Callable[[], Settings],
-    ) -> None:
-        self._cluster, self._engine, self._nodes, self._settings = cluster, engine, nodes, settings
+    def __init__(self, engine: Engine, nodes: NodeRegistry, autoscaling: Autoscaling) -> None:
+        self._engine, self._nodes, self._autoscaling = engine, nodes, autoscaling
 
     def known_nodes(self) -> list[tuple[Node, NodeFacts]]:
         """Also those that are set aside, for which a job waits."""
@@ -37,7 +29,7 @@ class Feasibility:
         demands = {shape.demand for shape in shapes}
         features = {name for demand in demands for name in demand.features}
         await self._nodes.check_mounts(features)
-        if not self._first_problem(demands) or await self._can_grow():
+        if not self._first_problem(demands):
             return
         await self._nodes.settle()
         unanswered = await self._nodes.check_mounts(features)
@@ -48,13 +40,29 @@ class Feasibility:
         # While no node has joined, nothing is known that could rule a job out.
         if not (nodes := self.known_nodes()):
             return None
-        return next(filter(None, (beyond_cluster(nodes, demand) for demand in demands)), None)
+        offers, absent = self._autoscaling.offers(), self._nodes.absent()
+        if self._nodes.growth and not offers:
+            return None
+        for demand in demands:
+            may_come = any(each.could_run(demand) for each in offers) or any(
+                each.capacity().could_run(without_mounts(demand)) for each in absent
+            )
+            if not may_come and (problem := beyond_cluster(nodes, demand)):
+                return _beyond_offers(offers, demand) if offers else problem
+        return None
 
-    async def _can_grow(self) -> bool:
-        if (autoscale := self._settings().autoscale) is not None:
-            return autoscale
-        with deadline("asking whether the cluster can grow"):
-            return await self._cluster.can_grow()
+
+def _beyond_offers(offers: list[Offer], demand: Demand) -> str:
+    kinds = "; ".join(
+        f"{each.type.name} has {counted(len(each.node.cards), 'GPU')} and "
+        f"{counted(each.node.cpus / WHOLE, 'CPU')}"
+        for each in offers[:5]
+    )
+    features = "".join(f" and {feature}" for feature in sorted(demand.features))
+    return (
+        f"no node, and no type that the autoscaler can add, offers {describe(demand)}{features} "
+        f"({kinds}). Ask for less, or add a node type."
+    )
 
 
 def beyond_cluster(nodes: list[tuple[Node, NodeFacts]], demand: Demand) -> str | None:

@@ -8,13 +8,14 @@ from fetchml_ray.driver.nodes.client import AgentClient
 from fetchml_ray.driver.tasks import backoff_s
 from fetchml_ray.model.errors import FetchError
 from fetchml_ray.model.settings import Settings
-from fetchml_ray.protocol.calls import CheckDisk, TrySandbox
+from fetchml_ray.protocol.calls import CheckDisk, Ping, TrySandbox
 from fetchml_ray.protocol.cluster import CallTimeout, NodeLost
 from fetchml_ray.protocol.facts import NodeFacts
 from fetchml_ray.system.text import cell
 from fetchml_ray.system.units import format_size
 
 _CHECK_INTERVAL_S = 10
+_LEAVING = "it is about to be taken away"
 _JOBS_TO_SET_ASIDE = 2
 _SET_ASIDE_S = 30
 """For a node that passes its checks and fails jobs. It doubles each time, up to 16 times this."""
@@ -25,6 +26,7 @@ class Health:
         self,
         agent: AgentClient,
         facts: NodeFacts,
+        is_head: bool,
         settings: Callable[[], Settings],
         on_change: Callable[[str | None], None],
     ) -> None:
@@ -34,6 +36,7 @@ class Health:
             settings,
             on_change,
         )
+        self._is_head, self._has_attempts = is_head, True
         self._fault: str | None = None
         self._last_fault: str | None = None
         self._well_since = self._not_before = 0.0
@@ -43,7 +46,7 @@ class Health:
         self._checking = anyio.Lock()
         self._wake = anyio.Event()
         self.problem: str | None = None
-        self.unreachable = False
+        self.unreachable = self.leaving = False
         self.disk_free: int | None = None
         """As of the last check."""
 
@@ -80,12 +83,18 @@ class Health:
             self._stuck.pop(job, None)
         self._publish()
 
-    async def watch(self, even_when_idle: bool) -> None:
-        """Checks a node that is in use, and brings back one that is well, until it is lost.
+    def leave(self) -> None:
+        """Keeps new jobs off a node that is about to be taken away."""
+        self.leaving = True
+        self._publish()
 
-        An idle worker is left alone, since calls would keep the autoscaler from removing it.
+    async def watch(self, may_go: Callable[[], bool]) -> None:
+        """Checks the node, and brings it back once it is well, until it is lost.
+
+        Ray removes no node that is being called. So one that `may_go` is left alone once it has no
+        job's files, and not before.
         """
-        seen_failures = failed_checks = 0
+        seen_calls = failed_checks = 0
         while not self._agent.lost:
             if self._fault:
                 failed_checks += 1
@@ -97,13 +106,16 @@ class Health:
             failed_checks, self._wake = 0, anyio.Event()
             with anyio.move_on_after(_CHECK_INTERVAL_S):
                 await self._wake.wait()
-            if even_when_idle or self._agent.busy or self._agent.failures > seen_failures:
+            in_use = self._has_attempts or self._agent.busy or self._agent.calls > seen_calls
+            if in_use or not (may_go() or self.leaving):
                 await self.check()
-                seen_failures = self._agent.failures
+                seen_calls = self._agent.calls
 
     async def _find_fault(self, sandbox: bool) -> str | None:
         work, least = self._facts.work, max(1, self._settings().min_free_disk)
         try:
+            if not self._is_head:
+                self._has_attempts = await self._agent.call(Ping(work))
             free = self.disk_free = await self._agent.call(CheckDisk(work))
             self.unreachable = False
             if free < least:
@@ -126,7 +138,8 @@ class Health:
         self._publish()
 
     def _publish(self) -> None:
-        problem = cell(self._fault or next(iter(self._stuck.values()), None)) or None
+        causes = self._fault, *self._stuck.values(), _LEAVING * self.leaving
+        problem = cell(next(filter(None, causes), None)) or None
         if problem != self.problem:
             self.problem = problem
             self._on_change(problem)

@@ -1,6 +1,7 @@
 """One node that has joined: what it is, and the way to its agent."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -11,7 +12,7 @@ from fetchml_ray.driver.nodes.health import Health
 from fetchml_ray.driver.nodes.reports import Reports
 from fetchml_ray.protocol.calls import Call
 from fetchml_ray.protocol.cluster import Machine
-from fetchml_ray.protocol.facts import NodeFacts
+from fetchml_ray.protocol.facts import Gpu, NodeFacts
 from fetchml_ray.scheduling import capacity
 from fetchml_ray.system.units import to_units
 
@@ -59,10 +60,17 @@ class Node:
 
 
 def capacity_of(facts: NodeFacts, cpus: float, memory: int) -> capacity.Node:
-    cards = (
-        capacity.Card(gpu.memory, name_words(f"{gpu.vendor} {gpu.model}")) for gpu in facts.gpus
-    )
-    return capacity.Node(facts.name, to_units(cpus), memory, tuple(cards), facts.features)
+    return capacity.Node(facts.name, to_units(cpus), memory, cards_of(facts.gpus), facts.features)
+
+
+def cards_of(gpus: Iterable[Gpu]) -> tuple[capacity.Card, ...]:
+    return tuple(capacity.Card(gpu.memory, name_words(f"{gpu.vendor} {gpu.model}")) for gpu in gpus)
+
+
+def without_mounts(demand: capacity.Demand) -> capacity.Demand:
+    """For a node that cannot be asked which paths it has."""
+    features = frozenset(name for name in demand.features if not name.startswith("mount:"))
+    return demand._replace(features=features)
 
 
 def name_words(text: str) -> frozenset[str]:

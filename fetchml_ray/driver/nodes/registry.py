@@ -14,6 +14,7 @@ from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.log import about
 from fetchml_ray.driver.nodes.client import AgentClient
 from fetchml_ray.driver.nodes.health import Health
+from fetchml_ray.driver.nodes.known import KnownNode, KnownNodes
 from fetchml_ray.driver.nodes.node import Node
 from fetchml_ray.driver.nodes.reports import Reports
 from fetchml_ray.driver.tasks import Tasks, backoff_s, deadline
@@ -22,7 +23,15 @@ from fetchml_ray.model.home import Home
 from fetchml_ray.model.manifest import Task
 from fetchml_ray.model.settings import Hardware, Settings
 from fetchml_ray.protocol import calls
-from fetchml_ray.protocol.cluster import Cluster, ClusterError, Machine, NodeError
+from fetchml_ray.protocol.cluster import (
+    CallTimeout,
+    Cluster,
+    ClusterError,
+    Growth,
+    Machine,
+    NodeError,
+    NodeLost,
+)
 from fetchml_ray.scheduling import events
 from fetchml_ray.system.text import cell
 
@@ -37,6 +46,8 @@ class Joining:
     is_head: bool
     failures: int = 0
     problem: str | None = None
+    silent: bool = False
+    """Its problem is that it does not answer."""
 
 
 class NodeRegistry:
@@ -45,6 +56,7 @@ class NodeRegistry:
         home: Home,
         cluster: Cluster,
         engine: Engine,
+        known: KnownNodes,
         tasks: Tasks,
         settings: Callable[[], Settings],
         jobs_with_files: Callable[[], list[str]],
@@ -53,67 +65,109 @@ class NodeRegistry:
         self._settings, self._jobs_with_files = settings, jobs_with_files
         self._listing = anyio.Lock()
         self._listed, self._head_address = False, "127.0.0.1"
+        self._replaced: set[str] = set()
+        """The ids of nodes that have come back under another. The cluster may still list them."""
+        self.known = known
         self.nodes: dict[str, Node] = {}
         self.joining: dict[str, Joining] = {}
         """By the cluster's id."""
+        self.growth: Growth | None = None
 
     def announcements(self) -> list[events.NodeUp]:
-        """Tells a new scheduler of every node."""
+        """Tells a new scheduler of every node, within the caller's decision."""
+        self.known.remember([KnownNode.of(node) for node in self.nodes.values()])
         return [events.NodeUp(node.capacity()) for node in self.nodes.values()]
 
+    def absent(self) -> list[KnownNode]:
+        return [each for name, each in self.known.by_name.items() if name not in self.nodes]
+
+    def is_unreachable(self, name: str) -> bool:
+        return name not in self.nodes or self.nodes[name].health.unreachable
+
     async def refresh(self) -> None:
-        """Drops the nodes that the cluster has given up, and starts joining new ones."""
+        """Drops the nodes that are gone or have long been silent, and starts joining new ones."""
         async with self._listing:
             with deadline("listing the cluster's nodes"):
-                machines = await self._cluster.machines()
-        live = [machine.id for machine in machines]
+                machines, growth = await self._cluster.machines(), await self._cluster.growth()
+        told = self._settings().autoscale
+        self.growth = growth if told is None else (growth or Growth()) if told else None
+        live = {machine.id: machine for machine in machines if machine.id not in self._replaced}
         self._head_address = next((m.address for m in machines if m.is_head), self._head_address)
-        for node in [node for node in self.nodes.values() if node.machine.id not in live]:
-            self._drop(node)
+        for node in list(self.nodes.values()):
+            if node.machine.id not in live or self._has_timed_out(node):
+                self.drop(node)
+            elif live[node.machine.id].leaving:
+                node.health.leave()
         for id in self.joining.keys() - live:
             self.joining.pop(id).agent.close()
         known = {node.machine.id for node in self.nodes.values()} | self.joining.keys()
-        for machine in machines:
+        for machine in live.values():
             if machine.id not in known:
                 self.joining[machine.id] = joining = Joining(
                     AgentClient(self._cluster, machine.id), machine.is_head
                 )
-                self._tasks.spawn(partial(self._keep_joining, machine, joining, live))
+                self._tasks.spawn(partial(self._keep_joining, machine, joining, list(live)))
         self._listed = True
+
+    def _has_timed_out(self, node: Node) -> bool:
+        is_silent = node.health.unreachable and node.agent.silent_s > self._settings().node_timeout
+        return is_silent and not node.machine.is_head
+
+    async def expel(self, node_id: str) -> None:
+        """Only Ray's own list is at stake, so a failure is just logged."""
+        try:
+            with deadline("taking a node off Ray's list"):
+                await self._cluster.expel(node_id)
+        except ClusterError as error:
+            about(node=node_id[:8]).warning("Ray goes on listing it: %s", error)
 
     async def settle(self, timeout: float = 60) -> None:
         """Waits until each machine that is in the cluster now has joined, or has a problem."""
         with suppress(ClusterError):
             await self.refresh()
-        await self._engine.until(
-            lambda: all(each.problem for each in self.joining.values()), timeout, 0.1
-        )
+        await self._engine.until(self.has_settled, timeout, 0.1)
+
+    def has_settled(self) -> bool:
+        return all(each.problem for each in self.joining.values())
+
+    def long_silent(self) -> set[str]:
+        """The ids of the machines that the cluster lists, and that have not joined for `node_timeout`."""
+        timeout = self._settings().node_timeout
+        return {
+            id for id, each in self.joining.items() if each.silent and each.agent.silent_s > timeout
+        }
 
     def head_is_settled(self) -> bool:
         """Whether the head has joined, or has a problem."""
         return all(each.problem for each in self.joining.values() if each.is_head)
 
-    async def reach(self, task: Task) -> Node | None:
-        """The node of a task, under a new id if Ray was restarted. None if it is lost."""
+    async def reach(self, task: Task, wait_s: Callable[[], float] = lambda: 0) -> Node | None:
+        """The node of a task, under a new id if Ray was restarted there. None if it is away.
 
-        def is_known() -> bool:
-            trying = any(each.failures < _JOIN_TRIES_AWAITED for each in self.joining.values())
-            undecided = not self._listed or trying or task.node_id in self.joining
-            return task.node in self.nodes or not undecided
+        It is waited for while `wait_s` is positive, unless it is known to be off.
+        """
 
-        await self._engine.until(is_known, math.inf)
+        def is_decided() -> bool:
+            answering = {id: each for id, each in self.joining.items() if not each.silent}
+            trying = any(each.failures < _JOIN_TRIES_AWAITED for each in answering.values())
+            may_join = not self._listed or trying or task.node_id in answering
+            may_run = wait_s() > 0 and not self.known.is_off(task.node)
+            return task.node in self.nodes or not (may_join or may_run)
+
+        await self._engine.until(is_decided, math.inf)
         return self.nodes.get(task.node)
 
     def named(self, word: str) -> str:
-        """A node by its name, or by a prefix of its name or Ray id that fits no other."""
+        """A node, also one that is away, by its name or a prefix of its name or Ray id."""
+        ids = {name: each.node_id for name, each in self.known.by_name.items()}
         fitting = [
             name
-            for name, node in self.nodes.items()
-            if word and (name.startswith(word) or node.machine.id.startswith(word))
+            for name, id in ids.items()
+            if word and (name.startswith(word) or id.startswith(word))
         ]
-        if len(fitting) != 1:
-            raise NotFound(f"{word!r} does not name one node; choose from: {', '.join(self.nodes)}")
-        return fitting[0]
+        if word not in ids and len(fitting) != 1:
+            raise NotFound(f"{word!r} does not name one node; choose from: {', '.join(ids)}")
+        return word if word in ids else fitting[0]
 
     async def check_mounts(self, features: Iterable[str]) -> list[str]:
         """Asks every node about the mounts among these features. Returns what could not be found out."""
@@ -137,7 +191,7 @@ class NodeRegistry:
 
         async with anyio.create_task_group() as group:
             for node in self.nodes.values():
-                for path in paths:
+                for path in () if node.health.unreachable else paths:
                     group.start_soon(check, node, path)
         return problems
 
@@ -170,6 +224,7 @@ class NodeRegistry:
                 if cell(error) != joining.problem:
                     about(node=machine.id[:8]).warning("it cannot run jobs: %s", error)
                 joining.failures, joining.problem = joining.failures + 1, cell(error)
+                joining.silent = isinstance(error, CallTimeout | NodeLost) and not machine.is_head
                 await anyio.sleep(backoff_s(joining.failures, longest=15))
                 continue
             if self.joining.pop(machine.id, None):
@@ -177,6 +232,8 @@ class NodeRegistry:
             return
 
     async def _probe(self, machine: Machine, agent: AgentClient, live: list[str]) -> Node:
+        if not machine.is_head:  # A probe may take minutes, and would not tell a node that is off.
+            await agent.call(calls.Ping())
         # The home's word on hardware is about the machine that it is on.
         base = self._home.node if machine.is_head else None
         hardware = self._settings().hardware() if machine.is_head else Hardware()
@@ -199,7 +256,7 @@ class NodeRegistry:
             if machine.is_head
             else facts.work.content
         )
-        health = Health(agent, facts, self._settings, on_health)
+        health = Health(agent, facts, machine.is_head, self._settings, on_health)
         reports = Reports(agent, facts)
         node = Node(machine, facts, content, agent, health, reports, self._head_address)
         node.leftovers.update(ran)
@@ -208,16 +265,24 @@ class NodeRegistry:
 
     def _add(self, node: Node) -> None:
         if earlier := self.nodes.get(node.name):
-            self._drop(earlier)
+            self.drop(earlier)
+        if (was := self.known.by_name.get(node.name)) and was.node_id != node.machine.id:
+            self._replaced.add(was.node_id)
+            self._tasks.spawn(partial(self.expel, was.node_id))
         self.nodes[node.name] = node
         about(node=node.name).info("it has joined")
-        self._tell(node, events.NodeUp(node.capacity()))
+        with suppress(TryAgain), self._engine.deciding() as decision:
+            self.known.remember([KnownNode.of(node)])
+            decision.events.append(events.NodeUp(node.capacity()))
         self._tasks.spawn(node.reports.run)
-        self._tasks.spawn(partial(node.health.watch, even_when_idle=node.machine.is_head))
+        self._tasks.spawn(partial(node.health.watch, lambda: self._may_go(node)))
         self._tasks.spawn(partial(self._watch_gpus, node))
         self._tasks.spawn(self.check_awaited_mounts)
 
-    def _drop(self, node: Node) -> None:
+    def _may_go(self, node: Node) -> bool:
+        return self.growth is not None and not node.machine.is_head
+
+    def drop(self, node: Node) -> None:
         about(node=node.name).warning("it is lost")
         self._tell(node, events.NodeDown(node.name))
         del self.nodes[node.name]

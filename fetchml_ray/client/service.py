@@ -1,0 +1,185 @@
+"""A systemd unit that starts this machine's head or worker at boot, and what that unit runs."""
+
+import os
+import pwd
+import re
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fetchml_ray.client.launcher import inherited_variables, launch
+from fetchml_ray.model.errors import FetchError, NotFound, Refused
+from fetchml_ray.model.home import Home, ProcessId
+from fetchml_ray.system.files import write_whole
+from fetchml_ray.system.machine import this_boot
+
+_RETRY_S = 10
+_SET_BY_SYSTEMD = re.compile(
+    r"HOME|USER|LOGNAME|XDG_(RUNTIME_DIR|SESSION_\w+)|DBUS_\w+|SSH_AUTH_SOCK"
+)
+_UNIT = """\
+[Unit]
+Description=fetchml {role}
+Wants={needs}
+After={needs}
+RequiresMountsFor={home}
+StartLimitIntervalSec=0
+
+[Service]
+Type=exec
+{user}Environment={home_variable}
+EnvironmentFile={variables}
+ExecStart={command}
+Restart=on-failure
+RestartSec={retry}
+# Only the main process is told to stop. It gives the jobs their stop signal, and syncs them.
+KillMode=mixed
+TimeoutStopSec=15min
+# A job that runs out of memory must not end the others.
+OOMPolicy=continue
+Delegate=yes
+TasksMax=infinity
+LimitNOFILE=524288
+
+[Install]
+WantedBy={target}
+"""
+
+
+def install_service(
+    *,
+    system: bool = False,
+    name: str = "fetchml",
+    folder: str | os.PathLike[str] | None = None,
+    cpus: int | None = None,
+    gpus: int | None = None,
+    listen: str | None = None,
+    join: str | None = None,
+) -> dict[str, Any]:
+    """Writes and enables a unit. With no option of `up`, it takes those of the node that is up.
+
+    Returns the `unit`'s path, and as `next` the commands that are left to run.
+    """
+    home, unit = Home.current(), _unit_path(system, name, folder)
+    options: dict[str, Any] = {"cpus": cpus, "gpus": gpus, "listen": listen, "join": join}
+    if listen and join:
+        raise Refused("give --listen on the head and --join on the other machines, not both")
+    if not any(value is not None for value in options.values()):
+        options = (home.started_node() or {}).get("options", {})
+    if os.environ.get("RAY_ADDRESS") or (home.endpoint() and not home.started_node()):
+        raise Refused(
+            "the service starts a Ray of its own, and this home uses another; unset RAY_ADDRESS"
+        )
+    if unit.exists() and _quoted(f"FETCH_ML_HOME={home.path}") not in unit.read_text():
+        raise Refused(f"{unit} is not this home's; choose another name with --name")
+    home.create()
+    owner = pwd.getpwuid(home.path.stat().st_uid)
+    variables = home.path / f"{name}-{this_boot()['hostname']}.env"
+    text = _unit_text(home, options, variables, owner if system else None)
+    wanted = unit.parent / f"{_target(system)}.wants" / unit.name
+    try:
+        write_whole(unit, text)
+        wanted.parent.mkdir(exist_ok=True)
+        wanted.unlink(missing_ok=True)
+        wanted.symlink_to(unit)
+    except PermissionError:
+        raise Refused(
+            f"cannot write {unit}; run this with `sudo FETCH_ML_HOME={home.path}`, or without --system"
+        ) from None
+    write_whole(variables, _variables_text(), 0o600)
+    systemctl = "systemctl" if system else "systemctl --user"
+    steps = [f"{systemctl} daemon-reload", f"{systemctl} start {unit.name}"]
+    lingers = system or Path("/var/lib/systemd/linger", owner.pw_name).exists()
+    # Without this a user's units start at login, and not at boot.
+    return {
+        "unit": str(unit),
+        "next": [f"loginctl enable-linger {owner.pw_name}"] * (not lingers) + steps,
+    }
+
+
+def uninstall_service(
+    *, system: bool = False, name: str = "fetchml", folder: str | os.PathLike[str] | None = None
+) -> Path:
+    """Removes the unit, and returns its path. What it has started goes on until `fetchml down`."""
+    home, unit = Home.current(), _unit_path(system, name, folder)
+    if not unit.exists() or _quoted(f"FETCH_ML_HOME={home.path}") not in unit.read_text():
+        raise NotFound(f"there is no unit {unit} for the home {home.path}")
+    (unit.parent / f"{_target(system)}.wants" / unit.name).unlink(missing_ok=True)
+    unit.unlink()
+    (home.path / f"{name}-{this_boot()['hostname']}.env").unlink(missing_ok=True)
+    return unit
+
+
+def run_service(options: dict[str, Any], say: Callable[[str], None]) -> bool:
+    """Keeps this machine up until SIGTERM or `fetchml down`. Returns False if its Ray has died."""
+    home, told = Home.current(), threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: told.set())
+    while True:
+        try:
+            say(launch(home, "up", say, **options) or "it is up")
+            break
+        except FetchError as error:
+            if not options["join"]:
+                raise
+            say(f"{error}; trying again")
+        if told.wait(_RETRY_S):
+            return True
+    host = ProcessId.stored(started, "host") if (started := home.started_node()) else None
+    while host and host.find():
+        if told.wait(1):
+            launch(home, "down", say, for_now=True)
+    return home.stopped_mark.exists()
+
+
+def _target(system: bool) -> str:
+    return "multi-user.target" if system else "default.target"
+
+
+def _unit_path(system: bool, name: str, folder: str | os.PathLike[str] | None) -> Path:
+    if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
+        raise Refused(f"a unit's name has letters, digits, dots and dashes, unlike {name!r:.80}")
+    config = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config")
+    usual = Path("/etc/systemd/system") if system else config / "systemd/user"
+    return Path(folder or usual).expanduser().resolve() / f"{name.removesuffix('.service')}.service"
+
+
+def _unit_text(
+    home: Home, options: dict[str, Any], variables: Path, user: pwd.struct_passwd | None
+) -> str:
+    flags = [f"--{key}={value}" for key, value in options.items() if value is not None]
+    arguments = ["-I", "-m", "fetchml_ray", "service", "run", *flags]
+    if not "".join([str(home.path), sys.executable, *flags]).isprintable():
+        raise Refused("a unit cannot hold a path or option with a line break or control character")
+    # Rootless podman needs its user's own systemd, for cgroups and for a runtime folder.
+    rootless = user if user and user.pw_uid else None
+    runtime = f"Environment=XDG_RUNTIME_DIR=/run/user/{rootless.pw_uid}\n" if rootless else ""
+    return _UNIT.format(
+        role="worker" if options.get("join") else "head",
+        needs="network-online.target" + (f" user@{rootless.pw_uid}.service" if rootless else ""),
+        home=_quoted(str(home.path)),
+        user=f"User={user.pw_uid}\n{runtime}" if user else "",
+        home_variable=_quoted(f"FETCH_ML_HOME={home.path}"),
+        variables=str(variables).replace("%", "%%"),
+        command=" ".join(
+            [_quoted(sys.executable), *(_quoted(each.replace("$", "$$")) for each in arguments)]
+        ),
+        retry=_RETRY_S,
+        target=_target(bool(user)),
+    )
+
+
+def _quoted(word: str) -> str:
+    """One word of a unit file."""
+    if re.fullmatch(r"[\w/.:=@-]+", word):
+        return word
+    return '"' + re.sub(r'["\\]', r"\\\g<0>", word).replace("%", "%%") + '"'
+
+
+def _variables_text() -> str:
+    """What a cluster started from this shell would inherit. A proxy's address may hold a password."""
+    kept = {k: v for k, v in inherited_variables().items() if not _SET_BY_SYSTEMD.fullmatch(k)}
+    escaped = {name: re.sub(r'["\\$`]', r"\\\g<0>", value) for name, value in kept.items()}
+    return "".join(f'{name}="{value}"\n' for name, value in sorted(escaped.items()))

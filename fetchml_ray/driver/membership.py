@@ -1,0 +1,163 @@
+"""Nodes that fall silent, are taken away, are declared lost or are removed, and what that means for jobs."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import anyio
+
+from fetchml_ray.driver.engine import Engine
+from fetchml_ray.driver.jobs.service import JobService
+from fetchml_ray.driver.jobs.transitions import Transitions
+from fetchml_ray.driver.log import about
+from fetchml_ray.driver.nodes.autoscale import Autoscaling
+from fetchml_ray.driver.nodes.registry import NodeRegistry
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.states import Reason
+from fetchml_ray.protocol import http
+from fetchml_ray.protocol.calls import Ping
+from fetchml_ray.protocol.cluster import ClusterError
+from fetchml_ray.scheduling.events import StopAsked
+from fetchml_ray.scheduling.jobs import Phase
+from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.system.units import counted
+
+_ANSWER_S = 5
+"""How long a node gets to show that it is not off."""
+_SETTLE_S = 60
+
+
+@dataclass(frozen=True)
+class Membership:
+    ledger: Ledger
+    engine: Engine
+    transitions: Transitions
+    nodes: NodeRegistry
+    autoscaling: Autoscaling
+    jobs: JobService
+    _out_of_reach: set[str] = field(default_factory=set)
+    """The running jobs whose events say so."""
+    _expelled: set[str] = field(default_factory=set)
+
+    async def declare_lost(self, word: str) -> http.NodeChanged:
+        """Stops waiting for a node's lease to run out."""
+        name = await self._silent_node(word)
+        running = list(self.engine.state.allocations_on[name])
+        with self.engine.deciding():
+            self.nodes.known.mark_off(name)
+            for job in running:
+                self.transitions.note(job, "unreachable", "its node was declared lost", node=name)
+        about(node=name).warning("it was declared lost")
+        if node := self.nodes.nodes.get(name):
+            self.nodes.drop(node)
+        await self.nodes.expel(self.nodes.known.by_name[name].node_id)
+        return http.NodeChanged(node=name, jobs=running)
+
+    async def remove(self, word: str, force: bool) -> http.NodeChanged:
+        """Forgets a node that does not answer. With `force`, the results that it owes are given up."""
+        name = await self._silent_node(word)
+        if not self.nodes.known.is_off(name) and self._unfinished_on(name):
+            raise Refused(
+                f"{name} may still run {', '.join(self._unfinished_on(name)[:5])}; wait, or if the "
+                f"machine is off, run `fetchml node lost {name}` first"
+            )
+        await self.engine.until(lambda: not self._unfinished_on(name), _SETTLE_S)
+        if (owing := self._owed_by(name)) and not force:
+            raise Refused(
+                f"{name} still has the results of {counted(len(owing), 'job')} "
+                f"({', '.join(owing[:5])}); add --force to give them up"
+            )
+        await self.declare_lost(name)
+        for job in owing:
+            await self.jobs.give_up_results(
+                job, f"its node {name} was removed, so this is as last synced"
+            )
+        self.nodes.known.forget(name)
+        return http.NodeChanged(node=name, jobs=owing)
+
+    async def attend(self) -> None:
+        """A regular step."""
+        self.engine.require_serving()
+        self._note_changes_of_reach()
+        self._stop_jobs_on_leaving_nodes()
+        self._forget_scaled_away()
+        await self._expel_silent()
+
+    async def _silent_node(self, word: str) -> str:
+        self.engine.require_serving()
+        name = self.nodes.named(word)
+        if node := self.nodes.nodes.get(name):
+            answers = node.machine.is_head
+            with anyio.move_on_after(_ANSWER_S), suppress(ClusterError):
+                await node.call(Ping())
+                answers = True
+            if answers:
+                raise Refused(
+                    f"{name} answers, so it is not off; to take it out, run `fetchml down` there"
+                )
+        return self.nodes.named(name)
+
+    def _unfinished_on(self, name: str) -> list[str]:
+        state = self.engine.state
+        ending = (id for id in self.jobs.active if id in state.jobs and id not in state.allocations)
+        last = ((id, self.ledger.get(id).uncollected_attempt) for id in ending)
+        return [
+            *state.allocations_on[name],
+            *(id for id, each in last if each and each.node == name),
+        ]
+
+    def _owed_by(self, name: str) -> list[str]:
+        owing = filter(self.ledger.owes_results, self.ledger.cleanup_pending())
+        return [id for id in owing if self.ledger.get(id).manifest.attempts[-1].node == name]
+
+    def _note_changes_of_reach(self) -> None:
+        held = self.engine.state.allocations
+        self._out_of_reach.intersection_update(held)
+        for job, allocation in list(held.items()):
+            is_out = self.nodes.is_unreachable(allocation.node)
+            is_new = allocation.node not in self.nodes.nodes and not self.nodes.has_settled()
+            if is_out != (job in self._out_of_reach) and not is_new:
+                kind, text = (
+                    ("unreachable", "its node does not answer, and may still run it")
+                    if is_out
+                    else ("reachable", "its node answers again")
+                )
+                self.transitions.note(job, kind, text, allocation.job.attempt, allocation.node)
+                self._out_of_reach.symmetric_difference_update({job})
+
+    def _stop_jobs_on_leaving_nodes(self) -> None:
+        for node in [node for node in self.nodes.nodes.values() if node.health.leaving]:
+            for job, allocation in list(self.engine.state.allocations_on[node.name].items()):
+                if not allocation.stopping:
+                    with self.engine.deciding() as decision:
+                        if allocation.job.phase is Phase.RUNNING:
+                            self.transitions.note(
+                                job,
+                                "node_leaving",
+                                "its node is about to be taken away",
+                                node=node.name,
+                            )
+                        decision.events.append(StopAsked(job, Reason.PREEMPTED))
+
+    def _forget_scaled_away(self) -> None:
+        """The autoscaler's machines never return as the same node."""
+        offers = self.autoscaling.offers()
+        for known in self.nodes.absent() if self.nodes.growth else ():
+            is_its = not offers or any(each.is_like(known.capacity()) for each in offers)
+            is_gone = not known.head and known.node_id not in self.nodes.joining
+            if (
+                is_its
+                and is_gone
+                and not (self._unfinished_on(known.name) or self._owed_by(known.name))
+            ):
+                self.nodes.known.forget(known.name)
+
+    async def _expel_silent(self) -> None:
+        """Our Ray is set to wait for days, so it is told of a silent node once nothing may run there."""
+        in_use = {
+            known.node_id
+            for known in self.nodes.known.by_name.values()
+            if self.engine.state.allocations_on[known.name]
+        }
+        for id in self.nodes.long_silent() - in_use - self._expelled:
+            self._expelled.add(id)
+            await self.nodes.expel(id)

@@ -1,0 +1,81 @@
+"""The nodes that the cluster remembers, also while they are away."""
+
+from fetchml_ray.driver.engine import Engine
+from fetchml_ray.driver.nodes.node import Node, cards_of
+from fetchml_ray.model.manifest import Stored
+from fetchml_ray.protocol.facts import Gpu
+from fetchml_ray.scheduling import capacity
+from fetchml_ray.store.ledger import NODES_NOTE, Ledger
+from fetchml_ray.system.units import to_units
+
+
+class KnownNode(Stored):
+    """A node as it was when it last joined."""
+
+    name: str
+    node_id: str
+    hostname: str
+    head: bool
+    work_dir: str
+    cpus: float
+    memory: int
+    gpus: list[Gpu]
+    gpus_found_by: str
+    features: list[str]
+    podman: str | None
+    docker: str | None
+    podman_problem: str | None
+    off: bool = False
+    """A user has said that it is off, so nothing waits for its jobs to stop."""
+
+    @classmethod
+    def of(cls, node: Node) -> "KnownNode":
+        facts, machine = node.facts, node.machine
+        return cls(
+            name=facts.name,
+            node_id=machine.id,
+            hostname=facts.hostname,
+            head=machine.is_head,
+            work_dir=str(facts.work.path),
+            cpus=machine.cpus,
+            memory=machine.memory,
+            gpus=list(facts.gpus),
+            gpus_found_by=facts.gpus_found_by,
+            features=sorted(facts.features),
+            podman=facts.podman.version if facts.podman else None,
+            docker=facts.docker.version if facts.docker else None,
+            podman_problem=facts.podman_problem,
+        )
+
+    def capacity(self) -> capacity.Node:
+        cards, features = cards_of(self.gpus), frozenset(self.features)
+        return capacity.Node(self.name, to_units(self.cpus), self.memory, cards, features)
+
+
+class KnownNodes:
+    def __init__(self, ledger: Ledger, engine: Engine) -> None:
+        self._ledger, self._engine = ledger, engine
+        stored = map(KnownNode.model_validate, ledger.note(NODES_NOTE) or ())
+        self.by_name = {each.name: each for each in stored}
+
+    def remember(self, joined: list[KnownNode]) -> None:
+        """A head that comes back under another name replaces the one before it."""
+        has_head = any(each.head for each in joined)
+        kept = {name: each for name, each in self.by_name.items() if not (has_head and each.head)}
+        self._store(kept | {each.name: each for each in joined})
+
+    def mark_off(self, name: str) -> None:
+        self._store(self.by_name | {name: self.by_name[name].model_copy(update={"off": True})})
+
+    def forget(self, name: str) -> None:
+        self._store({other: each for other, each in self.by_name.items() if other != name})
+
+    def is_off(self, name: str) -> bool:
+        """A node is remembered before any job starts on it, so one that is unknown was removed."""
+        return name not in self.by_name or self.by_name[name].off
+
+    def _store(self, nodes: dict[str, KnownNode]) -> None:
+        if nodes != self.by_name:
+            with self._engine.deciding() as decision:
+                self._ledger.set_note(NODES_NOTE, [each.model_dump() for each in nodes.values()])
+                decision.after_commit.append(lambda: setattr(self, "by_name", nodes))

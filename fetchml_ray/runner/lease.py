@@ -1,0 +1,50 @@
+"""A node's side of a task's lease: when the keeper stops the job, unless the head is heard from."""
+
+import math
+import sys
+from contextlib import suppress
+
+from fetchml_ray.system.machine import boot_clock
+
+_KEEPER_FIRST_S = 3
+"""After the grace period, the keeper has this long to end the job before the kernel ends both."""
+
+
+class LeaseEnd:
+    def __init__(self, until: float | None, grace: float) -> None:
+        """With no `until`, the task has no lease and is never stopped for one."""
+        self._until, self._grace, self._fuse = until or math.inf, grace, None
+        if until and sys.platform == "linux":
+            from fetchml_ray.runner.fuse import Fuse  # Keepers on the head do without ctypes.
+
+            with suppress(OSError):
+                self._fuse = Fuse()
+
+    @property
+    def check_interval(self) -> float:
+        """`select` does not count a suspend, so it must not be left to wait for the whole lease."""
+        return 1 if self._until < math.inf else math.inf
+
+    def is_over(self) -> bool:
+        return boot_clock() >= self._until
+
+    def grace_left(self) -> float:
+        return self._until + self._grace - boot_clock()
+
+    def extend(self, until: float) -> None:
+        """A renewal that comes after the end, or after a later one, changes nothing."""
+        if not self.is_over():
+            self._until = max(self._until, until)
+            self.arm()
+
+    def arm(self) -> None:
+        if self._fuse:
+            self._fuse.set(self._until + self._grace + _KEEPER_FIRST_S)
+
+    def cover(self, targets: list[int]) -> None:
+        if self._fuse:
+            self._fuse.tie(targets)
+
+    def disarm(self) -> None:
+        if self._fuse:
+            self._fuse.set(None)

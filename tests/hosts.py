@@ -1,0 +1,93 @@
+"""A real head and worker, each with a network, a host name and a token file of its own."""
+
+import json
+import signal
+from contextlib import suppress
+
+import psutil
+
+from tests.lab import Lab, is_alive, processes_of, until
+
+HEAD, WORKER = 0, 1
+
+
+def send(processes, number):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+class Hosts:
+    def __init__(self, network, folder):
+        self.network = network
+        self.head, self.worker = (
+            Lab(
+                folder / name,
+                prefix=[
+                    *prefix,
+                    "unshare",
+                    "--uts",
+                    "sh",
+                    "-c",
+                    'hostname "$0" && exec "$@"',
+                    name,
+                ],
+            )
+            for name, prefix in zip(("head", "worker"), network.prefixes, strict=True)
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for machine in (HEAD, WORKER):
+            self.power_off(machine)
+        for lab in (self.head, self.worker):
+            lab.cli("down", "--force", code=None)
+
+    def start(self, head_cpus=0, **settings):
+        """The worker joins with the command that the head prints, and nothing else."""
+        self.head.home.settings.write_text(json.dumps({**self.head.settings, **settings}))
+        said = self.head.cli("up", "--listen", "192.0.2.1", "--cpus", head_cpus).stderr
+        self.join_command = said.splitlines()[-1]
+        self.worker.cli("-c", f"{self.join_command} --cpus 2", program="sh")
+        until(lambda: self.worker_state() == "ready")
+        return self
+
+    def power_off(self, machine, but=()):
+        spared = {process.pid for process in but}
+        while left := [
+            p for p in self.network.processes(machine) if p.pid not in spared and is_alive(p)
+        ]:
+            send(left, signal.SIGKILL)
+
+    def everything_of(self, machine, job):
+        """A container has a network of its own."""
+        return [*self.network.processes(machine), *processes_of(job)]
+
+    def submit(self, command, *options, runtime="process"):
+        return self.head.cli(
+            "submit", "--runtime", runtime, *options, "--", *command
+        ).stdout.strip()
+
+    def show(self, job):
+        return json.loads(self.head.cli("show", job, "--json").stdout)
+
+    def attempts(self, job):
+        return [(each["hostname"], each["reason"]) for each in self.show(job)["attempts"]]
+
+    def nodes(self):
+        return json.loads(self.head.cli("status", "--json").stdout)["nodes"]
+
+    def worker_node(self):
+        (node,) = [each for each in self.nodes() if not each["head"]] or [{}]
+        return node
+
+    def worker_state(self):
+        return self.worker_node().get("state")
+
+    def folder_of(self, job):
+        """That of its first attempt on the worker, once it runs."""
+        return until(lambda: [*self.worker.home.node.glob(f"*/attempts/{job}.1/launch.json")])[
+            0
+        ].parent
