@@ -26,6 +26,7 @@ available_node_types:
   gpu:
     min_workers: 0
     max_workers: 8
+    # fetchml reads these, to ask for the right number of nodes and to refuse a job that fits none.
     resources: {CPU: 8, GPU: 1}
     node_config:
       InstanceType: g5.2xlarge
@@ -52,6 +53,9 @@ setup_commands:
     export PATH="$HOME/fetchml-venv/bin:$PATH" FETCH_ML_HOME=/var/lib/fetchml
     export RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:1/
     export RAY_worker_niceness=0 RAY_worker_oom_score_adjustment=0 RAY_memory_monitor_refresh_ms=0
+    # Ray must wait for a silent node for longer than node_timeout and a job's grace period.
+    export RAY_health_check_failure_threshold=300 RAY_gcs_rpc_server_reconnect_timeout_s=900
+    export AUTOSCALER_HEARTBEAT_TIMEOUT_S=900
     END
   - grep -q fetchml-env ~/.bashrc || echo '. ~/.fetchml-env' >> ~/.bashrc
 

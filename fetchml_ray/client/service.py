@@ -73,11 +73,11 @@ def install_service(
         raise Refused(
             "the service starts a Ray of its own, and this home uses another; unset RAY_ADDRESS"
         )
-    if unit.exists() and _quoted(f"FETCH_ML_HOME={home.path}") not in unit.read_text():
+    if unit.exists() and not _is_of(home, unit):
         raise Refused(f"{unit} is not this home's; choose another name with --name")
     home.create()
     owner = pwd.getpwuid(home.path.stat().st_uid)
-    variables = home.path / f"{name}-{this_boot()['hostname']}.env"
+    variables = _variables_file(home, unit)
     text = _unit_text(home, options, variables, owner if system else None)
     wanted = unit.parent / f"{_target(system)}.wants" / unit.name
     try:
@@ -105,11 +105,11 @@ def uninstall_service(
 ) -> Path:
     """Removes the unit, and returns its path. What it has started goes on until `fetchml down`."""
     home, unit = Home.current(), _unit_path(system, name, folder)
-    if not unit.exists() or _quoted(f"FETCH_ML_HOME={home.path}") not in unit.read_text():
+    if not (unit.exists() and _is_of(home, unit)):
         raise NotFound(f"there is no unit {unit} for the home {home.path}")
     (unit.parent / f"{_target(system)}.wants" / unit.name).unlink(missing_ok=True)
     unit.unlink()
-    (home.path / f"{name}-{this_boot()['hostname']}.env").unlink(missing_ok=True)
+    _variables_file(home, unit).unlink(missing_ok=True)
     return unit
 
 
@@ -132,6 +132,14 @@ def run_service(options: dict[str, Any], say: Callable[[str], None]) -> bool:
         if told.wait(1):
             launch(home, "down", say, for_now=True)
     return home.stopped_mark.exists()
+
+
+def _is_of(home: Home, unit: Path) -> bool:
+    return f"Environment={_quoted(f'FETCH_ML_HOME={home.path}')}" in unit.read_text().splitlines()
+
+
+def _variables_file(home: Home, unit: Path) -> Path:
+    return home.path / f"{unit.stem}-{this_boot()['hostname']}.env"
 
 
 def _target(system: bool) -> str:

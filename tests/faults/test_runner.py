@@ -1,4 +1,6 @@
-"""A real keeper and job, whose watchdog or container engine fails."""
+"""A real keeper and job, whose watchdog or container engine fails, or whose lease runs out."""
+
+import signal
 
 import pytest
 
@@ -12,9 +14,11 @@ from fetchml_ray.protocol.work_folder import WorkFolder
 from fetchml_ray.runner import removal, supervision
 from fetchml_ray.runner.reaper import confirm_gone, stored_outcome
 from fetchml_ray.runner.watchdog import Watchdog
+from fetchml_ray.system.machine import boot_clock
 from fetchml_ray.system.units import MB
 from tests import needs
-from tests.lab import GATE, command_of, containers_of, processes_of, until
+from tests.hosts import send
+from tests.lab import GATE, command_of, containers_of, is_alive, processes_of, until
 
 
 @pytest.fixture(scope="module")
@@ -86,3 +90,50 @@ def test_a_removal_that_hangs_is_given_up_and_named(monkeypatch):
     assert (
         removal.remove_container(["sleep", "600"], lambda: False) == "removing it took over 0.05 s"
     )
+
+
+def test_a_launch_whose_lease_is_already_over_runs_nothing(staged):
+    _, watched, launch, folder = staged("process")
+    watched.start(launch._replace(lease_until=boot_clock() - 1), {})
+    assert (watched.wait(60).reason, folder.log.read_text()) == ("node_lost", "")
+
+
+def test_a_job_gets_its_stop_signal_only_once_the_renewed_lease_is_over(staged):
+    _, watched, launch, _ = staged("process")
+    watched.start(launch._replace(lease_until=boot_clock() + 4), {})
+    watched.extend_lease(end := boot_clock() + 6)
+    watched.extend_lease(end - 5)
+    outcome = watched.wait(60)
+    assert (outcome.reason, outcome.exit_code, boot_clock() >= end) == ("node_lost", 143, True)
+
+
+@pytest.mark.parametrize("runtime", ["process", pytest.param("podman", marks=pytest.mark.slow)])
+def test_the_kernel_ends_a_job_that_is_frozen_with_its_keeper(staged, runtime, monkeypatch):
+    if runtime == "podman":
+        needs.need_podman()
+    job, watched, launch, _ = staged(runtime)
+    sent, real = [], watched._send
+    monkeypatch.setattr(watched, "_send", lambda request: (real(request), sent.extend(request)))
+    watched.start(launch._replace(lease_until=boot_clock() + 8, grace=0), {})
+    until(lambda: "kill_targets" in sent)
+    (keeper,) = [each for each in processes_of(job) if "runner.keeper" in command_of(each)]
+    until(lambda: keeper.status() == "sleeping")
+    frozen = processes_of(job)
+    shells = [each for each in frozen if GATE in command_of(each) and each.name() == "sh"]
+    send(frozen, signal.SIGSTOP)
+    try:
+        until(lambda: shells and not any(map(is_alive, shells)), 30)
+    finally:
+        send(frozen, signal.SIGCONT)
+    assert watched.wait(60).detail == "its keeper was killed"
+
+
+def test_a_keeper_that_gets_sigterm_passes_the_stop_signal_on(staged):
+    job, watched, launch, folder = staged("process")
+    watched.start(launch, {})
+    until(folder.log.read_text)
+    send(
+        [each for each in processes_of(job) if "runner.keeper" in command_of(each)], signal.SIGTERM
+    )
+    outcome = watched.wait(60)
+    assert (outcome.reason, outcome.exit_code) == ("preempted", 143)

@@ -1,6 +1,7 @@
 """Ray's own autoscaler, with the node types of cluster.yaml on its fake multi-node provider."""
 
 import json
+import subprocess
 
 import pytest
 from ruamel.yaml import YAML
@@ -23,7 +24,9 @@ def start_ray(hosts, version):
         "max_workers": 3,
         "idle_timeout_minutes": 0.1,
         "provider": {
-            "type": "fake_multinode",
+            # By its own name the provider needs a file that Ray's wheel lacks.
+            "type": "external",
+            "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
             "use_node_id_as_ip": True,
             "disable_node_updaters": True,
             "disable_launch_config_check": True,
@@ -89,15 +92,20 @@ def test_nodes_come_for_the_queue_and_go_only_when_nothing_is_left_on_them(hosts
     )
     assert hosts.show(jobs[3])["state"] == "queued"
     running, owing, *others = jobs
-    # The head cannot store this job's results while a file is in the way.
-    obstacle = write(head.home.runs / owing, {".arriving": ""}) / ".arriving"
-    for job in (owing, *others):
-        release(job)
-    head.cli("wait", owing, *others)
-    assert hosts.show(owing)["results"]["owed"]
-    needed = {hosts.show(job)["attempts"][0]["node"] for job in (running, owing)}
-    until(lambda: {node["name"] for node in workers(hosts)} == needed, 300, lambda: hosts.nodes())
-    obstacle.unlink()
+    unwritable = head.home.runs / owing / "workspace"
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "ro", "none", unwritable], check=True)
+    try:
+        release(others[0])
+        has_printed(hosts, others[1])
+        for job in (owing, others[1]):
+            release(job)
+            head.cli("wait", job)
+        needed = {hosts.show(job)["attempts"][0]["node"] for job in (running, owing)}
+        until(lambda: {node["name"] for node in workers(hosts)} == needed, 300, hosts.nodes)
+        # The owing node was idle first, so it would have gone first.
+        assert hosts.show(owing)["results"]["owed"]
+    finally:
+        subprocess.run(["umount", unwritable], check=True)
     release(running)
     until(lambda: not workers(hosts), 400, lambda: hosts.nodes())
     head.cli("verify", owing)

@@ -52,6 +52,7 @@ GUARDS = {
         "attempt.Attempts._confirm_gone",
         trust_that_it_is_gone,
     ),
+    "a silent node's lease is waited out": (1, "lease.Lease.until_stopped_s", lambda _: 0),
     "a cancel is stored": (1, "transitions.Transitions.cancel_requested", cancel_without_storing),
     "files are collected before the node's copy goes": (
         2,
@@ -86,5 +87,5 @@ def test_the_checker_fails_without_a_guard(monkeypatch, guard):
     promise, target, replacement = GUARDS[guard]
     package = "data" if target.startswith("changes") else "jobs"
     monkeypatch.setattr(f"fetchml_ray.driver.{package}.{target}", replacement)
-    found = (each for seed in range(60) for each in storm(seed).promises.violations)
+    found = (each for seed in range(200) for each in storm(seed).promises.violations)
     assert any(each.startswith(f"promise {promise}:") for each in found)
