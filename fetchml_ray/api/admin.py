@@ -47,7 +47,7 @@ async def close(asked: http.Close, driver: Driver, request: Request) -> http.Clo
 
         watching = asyncio.ensure_future(cancel_when_client_leaves())
         try:
-            return http.Closed(queued=await driver.admin.close(asked.force))
+            return await driver.admin.close(asked.force)
         finally:
             watching.cancel()
     raise ClientDisconnect

@@ -16,6 +16,7 @@ from fetchml_ray.client.connection import Connection
 from fetchml_ray.client.launcher import launch
 from fetchml_ray.model.errors import Refused, Unreachable
 from fetchml_ray.model.home import Home
+from fetchml_ray.model.wording import some
 from fetchml_ray.system.files import write_whole
 from fetchml_ray.system.units import counted
 
@@ -84,7 +85,12 @@ def down(
         if keep_workers:
             _check_head_may_stop(connection, force)
         else:
-            queued = connection.post("close", force=force)["queued"]
+            closed = connection.post("close", force=force)
+            queued = closed["queued"]
+            if left := closed.get("unreachable"):
+                say(
+                    f"these may run until node_timeout, since their nodes do not answer: {some(left)}"
+                )
     except Unreachable:
         if connection.is_up() and not force:
             raise Refused(

@@ -21,6 +21,7 @@ class Update(NamedTuple):
     notices: list[str]
     attempts: list[str | None]
     """How each attempt ended."""
+    node_unreachable: bool
 
 
 def job_path(id: str) -> str:
@@ -40,7 +41,13 @@ def follow(connection: Connection, id: str, log_bytes: int = 0) -> Iterator[Outp
     seen: dict[str, Any] = {"log_bytes": log_bytes, "build_bytes": 0, "mark": ""}
     while True:
         news = connection.get(f"{path}/watch", True, timeout=30, **seen)
-        update = Update(State(news["state"]), news["message"], news["notices"], news["attempts"])
+        update = Update(
+            State(news["state"]),
+            news["message"],
+            news["notices"],
+            news["attempts"],
+            news.get("node_unreachable", False),
+        )
         with suppress(Unreachable):
             for stream, key in (("build", "build_bytes"), ("job", "log_bytes")):
                 if stream == "job" and news["mark"] != seen["mark"]:

@@ -94,8 +94,8 @@ class AdminService:
         self.configuration.drain(node, undo)
         return node
 
-    async def close(self, force: bool) -> int:
-        """Starts nothing more, and waits until nothing runs. Returns how many jobs stay queued."""
+    async def close(self, force: bool) -> http.Closed:
+        """Starts nothing more, and waits until nothing runs on any node that answers."""
         running = list(self.engine.state.allocations)
         if running and not force:
             raise Refused(
@@ -103,15 +103,22 @@ class AdminService:
                 "or add --force to stop them and queue them again for the next start"
             )
 
-        def idle() -> bool:
+        def busy() -> list[str]:
             self.engine.require_serving()
             jobs = self.engine.state.jobs.values()
-            return all(job.phase in (Phase.WAITING, Phase.DEPENDING) for job in jobs)
+            return [job.id for job in jobs if job.phase not in (Phase.WAITING, Phase.DEPENDING)]
+
+        def is_out_of_reach(job: str) -> bool:
+            attempt = self.ledger.get(job).uncollected_attempt
+            return bool(
+                attempt and self.nodes.has_settled() and self.nodes.is_unreachable(attempt.node)
+            )
 
         with self.configuration.shutting_down():
             self.engine.feed(*(StopAsked(id, Reason.PREEMPTED) for id in running))
-            await self.engine.until(idle, math.inf)
-        return len(self.engine.state.jobs)
+            await self.engine.until(lambda: all(map(is_out_of_reach, busy())), math.inf)
+        left = busy()
+        return http.Closed(queued=len(self.engine.state.jobs) - len(left), unreachable=left)
 
     def _problems(self) -> list[str]:
         joining, away = self.nodes.joining.items(), {each.node_id for each in self.nodes.absent()}

@@ -34,8 +34,10 @@ class Membership:
     nodes: NodeRegistry
     autoscaling: Autoscaling
     jobs: JobService
-    _out_of_reach: set[str] = field(default_factory=set)
-    """The running jobs whose events say so."""
+    _out_of_reach: set[tuple[str, int]] = field(default_factory=set)
+    """The attempts, by job and number, whose events say so."""
+    _nodes_have_had_time: anyio.Event = field(default_factory=anyio.Event)
+    """To join this driver. Until then none counts as unreachable."""
     _expelled: set[str] = field(default_factory=set)
 
     async def declare_lost(self, word: str) -> http.NodeChanged:
@@ -110,19 +112,22 @@ class Membership:
         return [id for id in owing if self.ledger.get(id).manifest.attempts[-1].node == name]
 
     def _note_changes_of_reach(self) -> None:
+        if self.nodes.has_settled():
+            self._nodes_have_had_time.set()
         held = self.engine.state.allocations
-        self._out_of_reach.intersection_update(held)
-        for job, allocation in list(held.items()):
-            is_out = self.nodes.is_unreachable(allocation.node)
-            is_new = allocation.node not in self.nodes.nodes and not self.nodes.has_settled()
-            if is_out != (job in self._out_of_reach) and not is_new:
+        self._out_of_reach.intersection_update(
+            (job, each.job.attempt) for job, each in held.items()
+        )
+        for job, allocation in list(held.items()) if self._nodes_have_had_time.is_set() else ():
+            is_out, key = self.nodes.is_unreachable(allocation.node), (job, allocation.job.attempt)
+            if is_out != (key in self._out_of_reach):
                 kind, text = (
                     ("unreachable", "its node does not answer, and may still run it")
                     if is_out
                     else ("reachable", "its node answers again")
                 )
                 self.transitions.note(job, kind, text, allocation.job.attempt, allocation.node)
-                self._out_of_reach.symmetric_difference_update({job})
+                self._out_of_reach.symmetric_difference_update({key})
 
     def _stop_jobs_on_leaving_nodes(self) -> None:
         for node in [node for node in self.nodes.nodes.values() if node.health.leaving]:

@@ -174,6 +174,7 @@ class News(Answer):
     message: str | None
     notices: list[str]
     attempts: list[str | None]
+    node_unreachable: bool = False
     mark: str
     log_bytes: int
     build_bytes: int
@@ -253,6 +254,8 @@ class NodeChanged(Answer):
 
 class Closed(Answer):
     queued: int
+    unreachable: list[str] = []
+    """Jobs whose nodes could not be told to stop them."""
 
 
 class SweepSummary(_Named):

@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -12,6 +13,9 @@ from fetchml_ray.protocol.launch import Launch
 from fetchml_ray.runner.forward import forward, unix_connection
 from fetchml_ray.system.files import write_whole
 from fetchml_ray.system.scan import folder_beneath
+
+_RELAY_WAIT_S = 110
+"""Less than the time-out of MLflow's client, so that no request arrives after it was given up."""
 
 
 def open_tunnels(launch: Launch, opened: ExitStack) -> None:
@@ -29,11 +33,26 @@ def open_tunnels(launch: Launch, opened: ExitStack) -> None:
             listener.bind(f"/proc/self/fd/{dir_fd}/relay")
         (folder.control / "relay").chmod(0o666)
         listener.listen(128)
-        run(listener, lambda: socket.create_connection((relay[0], relay[1])))
+        run(listener, lambda: _connect_to_relay((relay[0], relay[1])))
     if launch.serve_on:
         listener = socket.create_server((launch.serve_on, 0))
         write_whole(folder.address, f"{launch.serve_on}:{listener.getsockname()[1]}", durable=False)
         run(listener, lambda: _connect_to_jupyter(folder))
+
+
+def _connect_to_relay(address: tuple[str, int]) -> socket.socket:
+    """Waits for a head that is away, so that the job's own retries last through an outage."""
+    end = time.monotonic() + _RELAY_WAIT_S
+    while True:
+        try:
+            connection = socket.create_connection(address, timeout=5)
+        except OSError:
+            if time.monotonic() > end:
+                raise
+            time.sleep(0.5)
+        else:
+            connection.settimeout(None)
+            return connection
 
 
 def _connect_to_jupyter(folder: AttemptFolder) -> socket.socket:

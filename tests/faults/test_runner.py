@@ -1,6 +1,8 @@
 """A real keeper and job, whose watchdog or container engine fails, or whose lease runs out."""
 
 import signal
+import socket
+from contextlib import ExitStack
 
 import pytest
 
@@ -12,7 +14,9 @@ from fetchml_ray.model.settings import Hardware
 from fetchml_ray.protocol.launch_request import LaunchRequest
 from fetchml_ray.protocol.work_folder import WorkFolder
 from fetchml_ray.runner import removal, supervision
+from fetchml_ray.runner.forward import unix_connection
 from fetchml_ray.runner.reaper import confirm_gone, stored_outcome
+from fetchml_ray.runner.tunnels import open_tunnels
 from fetchml_ray.runner.watchdog import Watchdog
 from fetchml_ray.system.machine import boot_clock
 from fetchml_ray.system.units import MB
@@ -137,3 +141,19 @@ def test_a_keeper_that_gets_sigterm_passes_the_stop_signal_on(staged):
     )
     outcome = watched.wait(60)
     assert (outcome.reason, outcome.exit_code) == ("preempted", 143)
+
+
+def test_a_request_to_the_tracker_waits_for_a_head_that_is_away(staged, monkeypatch):
+    _, _, launch, folder = staged("process")
+    tries, real = [], socket.create_connection
+    monkeypatch.setattr(
+        socket, "create_connection", lambda *a, **k: tries.append(1) or real(*a, **k)
+    )
+    monkeypatch.chdir(folder.control)
+    with ExitStack() as opened, socket.socket() as head:
+        head.bind(("127.0.0.1", 0))
+        open_tunnels(launch._replace(relay=head.getsockname()), opened)
+        opened.enter_context(unix_connection("relay")).sendall(b"a metric")
+        until(lambda: len(tries) > 1)
+        head.listen()
+        assert opened.enter_context(head.accept()[0]).recv(99) == b"a metric"

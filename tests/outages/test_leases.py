@@ -220,3 +220,22 @@ async def test_a_node_that_is_to_be_taken_away_stops_and_syncs_its_jobs_first(wo
     assert reasons(job) == [("worker", "preempted"), ("head", None)]
     assert "about to be taken away" in job.attempts[0].message
     assert world.processes_of(id)[1].found == ["started-1"]
+
+
+@hasty
+async def test_a_job_runs_on_while_the_driver_cannot_write_its_ledger(world):
+    id, process = await on_the_worker(world, seconds=400)
+    await world.running(short := await world.submit(seconds=5))
+    world.ledger_fails = lambda: True
+    await asyncio.sleep(300)
+    assert process.alive
+    world.ledger_fails = lambda: False
+    assert [len(job.attempts) for job in await world.ended(id, short)] == [1, 1]
+
+
+@pair
+async def test_down_does_not_wait_for_a_node_that_does_not_answer(world):
+    id, process = await on_the_worker(world, seconds=5000)
+    process.node.cut = "both"
+    assert await world.post("close", force=True) == {"queued": 0, "unreachable": [id]}
+    assert process.alive

@@ -98,6 +98,7 @@ def test_one_attempt_outlasts_a_cut_and_the_death_of_the_head(hosts, seconds):
     (log, said), _ = (client.communicate(timeout=120) for client in clients)
     assert [client.returncode for client in clients] == [0, 0]
     assert "the driver does not answer" in said
+    assert seconds < 30 or ("is unreachable" in said and "answers again" in said)
     assert hosts.attempts(job) == [("worker", None)]
     steps = int((head.home.runs / job / "results/steps").read_text())
     assert log.split() == [str(step + 1) for step in range(steps)]

@@ -102,7 +102,10 @@ class Promises:
         for job in sorted(self.final.keys() - self.excused):
             self._check_record(Manifest.model_validate(await world.get(f"jobs/{job}")))
             problems = (await world.get(f"jobs/{job}/verify"))["problems"]
-            if any(each.lost for each in world.processes_of(job)[-1:]):
+            was_cut_off = self.final[job] == "cancelled" and "unreachable" in await world.events(
+                job
+            )
+            if was_cut_off or any(each.lost for each in world.processes_of(job)[-1:]):
                 problems.pop("results/", None)
             if problems:
                 self.broken(3, f"the results of job {job} are not as recorded: {problems}")

@@ -1,13 +1,16 @@
 """The state that Ray's head keeps on disk, so that workers' actors outlast its restart."""
 
 import json
+import shutil
 import sys
 from importlib.metadata import version
 from pathlib import Path
 
 from fetchml_ray.model.home import Home
 from fetchml_ray.system.files import read_range, remove_tree, write_whole
-from fetchml_ray.system.units import KB
+from fetchml_ray.system.units import KB, MB
+
+_ROOM = 64 * MB
 
 
 def folder(home: Home) -> Path:
@@ -25,6 +28,10 @@ def variables(home: Home, address: str) -> dict[str, str]:
 
 def exists(home: Home) -> bool:
     return (folder(home) / "db").exists()
+
+
+def has_room(home: Home) -> bool:
+    return shutil.disk_usage(home.path).free > _ROOM
 
 
 def forget(home: Home) -> None:

@@ -22,15 +22,17 @@ _KEEPER = "fetchml_ray.runner.keeper"
 
 def leave(raylet: psutil.Process, is_head: bool, hurried: Callable[[], bool]) -> None:
     """For the process that the node's keepers descend from. It returns at once when `hurried`."""
-    home = Home.current()
+    address, node_id = compat.raylet_flags(raylet.cmdline())
+    works = [
+        file.parent for file in Home.current().node.glob("*/owner") if file.read_text() == node_id
+    ]
 
     def uncollected() -> list[AttemptFolder]:
-        folders = map(AttemptFolder, home.node.glob("*/attempts/*"))
+        folders = (AttemptFolder(path) for work in works for path in work.glob("attempts/*"))
         return [each for each in folders if each.launch.exists() and not each.incomplete.exists()]
 
     if not (any(map(has_keeper, uncollected())) if is_head else uncollected()):
         return
-    address, node_id = compat.raylet_flags(raylet.cmdline())
     head_knows = _drain(address, node_id)
     for process in psutil.Process().children():
         with suppress(psutil.Error):

@@ -105,18 +105,21 @@ def recorded(home: Home) -> Embedded | None:
 
 
 def start(home: Home, options: Options) -> Embedded:
-    """Starts Ray. A head goes on from the state of its last start, if Ray can read that."""
-    had_state = head_state.exists(home) and options.listen
-    try:
-        return _start(home, options)
-    except _StartFailed as error:
-        if not had_state:
-            raise
+    """Starts Ray. A head that others can join saves its state, and goes on from that of its last start."""
+    if options.listen and head_state.exists(home):
+        try:
+            return _start(home, options, saving=True)
+        except _StartFailed as error:
+            tell(
+                f"Ray could not go on from its saved state, so workers' jobs get a new attempt. {error}"
+            )
+            head_state.forget(home)
+    if options.listen and not head_state.has_room(home):
         tell(
-            f"Ray could not go on from its saved state, so the workers' jobs get a new attempt. {error}"
+            "the disk is too full to save Ray's state, so workers' jobs will not outlast a restart"
         )
-        head_state.forget(home)
-        return _start(home, options)
+        return _start(home, options, saving=False)
+    return _start(home, options, saving=bool(options.listen))
 
 
 def tell(text: str) -> None:
@@ -124,7 +127,7 @@ def tell(text: str) -> None:
     print(text, flush=True)
 
 
-def _start(home: Home, options: Options) -> Embedded:
+def _start(home: Home, options: Options, saving: bool) -> Embedded:
     settings, variables = load_settings(home.settings), hardware_overrides()
     given = {"total_cpu": options.cpus, "gpu_count": options.gpus}
     variables |= {key: value for key, value in given.items() if value is not None}
@@ -163,7 +166,7 @@ def _start(home: Home, options: Options) -> Embedded:
         **_PATIENCE,
         **(_WORKER_PATIENCE if options.join else {}),
         **{name: value for name, value in os.environ.items() if name not in _NOT_PASSED_ON},
-        **(head_state.variables(home, f"{ip}:{port}") if options.listen else {}),
+        **(head_state.variables(home, f"{ip}:{port}") if saving else {}),
         **_TUNING,
         **network_variables(_is_loopback(ip)),
         **_token(home, options.join),

@@ -5,7 +5,7 @@ The driver may die between any two steps, so each can be repeated.
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import anyio
@@ -59,6 +59,8 @@ class Attempts:
     tasks: Tasks
     metrics: Metrics
     settings: Callable[[], Settings]
+    _leases: dict[str, Lease] = field(default_factory=dict)
+    """By job. They outlast its runner, so that it runs on while the driver cannot write its ledger."""
 
     def record_start(self, start: instructions.Start, prepared: Prepared) -> None:
         node = prepared.node
@@ -114,30 +116,21 @@ class Attempts:
         self.transitions.withdrawn(job)
         self.tasks.spawn(partial(self._ask_again_later, attempt.node))
 
-    def lease_of(self, record: Record) -> Lease:
-        (task,), (running,) = record.manifest.attempts[-1].tasks, record.running
-        launch = Launch.decode(running.launch)
-        return Lease(self.cluster, task.supervisor, launch.folder, running.lease_s, launch.grace)
-
-    async def run(self, job: str, lease: Lease, monitor: Monitor, stop_asked: anyio.Event) -> None:
+    async def run(self, record: Record, monitor: Monitor, stop_asked: anyio.Event) -> None:
         """Starts or takes over the attempt, and frees its slot once nothing of it is left.
 
         While its node is away, that is once its lease must have run out there.
         """
-        (task,), outcome = self.ledger.get(job).manifest.attempts[-1].tasks, None
-        timeout, store = (
-            (lambda: self.settings().node_timeout),
-            partial(self.transitions.leased, job),
-        )
-        renewing = self.tasks.spawn(partial(lease.keep, timeout, store))
+        job, lease = record.manifest.id, self._lease_of(record)
+        (task,), outcome = record.manifest.attempts[-1].tasks, None
         relay = self.tasks.spawn(partial(self._relay_stop, job, task, stop_asked))
         try:
             while not outcome and (node := await self.nodes.reach(task, lease.until_stopped_s)):
                 with suppress(NodeLost):
                     outcome = await self._see_out(job, node, lease, monitor, stop_asked, relay)
         finally:
-            renewing.cancel()
             relay.cancel()
+        self._leases.pop(job).let_go()
         if not outcome:
             outcome = (monitor.outcome or Outcome(Reason.NODE_LOST))._replace(cleanup_problem=None)
             await self._remove(task.supervisor, self._last_words(job, outcome))
@@ -147,10 +140,10 @@ class Attempts:
                 max(0, (ended.finished_at - ended.started_at).total_seconds())
             )
 
-    async def abandon(
-        self, job: str, number: int, name: str, tasks: list[Task], lease: Lease | None
-    ) -> None:
+    async def abandon(self, job: str, number: int, name: str, tasks: list[Task]) -> None:
         """Ends whatever there is of an attempt on this node, without using the job's record."""
+        if lease := self._leases.pop(job, None):
+            lease.let_go()
         for supervisor in [task.supervisor for task in tasks] or [supervisor_name(job, number)]:
             await self._remove(supervisor, f"job {job} failed: the driver could not handle it")
         wait_s = lease.until_stopped_s if lease else lambda: 0
@@ -162,6 +155,25 @@ class Attempts:
             with suppress(NodeLost):
                 await self._confirm_gone(job, number, node)
                 return
+
+    def _lease_of(self, record: Record) -> Lease:
+        job, (task,), (running,) = (
+            record.manifest.id,
+            record.manifest.attempts[-1].tasks,
+            record.running,
+        )
+        if job not in self._leases:
+            launch = Launch.decode(running.launch)
+            lease = Lease(
+                self.cluster, task.supervisor, launch.folder, running.lease_s, launch.grace
+            )
+            lease.keep(
+                self.tasks,
+                lambda: self.settings().node_timeout,
+                partial(self.transitions.leased, job),
+            )
+            self._leases[job] = lease
+        return self._leases[job]
 
     async def _see_out(
         self,

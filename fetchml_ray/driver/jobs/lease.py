@@ -7,10 +7,11 @@ renewal is on its way, it cannot last past the moment for which the head waits.
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import anyio
 
-from fetchml_ray.driver.tasks import deadline
+from fetchml_ray.driver.tasks import Task, Tasks, deadline
 from fetchml_ray.model.errors import TryAgain
 from fetchml_ray.protocol.cluster import Cluster, ClusterError, SupervisorLost
 
@@ -29,6 +30,7 @@ class Lease:
         self._cluster, self._supervisor, self._folder = cluster, supervisor, folder
         self._seconds, self._grace = seconds, grace
         self._interval = min(_LONGEST_INTERVAL_S, seconds / 10)
+        self._renewing: Task[None] | None = None
         self._node_time: float | None = None
         self._heard_at = anyio.current_time()  # An earlier driver may have renewed it until now.
 
@@ -45,24 +47,36 @@ class Lease:
             await self._renew()
         return self._end()
 
-    async def keep(self, setting: Callable[[], float], store: Callable[[float], None]) -> None:
-        """Renews it until the supervisor is gone. A longer `setting` is stored before it is granted."""
-        with suppress(SupervisorLost, TryAgain):
-            while self._seconds:
-                if setting() > self._seconds:
-                    store(seconds := setting())
+    def keep(
+        self, tasks: Tasks, setting: Callable[[], float], store: Callable[[float], None]
+    ) -> None:
+        """Renews it until `let_go`. A longer `setting` is stored before it is granted."""
+        if self._seconds:
+            self._renewing = tasks.spawn(partial(self._keep_renewing, setting, store))
+
+    def let_go(self) -> None:
+        if self._renewing:
+            self._renewing.cancel()
+
+    async def _keep_renewing(
+        self, setting: Callable[[], float], store: Callable[[float], None]
+    ) -> None:
+        while True:
+            with suppress(TryAgain):
+                if (seconds := setting()) > self._seconds:
+                    store(seconds)
                     self._seconds = seconds
-                was_known, last = self._node_time is not None, self._heard_at
-                try:
-                    await self._renew()
-                except SupervisorLost:
-                    raise
-                except ClusterError:
-                    await anyio.sleep(self._interval)
-                    continue
-                # After a gap the renewal counted from an old time, so another follows at once.
-                if was_known and self._heard_at - last < 2 * self._interval:
-                    await anyio.sleep(self._interval)
+            was_known, last = self._node_time is not None, self._heard_at
+            try:
+                await self._renew()
+            except SupervisorLost:
+                return
+            except ClusterError:
+                await anyio.sleep(self._interval)
+                continue
+            # After a gap the renewal counted from an old time, so another follows at once.
+            if was_known and self._heard_at - last < 2 * self._interval:
+                await anyio.sleep(self._interval)
 
     async def _renew(self) -> None:
         with deadline("renewing its lease", _CALL_TIMEOUT_S):

@@ -97,6 +97,7 @@ class JobQueries:
                 message=found.message,
                 notices=found.notices,
                 attempts=[attempt.message for attempt in found.attempts],
+                node_unreachable=found.node_unreachable,
                 mark=str(hash((found.state, found.message, len(found.attempts)))),
                 log_bytes=run.log(len(found.attempts)).size,
                 build_bytes=size_of(run.build_log),

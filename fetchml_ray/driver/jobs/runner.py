@@ -13,7 +13,6 @@ import anyio
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.attempt import Attempts
 from fetchml_ray.driver.jobs.finalize import Finalizer
-from fetchml_ray.driver.jobs.lease import Lease
 from fetchml_ray.driver.jobs.monitor import Monitor, Monitors
 from fetchml_ray.driver.jobs.prepare import Preparations, Preparer
 from fetchml_ray.driver.jobs.transitions import Transitions, WrongPhase
@@ -65,7 +64,6 @@ class JobRunner:
         self._stop_asked = anyio.Event()
         self._attempt: Attempt | None = None
         """As last read, in case the record can no longer be."""
-        self._lease: Lease | None = None
         self._closing: Task[Manifest] | None = None
         self._cleanups = 0
         self._errors: set[str] = set()
@@ -158,9 +156,7 @@ class JobRunner:
             case Phase.RUNNING:
                 if record.stop:
                     self._stop_asked.set()
-                self._lease, monitor = steps.attempts.lease_of(record), self._monitor_of(record)
-                await steps.attempts.run(self._job, self._lease, monitor, self._stop_asked)
-                self._lease = None
+                await steps.attempts.run(record, self._monitor_of(record), self._stop_asked)
             case Phase.FINALIZING if record.uncollected_attempt:
                 self._closing = await steps.finalizer.finalize(
                     self._job, self._monitor_of(record), self._on_error
@@ -239,7 +235,7 @@ class JobRunner:
         if held := self._engine.state.allocations.get(self._job):
             number = held.job.attempt
             tasks = self._attempt.tasks if self._attempt and self._attempt.number == number else []
-            await self._steps.attempts.abandon(self._job, number, held.node, tasks, self._lease)
+            await self._steps.attempts.abandon(self._job, number, held.node, tasks)
         self._transitions.failed(self._job, message)
         self._fatal = None
 
