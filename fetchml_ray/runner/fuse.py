@@ -1,7 +1,8 @@
 """Having the kernel kill a job at a set time, even if the job and its keeper are frozen (SIGSTOP).
 
 A timer sends this process SIGKILL. That closes its pipes, and each pipe is set to send SIGKILL to one
-of the job's processes or groups when either of its ends closes. Only Linux has both.
+of the job's processes or groups when either of its ends closes. Only Linux has both. Process 1 of a
+container is immune to a signal that comes this way, so it is the job's groups that are tied.
 """
 
 import ctypes

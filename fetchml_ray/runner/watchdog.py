@@ -26,7 +26,7 @@ class Watchdog:
         self._sampler, self._sample_at = Sampler(launch), 0.0
         self._count_files_at = 0.0
         self.kill_targets: list[int] = []
-        """For a job with a lease, what to kill in order to end it. Negative numbers are process groups."""
+        """For a job with a lease, its process groups, as negative numbers."""
         timeout = launch.stall_timeout
         self._stall = StallWatch(AttemptFolder(Path(launch.folder)), timeout) if timeout else None
 
@@ -47,7 +47,7 @@ class Watchdog:
         except psutil.Error:
             return None
         if self._launch.lease_until:
-            self.kill_targets = [self._init.pid] if self._launch.remove else _groups_of(processes)
+            self.kill_targets = _groups_of(processes)
         if time.monotonic() >= self._sample_at:
             self._sample_at = time.monotonic() + _SAMPLE_INTERVAL_S
             self._sampler.sample(self._init, processes)

@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import threading
 from contextlib import ExitStack
 
 import pytest
@@ -123,12 +124,16 @@ def test_the_kernel_ends_a_job_that_is_frozen_with_its_keeper(staged, runtime, m
     (keeper,) = [each for each in processes_of(job) if "runner.keeper" in command_of(each)]
     until(lambda: keeper.status() == "sleeping")
     frozen = processes_of(job)
-    shells = [each for each in frozen if GATE in command_of(each) and each.name() == "sh"]
+    shell = next(each for each in frozen if command_of(each) == f"sh sh -c {GATE}")
+    # The supervisor, which would clean up after the keeper, is as good as frozen too.
+    woken = threading.Event()
+    monkeypatch.setattr(supervision, "confirm_gone", lambda at: woken.wait() and confirm_gone(at))
     send(frozen, signal.SIGSTOP)
     try:
-        until(lambda: shells and not any(map(is_alive, shells)), 30)
+        until(lambda: not is_alive(shell), 30)
     finally:
         send(frozen, signal.SIGCONT)
+        woken.set()
     assert watched.wait(60).detail == "its keeper was killed"
 
 
