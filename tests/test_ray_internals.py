@@ -56,7 +56,10 @@ def test_each_private_use_gives_its_answer_on_a_real_cluster(lab):
         address = ray.get_runtime_context().gcs_address
         assert (compat.reported_node_groups(), compat.draining_nodes()) == ([], set())
         assert compat.autoscaler_config_file(address) is None
-        compat.mark_node_dead(address, "ab" * 28, 30)
+        try:  # Ray takes the request, and never answers it for a node that it does not know.
+            compat.mark_node_dead(address, "ab" * 28, 1)
+        except ConnectionError as error:
+            assert "Deadline" in str(error)
         raylet = psutil.Process(ray.get(actor.parent.remote()))
         assert compat.raylet_flags(raylet.cmdline()) == (address, node["NodeID"])
         try:

@@ -17,7 +17,7 @@ def stream(
     log_to: TextIO | None = None,
 ) -> None:
     """The job's output goes to standard output, and all else to standard error."""
-    attempts, outage = None, None
+    attempts, outage = None, ""
     for news in follow(connection, id, log_bytes):
         if isinstance(news, Output):
             end_progress()
@@ -30,7 +30,7 @@ def stream(
         if attempts and len(news.attempts) > attempts:
             say(f"attempt {len(news.attempts)} starts; last time {news.attempts[-2]}")
         told, attempts = list({*told, *news.notices}), len(news.attempts)
-        was, outage = outage, news.message if news.node_unreachable else None
+        was, outage = outage, (news.node_unreachable and news.message) or ""
         if outage != was and (outage or news.state is State.RUNNING):
             say(outage or "its node answers again")
         if news.state is State.QUEUED and news.message:

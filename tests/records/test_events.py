@@ -15,7 +15,8 @@ async def test_events_tell_each_step_with_its_reason_and_node(world):
     await world.ended(id)
     events = await world.get(f"jobs/{id}/events")
     attempt = ["preparing", "placed", "started", "ended"]
-    kinds = ["submitted", *attempt, "requeued", *attempt, "requeued", *attempt, "succeeded"]
+    lost = [*attempt[:-1], "unreachable", "ended"]
+    kinds = ["submitted", *lost, "requeued", *attempt, "requeued", *attempt, "succeeded"]
     assert [event["kind"] for event in events] == kinds
     assert [event["at"] for event in events] == sorted(event["at"] for event in events)
     first, second, third = [event for event in events if event["kind"] == "ended"]
