@@ -11,6 +11,7 @@ _EXPORTS = {
     "Job": "client.job",
     "JobSpec": "model.spec.job",
     "checkout": "content.git",
+    "init": "client.starting",
     "backup": "client.backups",
     "restore": "client.backups",
     "install_service": "client.service",

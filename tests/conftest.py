@@ -23,7 +23,10 @@ for name in [name for name in os.environ if name.startswith("FETCH_ML_") and "_T
 for name in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[name]
 os.environ.update(
-    QUIET, AWS_EC2_METADATA_DISABLED="true", DOCKER_HOST="unix:///nonexistent/docker.sock"
+    QUIET,
+    UV_PYTHON_DOWNLOADS="never",
+    AWS_EC2_METADATA_DISABLED="true",
+    DOCKER_HOST="unix:///nonexistent/docker.sock",
 )
 
 

@@ -4,6 +4,8 @@ import functools
 import os
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -35,3 +37,23 @@ def need_image():
 
 def need_root():
     need(os.getuid() == 0, "root, to make namespaces", "sudo make test")
+
+
+@functools.cache
+def _second_python():
+    find = [Path(sys.executable).with_name("uv"), "python", "find", "--system", "--no-project"]
+    others = [f"3.{minor}" for minor in range(14, 10, -1) if minor != sys.version_info.minor]
+    return next(
+        (
+            v
+            for v in others
+            if not subprocess.run([*find, v], capture_output=True, cwd="/").returncode
+        ),
+        None,
+    )
+
+
+def second_python():
+    """The version of an installed Python that is not the tests' own."""
+    need(_second_python(), "a second version of Python")
+    return _second_python()

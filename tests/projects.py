@@ -1,38 +1,42 @@
 """Small packages, repositories and servers for jobs to depend on."""
 
 import base64
+import hashlib
 import io
+import json
 import shutil
 import site
 import subprocess
 import sys
+import tarfile
+import textwrap
 import threading
 import zipfile
 from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.lab import BIN, ROOT
+from tests.lab import BIN, ROOT, write
 
 BACKEND = """
-import os, time, zipfile
+import os
 def build_wheel(folder, *_, **__):
-    while os.path.exists({gate!r}):
-        open({gate!r} + f".{{os.getpid()}}", "w").close()
-        time.sleep(0.05)
-    with open(folder + "/slow-1-py3-none-any.whl", "wb") as file:
-        file.write({wheel!r})
-    return "slow-1-py3-none-any.whl"
+    wheel = {wheel!r}
+{script}
+    with open(folder + "/{name}-1-py3-none-any.whl", "wb") as file:
+        file.write(wheel)
+    return "{name}-1-py3-none-any.whl"
 """
-"""A build backend that waits for as long as its gate exists, and leaves its pid beside it."""
 
 
-def wheel(name, version="1", source=""):
+def wheel(name, version="1", source="", requires=()):
     data, info = io.BytesIO(), f"{name}-{version}.dist-info"
     with zipfile.ZipFile(data, "w") as archive:
         archive.writestr(f"{name}.py", source or f"print('{name} {version}')")
         archive.writestr(
-            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+            f"{info}/METADATA",
+            f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+            + "".join(f"Requires-Dist: {each}\n" for each in requires),
         )
         archive.writestr(
             f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
@@ -41,15 +45,42 @@ def wheel(name, version="1", source=""):
     return data.getvalue()
 
 
-def slow_source(gate):
-    """A source archive whose build the test controls."""
+def source_archive(name, script, static=True):
+    """A package whose build runs the script. That may replace `wheel`, the bytes that it makes."""
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
-        project = '[project]\nname = "slow"\nversion = "1"\n'
+        project = f'[project]\nname = "{name}"\nversion = "1"\n' * static
         system = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
-        archive.writestr("slow-1/pyproject.toml", project + system)
-        archive.writestr("slow-1/backend.py", BACKEND.format(gate=str(gate), wheel=wheel("slow")))
+        body = textwrap.indent(textwrap.dedent(script), "    ")
+        archive.writestr(f"{name}-1/pyproject.toml", project + system)
+        archive.writestr(
+            f"{name}-1/backend.py", BACKEND.format(name=name, script=body, wheel=wheel(name))
+        )
     return data.getvalue()
+
+
+def conda_channel(folder, packages):
+    """Each package is a name, a version and its files."""
+    listed = {}
+    for name, version, files in packages:
+        index = {"name": name, "version": version, "build": "0", "build_number": 0, "depends": []}
+        index |= {"noarch": "generic", "subdir": "noarch"}
+        info = {"info/index.json": json.dumps(index), "info/files": "\n".join(files)}
+        data = io.BytesIO()
+        with tarfile.open(fileobj=data, mode="w:bz2") as archive:
+            for path, text in (files | info).items():
+                member = tarfile.TarInfo(path)
+                member.size, member.mode = len(text), 0o755
+                archive.addfile(member, io.BytesIO(text.encode()))
+        content, file = data.getvalue(), f"{name}-{version}-0.tar.bz2"
+        write(folder / "noarch", {file: content})
+        hashes = {kind: hashlib.new(kind, content).hexdigest() for kind in ("md5", "sha256")}
+        listed[file] = index | hashes | {"size": len(content)}
+    for subdir, found in (("noarch", listed), ("linux-64", {}), ("linux-aarch64", {})):
+        write(
+            folder / subdir,
+            {"repodata.json": json.dumps({"info": {"subdir": subdir}, "packages": found})},
+        )
 
 
 def git(folder, *arguments):

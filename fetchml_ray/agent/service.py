@@ -26,6 +26,7 @@ from fetchml_ray.agent.probe.engines import CHECK_PREFIX, try_sandbox
 from fetchml_ray.agent.probe.machine import probe_for_home
 from fetchml_ray.agent.probe.mounts import offered_paths
 from fetchml_ray.agent.probe.occupied import occupied_cards
+from fetchml_ray.agent.site import Site
 from fetchml_ray.content.blobs import WrongHash
 from fetchml_ray.model.errors import NotFound
 from fetchml_ray.model.home import Home
@@ -129,6 +130,8 @@ def _on_node(call: calls.Call[Any]) -> Any:
             return images.find_image(engine, reference)
         case calls.FindPython(facts, version):
             return interpreter.find_python(facts, version)
+        case calls.DescribeSite(added):
+            return Site.read(added).digest()
         case calls.FindMissingContent(content, digests):
             return content.missing(digests)
         case calls.FindPartialContent(content, digests):
@@ -151,7 +154,7 @@ def _on_attempt(call: calls.AttemptCall[Any]) -> Any:
             if has_keeper(folder):
                 raise NodeError(f"the attempt {folder.path.name} is already running")
             require_free(call.facts.work, call.min_free_disk)
-            return stage_attempt(call.request, call.facts, call.content, call.tree)
+            return stage_attempt(call.request, call.facts, call.content, call.tree, call.repository)
         case calls.RestoreLayout():
             return restoring.restore_layout(folder, call.outputs, call.copy_from)
         case calls.RestoreBytes():
@@ -206,10 +209,10 @@ def _on_build(call: calls.BuildCall[Any]) -> Any:
             return images.import_host_root(build, facts, engine, CacheEntry(entry))
         case calls.FetchPython(_, facts, version):
             return interpreter.fetch_python(build, facts, version)
-        case calls.Resolve(_, facts, content, tree, declaration, base):
-            return resolve(build, facts, content, tree, declaration, base)
-        case calls.Install(_, facts, content, tree, lock, base):
-            return install(build, facts, content, tree, lock, base)
-        case calls.BuildProjects(_, facts, content, tree, entry, projects, target):
-            return build_projects(build, facts, CacheEntry(entry), content, tree, projects, target)
+        case calls.Resolve(_, inputs, declaration, base):
+            return resolve(build, inputs, declaration, base)
+        case calls.Install(_, inputs, lock, base):
+            return install(build, inputs, lock, base)
+        case calls.BuildProjects(_, inputs, entry, lock, target):
+            return build_projects(build, inputs, CacheEntry(entry), lock, target)
     raise NotImplementedError(type(call).__name__)

@@ -35,6 +35,8 @@ _ONE = {
     "runtime": ("runtime", "NAME", "auto, podman, docker or process."),
     "image": ("image", "REF", "A container image to run in."),
     "network": ("sandbox.network", "MODE", "private, none or host."),
+    "dependencies": ("environment.file", "FILE", "The dependency file, in place of the one found."),
+    "entry_point": ("entry_point", "NAME", "For an MLproject, in place of main."),
     "python": ("environment.python", "VERSION", "The version of Python, like 3.11."),
     "snapshot": (
         "snapshot.source",
@@ -54,6 +56,9 @@ _MANY = {
     "secret": ("secrets", "NAME", "Pass this variable's value without storing it."),
     "param": ("params", "K=V", "Set a parameter, for {K} in the command."),
     "pattern": ("metrics.patterns", "NAME=REGEX", "Read a metric from the log."),
+    "extra": ("environment.extras", "NAME", "Install this extra of the project."),
+    "group": ("environment.groups", "NAME", "Install this dependency group."),
+    "set": ("set", "KEY=VALUE", "Set any key of the job file, like stop.signal=SIGINT."),
     "after": ("after", "ID", "Start only once this job has succeeded."),
 }
 _FLAGS = {
@@ -61,6 +66,7 @@ _FLAGS = {
     "mlflow": ("tracking.mlflow", None, "Track it in MLflow."),
     "tensorboard": ("tracking.tensorboard", None, "Give it a TensorBoard log folder."),
 }
+_NAMED_BY_USERS = ("params", "env", "environment.env", "metrics.patterns", "sweep.space")
 
 
 def with_job_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -96,7 +102,10 @@ def with_job_options(command: Callable[..., None]) -> Callable[..., None]:
                 into[leaf] = (
                     pairs(f"--{name}", value) if name in ("env", "param", "pattern") else value
                 )
-        if (data := overrides.get("snapshot")) and Path(data["source"]).exists():
+        for key, text in pairs("--set", overrides.pop("set", [])).items():
+            _set(overrides, key, text)
+        data = overrides.get("snapshot")
+        if isinstance(data, dict) and Path(str(data.get("source"))).exists():
             data["source"] = str(Path(data["source"]).absolute())
         command(overrides=overrides, **given)
 
@@ -104,6 +113,31 @@ def with_job_options(command: Callable[..., None]) -> Callable[..., None]:
     wrapper.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
     return wrapper
+
+
+def _set(overrides: dict[str, Any], key: str, text: str) -> None:
+    """A name under `params`, `env` or the like may have dots of its own."""
+    named = next((each for each in _NAMED_BY_USERS if key.startswith(f"{each}.")), None)
+    *sections, last = (
+        [*named.split("."), key.removeprefix(f"{named}.")] if named else key.split(".")
+    )
+    for section in sections:
+        if not isinstance(overrides.get(section), dict):
+            overrides[section] = {}
+        overrides = overrides[section]
+    overrides[last] = typed_value(f"--set {key}", text)
+
+
+def typed_value(option: str, text: str) -> Any:
+    """`null`, a list or a mapping as in the job file. Any other text stands as it is."""
+    from fetchml_ray.model.loading.yamlfile import parse_yaml
+
+    is_yaml = text == "null" or text[:1] + text[-1:] in ("[]", "{}")
+    return (
+        parse_yaml(option, f"value: {text}".encode(errors="replace")).data["value"]
+        if is_yaml
+        else text
+    )
 
 
 def load_spec(target: str, overrides: dict[str, Any]) -> "JobSpec":

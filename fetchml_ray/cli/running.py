@@ -48,6 +48,12 @@ def _announce(job: "Job") -> list[str]:
     manifest = job.manifest()
     granted = wording.resources(manifest.resources.model_dump())
     say(f"job {job.id} ({manifest.name}) is in queue {manifest.queue} with {granted}")
+    chosen = manifest.environment.model_dump(
+        include={"kind", "file", "python_wanted", "python_from"}
+    )
+    say(
+        f"environment: {wording.environment(chosen, 'the image' if manifest.image else 'the node')}"
+    )
     for notice in manifest.notices:
         say(f"note: {notice}")
     return manifest.notices
@@ -140,6 +146,21 @@ def rerun(
     else:
         (sweep := client.get_sweep(id)).rerun_failed()
         show(sweep.id)
+
+
+@app.command()
+def init(
+    folder: Annotated[str, typer.Argument(metavar="[DIR]", help="The project folder.")] = ".",
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace a job file that is there.")
+    ] = False,
+) -> None:
+    """Write a short, commented fetchml.yaml from what is in the folder."""
+    from fetchml_ray.client.starting import init as write_job_file
+
+    file = write_job_file(folder, force=force)
+    show(file.read_text().rstrip())
+    say(f"wrote {file}")
 
 
 def _queue(client: "Client", submission: dict[str, Any], as_json: bool = False) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from fetchml_ray.cli.connecting import connected
-from fetchml_ray.cli.options import DryRun, Target, load_spec, pairs, with_job_options
+from fetchml_ray.cli.options import DryRun, Target, load_spec, pairs, typed_value, with_job_options
 from fetchml_ray.cli.terminal import Id, Json, say, show, show_json, show_table
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.system.units import counted
@@ -60,6 +60,8 @@ def sweep(
             pair for each in given or () for pair in pairs(f"--{kind}", [each]).items()
         ):
             values = [Unquoted(value.strip()) for value in text.split(",")]
+            if kind == "grid" and any(value.startswith("[") for value in values):
+                values = typed_value(f"--grid {name}", f"[{text}]")
             if name in space or "" in values:
                 raise Refused(
                     f"--{kind} {name}: give each name once, with a value between every two commas"

@@ -32,13 +32,14 @@ def as_job(
         function, name, args, {**kwargs, **spec.params, **swept}, set(keys) - {"params", "sweep"}
     )
     if spec.sweep and any(
-        not _is_plain(v)
+        not _is_sweepable(v)
         for values in keys["sweep"]["space"].values()
         if isinstance(values, list | tuple)
         for v in values
     ):
         raise Refused(
-            "a swept value must be a number or text; sweep a name, and look the object up by it"
+            "a swept value must be a number, text or a list of those; "
+            "sweep a name, and look the object up by it"
         )
     try:
         call = cloudpickle.dumps((function, args, kwargs))
@@ -56,6 +57,10 @@ def as_job(
     files |= {"call.py": Path(__file__).with_name("call.py").read_bytes(), "call.pkl": call}
     files["call.json"] = json.dumps(about).encode()
     return spec, {f"{CALL_FOLDER}/{path}": data for path, data in files.items()}
+
+
+def _is_sweepable(value: Any) -> bool:
+    return all(map(_is_sweepable, value)) if isinstance(value, list) else _is_plain(value)
 
 
 def _is_plain(value: Any) -> bool:

@@ -15,7 +15,7 @@ from fetchml_ray.client.following import Output, follow, job_path
 from fetchml_ray.client.tables import Table, as_html, as_text, job_table
 from fetchml_ray.model.errors import JobFailed, NotFound, Refused
 from fetchml_ray.model.manifest import JobEvent, Manifest
-from fetchml_ray.model.spec.command import Scalar
+from fetchml_ray.model.spec.command import Param
 from fetchml_ray.model.states import State
 from fetchml_ray.protocol.submission import MAX_JOBS_PER_SUBMISSION
 from fetchml_ray.system.text import last_lines
@@ -53,7 +53,7 @@ class Job:
         return self.manifest().name
 
     @property
-    def params(self) -> dict[str, Scalar]:
+    def params(self) -> dict[str, Param]:
         return self.manifest().params
 
     def manifest(self) -> Manifest:

@@ -13,13 +13,14 @@ from fetchml_ray.content.blobs import CHUNK
 from fetchml_ray.content.capture import Capture, capture
 from fetchml_ray.content.capture_bucket import capture_bucket
 from fetchml_ray.content.pack import Source, open_source, pack
+from fetchml_ray.content.repository import repository_for
 from fetchml_ray.model.addresses import S3_SCHEME
 from fetchml_ray.model.errors import NotFound, Refused, StorageError
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.secrets import secrets_of
 from fetchml_ray.model.settings import hardware_overrides
 from fetchml_ray.model.spec.job import JobSpec
-from fetchml_ray.protocol.submission import MAX_JOBS_PER_SUBMISSION, VARIANT_KEYS
+from fetchml_ray.protocol.submission import MAX_JOBS_PER_SUBMISSION, MAX_LEFT_OUT, VARIANT_KEYS
 from fetchml_ray.system.units import progress_bar
 
 Progress = Callable[[str], None]
@@ -49,9 +50,10 @@ class Outbox:
         at, own = len(self._entries), spec.model_dump(include=VARIANT_KEYS)
         first = own
         if not (added or stored):
-            at, first = self._shared.setdefault(
-                spec.model_dump_json(exclude=VARIANT_KEYS), (at, own)
-            )
+            # A script may have a header that declares its own dependencies.
+            script = next((each for each in spec.command or () if each.endswith(".py")), "")
+            alike = spec.model_dump_json(exclude=VARIANT_KEYS) + script
+            at, first = self._shared.setdefault(alike, (at, own))
         if first is own:
             self._entries.append(self._entry(spec, added, stored))
             self._jobs.append((at, {}))
@@ -71,6 +73,7 @@ class Outbox:
             code = code.plus(added) if added else code
             self._captures[code.tree.id], entry["spec"]["code"] = code, facts["folder"]
             entry |= {"tree": code.tree.id, "notices": code.notices, "git": facts["git"]}
+            entry |= {"left_out": code.left_out[:MAX_LEFT_OUT]} if code.left_out else {}
         return entry
 
     def submission(self, key: str | None = None) -> dict[str, Any]:
@@ -129,6 +132,14 @@ class Outbox:
             folder = None if code is None else Path(code).expanduser().resolve()
             found = self._capture(folder, data, as_data=False) if folder else Capture()
             record = git.describe(folder) if folder else None
+            if folder and record and ".git" not in found.tree.items:
+                record.tag, files = repository_for(folder)
+                if files:
+                    repository = Capture().plus(files)
+                    self._captures[repository.tree.id], record.repository = (
+                        repository,
+                        repository.tree.id,
+                    )
             facts = {"folder": folder and str(folder), "git": record and record.model_dump()}
             self._code[code, data] = found, facts
         return self._code[code, data]

@@ -4,7 +4,7 @@ import heapq
 import os
 import stat
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fetchml_ray.content.blobs import digest_of
@@ -13,9 +13,13 @@ from fetchml_ray.content.ignore import Rules, rules_for
 from fetchml_ray.content.pack import Source
 from fetchml_ray.content.tree import EXECUTABLE, FILE, FOLDER, LINK, MAX_ENTRIES, Item, Tree
 from fetchml_ray.model.errors import Refused
+from fetchml_ray.system.files import read_range
+from fetchml_ray.system.text import printable
 from fetchml_ray.system.units import MB, format_size
 
 _MAX_DEPTH = 100
+_MAX_NAMED = 4
+LFS_POINTER, LFS_POINTER_SIZES = b"version https://git-lfs.github.com/spec/", range(120, 145)
 _PROGRESS_FILE_SIZE = 64 * MB
 
 Found = dict[str, os.stat_result]
@@ -29,6 +33,8 @@ class Capture:
     files: dict[str, Source] = field(default_factory=dict)
     """By hash."""
     notices: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    """Paths that ignore rules have kept out, the shallowest first. A folder's ends with a slash."""
 
     @property
     def sources(self) -> dict[str, Source]:
@@ -41,7 +47,7 @@ class Capture:
         for path, data in added.items():
             items |= {str(folder): Item(FOLDER) for folder in Path(path).parents[:-1]}
             items[path], files[digest_of(data)] = Item(FILE, digest_of(data), len(data)), data
-        return Capture(Tree(items), files, self.notices)
+        return Capture(Tree(items), files, self.notices, self.left_out)
 
 
 def capture(
@@ -51,10 +57,11 @@ def capture(
     progress: Callable[[str], None] = lambda _: None,
     hashes: Path | None = None,
     as_data: bool = False,
+    only_below: int | None = None,
 ) -> Capture:
     """Lists and hashes a folder, or raises Refused if it is too large or unreadable.
 
-    With `as_data`, ignore rules do not apply and links are followed.
+    With `as_data`, ignore rules do not apply and links are followed. `only_below` passes over larger files.
     """
     if not folder.is_dir():
         raise Refused(f"the {'snapshot' if as_data else 'project'} folder {folder} does not exist")
@@ -64,29 +71,65 @@ def capture(
         else "List what the job does not need in .fetchmlignore"
     )
     try:
-        found = _list_files(
-            folder, set(map(str, leave_out)), None if as_data else rules_for(folder), advice
-        )
+        rules, ignored = None if as_data else rules_for(folder), list[str]()
+        found = _list_files(folder, set(map(str, leave_out)), rules, advice, ignored)
+        if only_below:
+            found = {path: status for path, status in found.items() if status.st_size < only_below}
         setting = "max_snapshot_size" if as_data else "max_code_size"
         _check_size(folder, found, max_size, f"{advice}, or raise {setting} in the settings.")
-        return _hash_files(folder, found, Hashes(hashes, folder), progress)
+        hashed = _hash_files(folder, found, Hashes(hashes, folder), progress)
+        left_out = sorted(
+            map(printable, ignored), key=lambda path: (path.rstrip("/").count("/"), path)
+        )
+        notices = [*hashed.notices, *_left_out_notice(left_out), *_pointer_notice(folder, found)]
+        return replace(hashed, notices=notices, left_out=left_out)
     except OSError as error:
         raise Refused(
             f"cannot read {error.filename}: {error.strerror}" + f". {advice}." * (not as_data)
         ) from None
 
 
-def _list_files(folder: Path, leave_out: set[str], top_rules: Rules | None, advice: str) -> Found:
+def _left_out_notice(left_out: list[str]) -> list[str]:
+    """Hidden files are mostly tools' own, and are named only if the job's failure mentions them."""
+    shown = [path for path in left_out if not Path(path).name.startswith(".")]
+    advice = "`!PATH` in .fetchmlignore brings one along"
+    return [f"ignored, so not captured: {_few(shown)}; {advice}"] * bool(shown)
+
+
+def _pointer_notice(folder: Path, found: Found) -> list[str]:
+    small = [
+        p for p, s in found.items() if s.st_size in LFS_POINTER_SIZES and stat.S_ISREG(s.st_mode)
+    ]
+    pointers = [p for p in small if read_range(folder / p, 0, len(LFS_POINTER)) == LFS_POINTER]
+    return [lfs_advice(pointers)] if pointers else []
+
+
+def lfs_advice(pointers: list[str]) -> str:
+    return f"git-lfs has left only a pointer in place of {_few(pointers)}; run `git lfs pull`"
+
+
+def _few(paths: list[str]) -> str:
+    more = f" and {len(paths) - _MAX_NAMED} more" * (len(paths) > _MAX_NAMED)
+    return printable(", ".join(paths[:_MAX_NAMED])) + more
+
+
+def _list_files(
+    folder: Path, leave_out: set[str], top_rules: Rules | None, advice: str, ignored: list[str]
+) -> Found:
     def walk(at: Path, prefix: str, rules: Rules | None) -> Iterator[tuple[str, os.stat_result]]:
         if prefix.count("/") > _MAX_DEPTH:
             raise Refused(f"{at} is nested over {_MAX_DEPTH} folders deep. {advice}.")
         rules = rules and rules.entering(at)
         for entry in list(os.scandir(at)):
             is_folder = entry.is_dir(follow_symlinks=not rules)
-            if entry.path not in leave_out and not (rules and rules.ignores(entry.path, is_folder)):
+            if entry.path in leave_out:
+                continue
+            if not (rules and rules.ignores(entry.path, is_folder)):
                 yield prefix + entry.name, entry.stat(follow_symlinks=not rules)
                 if is_folder:
                     yield from walk(Path(entry.path), f"{prefix}{entry.name}/", rules)
+            elif rules.may_be_missed(entry.path, is_folder):
+                ignored.append(prefix + entry.name + "/" * is_folder)
 
     found: Found = {}
     for path, status in walk(folder, "", top_rules):

@@ -1,6 +1,7 @@
 """Which project files are not captured: our defaults, then .gitignore, then .fetchmlignore."""
 
 import os
+import re
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +13,11 @@ from fetchml_ray.model.errors import Refused
 
 _DEFAULTS = """
 .git .hg .venv/ .env .env.* !.env.example __pycache__/ .ipynb_checkpoints/ .mypy_cache/
-.pytest_cache/ .ruff_cache/ .DS_Store
+.pytest_cache/ .ruff_cache/ .DS_Store .pixi/
 """.split()
+_LEFTOVERS = re.compile(
+    r"(/\.git|/\.hg|/__pycache__|/\.\w+_cache|/\.DS_Store|\.pyc|\.egg-info|\.ipynb_checkpoints)$"
+)
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 _Layer = tuple[str, GitIgnoreSpec]
@@ -42,9 +46,17 @@ class Rules:
             return own
         if _match((self.defaults,), name):
             return True
-        if is_folder and any(Path(path, mark).exists() for mark in _ENVIRONMENT_MARKS):
+        if is_folder and _is_environment(path):
             return True
         return bool(_match(self.git, name)) and path not in self.tracked
+
+    def may_be_missed(self, path: str, is_folder: bool) -> bool:
+        """For an ignored path: whether it is anything but an environment or a tool's leftovers."""
+        return not (_LEFTOVERS.search(path) or (is_folder and _is_environment(path)))
+
+
+def _is_environment(folder: str) -> bool:
+    return any(Path(folder, mark).exists() for mark in _ENVIRONMENT_MARKS)
 
 
 def rules_for(project: Path) -> Rules:

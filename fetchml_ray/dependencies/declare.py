@@ -1,30 +1,29 @@
-"""Reading the dependencies that a job's code declares. This runs at submit, without a node."""
+"""What a job's code says about its dependencies, as far as that is needed before a tool reads it.
+
+This runs at submit, without a node.
+"""
 
 import json
+import platform
 import posixpath
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
-import tomli
-
 from fetchml_ray.content.blobs import BlobStore, digest_of
 from fetchml_ray.content.tree import Tree
-from fetchml_ray.dependencies.requirements import Inputs
+from fetchml_ray.dependencies import pythons
+from fetchml_ray.dependencies.choosing import choose_file, header_of, kind_of, passed_over
+from fetchml_ray.dependencies.requirements import Inputs, table
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.loading.yamlfile import parse_yaml
 from fetchml_ray.model.spec.job import Environment, JobSpec
 
-_SEARCH_ORDER = (
-    "environment.yml",
-    "environment.yaml",
-    "uv.lock",
-    "poetry.lock",
-    "pyproject.toml",
-    "requirements.txt",
-)
-_KINDS = {"uv.lock": "uv", "poetry.lock": "poetry", "pyproject.toml": "pyproject"}
-_BUILD_FILES = re.compile(r"pyproject\.toml|setup\.(py|cfg)|uv\.toml|.*requirements.*\.(txt|in)")
+OWN_PYTHON = ("conda", "pixi")
+"""The kinds whose tool installs Python as one of the packages."""
+_WITH_EXTRAS = ("uv", "poetry", "pyproject", "setup")
+_WITH_GROUPS = ("uv", "poetry", "pyproject")
+_PYTHON_SPEC = re.compile(r"(?:[\w-]+::)?python\b(?![-_])\s*(.*)")
 
 
 @dataclass
@@ -37,145 +36,244 @@ class Declaration:
     lines: list[str]
     """Requirements in addition to those in the file."""
     python: str | None
+    python_from: str | None = None
+    is_needed: bool = True
+    """False if the job can use the Python that is already there."""
     inputs: str = ""
-    """A hash of everything that the resolver reads."""
+    """A hash of everything that the resolver may read."""
+    folder: str = "."
+    """Where the tool runs."""
     options: list[str] = field(default_factory=list)
-    flags: list[str] = field(default_factory=list)
-    conda: list[str] = field(default_factory=list)
-    """Arguments for `conda create`."""
-    projects: list[str] = field(default_factory=list)
-    archives: dict[str, str] = field(default_factory=dict)
+    rewritten: dict[str, str] = field(default_factory=dict)
+    conda: dict[str, Any] = field(default_factory=dict)
+    """The conda file's keys, without its pip section."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """Those that the file sets for whatever runs in the environment."""
+    groups: list[str] = field(default_factory=list)
+    project: str | None = None
+    """The folder of the project itself, if that is a package."""
+    project_is_optional: bool = False
+    """Release 0.1.0 did not install it, so a job runs on without it if its build fails."""
+    no_build_isolation: list[str] = field(default_factory=list)
     logins: dict[str, str] = field(default_factory=dict)
+    hosts: list[str] = field(default_factory=list)
+    has_projects: bool = False
+    """Some folder of the code is a package, whose build may read any file and the commit."""
     moving: bool = False
-
-    @property
-    def folder(self) -> str:
-        return posixpath.dirname(self.file or "") or "."
+    notices: list[str] = field(default_factory=list)
 
 
-def declare(store: BlobStore, tree: Tree, spec: JobSpec) -> Declaration | None:
-    """Finds and reads the job's dependencies. Returns None if it needs nothing installed."""
-    inputs, wanted = Inputs(store, tree), spec.environment
-    file = wanted.file or next(
-        (n for n in _SEARCH_ORDER if _declares(Inputs(store, tree), n)), None
-    )
-    declaration = Declaration(_kind(file), file, wanted, list(wanted.packages), wanted.python)
+def declare(store: BlobStore, tree: Tree, spec: JobSpec, chosen: str | None = None) -> Declaration:
+    """`chosen` is the file that was found when the job was submitted."""
+    try:
+        return _declare(Inputs(store, tree), spec, chosen, from_workdir=True)
+    except Refused as error:
+        if spec.workdir == ".":
+            raise
+        try:  # Release 0.1.0 took paths to packages from the top of the code.
+            return _declare(Inputs(store, tree), spec, chosen, from_workdir=False)
+        except Refused:
+            raise error from None
+
+
+def _declare(inputs: Inputs, spec: JobSpec, chosen: str | None, from_workdir: bool) -> Declaration:
+    wanted = spec.environment
+    file = wanted.file or chosen or choose_file(inputs, spec)
+    path = inputs.need(file, "environment.file") if file else ""
+    found = Declaration(kind_of(inputs, file), file, wanted, list(wanted.packages), wanted.python)
+    found.python_from = wanted.python and "environment.python"
+    found.groups, found.no_build_isolation = list(wanted.groups), list(wanted.no_build_isolation)
+    if found.kind != "requirements":
+        found.folder = posixpath.dirname(file or "") or "."
+    elif from_workdir and path.startswith(f"{spec.workdir}/"):
+        found.folder = spec.workdir
+    inputs.base = found.folder
     for line in (*(f"--extra-index-url {url}" for url in wanted.indexes), *wanted.packages):
         inputs.follow_line(line, "environment.packages")
     if file:
-        path = inputs.need(file, "environment.file")
-        if declaration.kind == "requirements":
-            inputs.follow(path)
-        elif declaration.kind == "conda":
-            _read_conda(inputs, path, declaration)
-        else:
-            _read_project(inputs, path, declaration)
-    if wanted.extras and declaration.kind not in _KINDS.values():
-        raise Refused("environment.extras needs a pyproject.toml that declares dependencies")
-    if spec.image and wanted.python and declaration.kind != "conda":
-        raise Refused("environment.python: a job with an image gets the image's Python; drop one")
-    uses_node_packages = not (
-        inputs.has_packages or declaration.kind != "requirements" or wanted.python
-    )
-    if uses_node_packages and not (spec.image and spec.tools):
-        return None
-    declaration.lines += spec.tools
-    for folder in inputs.projects:
-        siblings = (path for path, _ in tree.files() if (posixpath.dirname(path) or ".") == folder)
-        inputs.files |= {
-            path for path in siblings if _BUILD_FILES.fullmatch(posixpath.basename(path))
-        }
-    inputs.files |= set(filter(None, map(inputs.find, ("uv.toml", "pyproject.toml"))))
-    hashes = {path: tree.items[path].content for path in inputs.files | inputs.archives}
-    identity = [file, hashes, wanted.model_dump(), declaration.lines, declaration.projects]
-    declaration.inputs = digest_of(json.dumps(identity, sort_keys=True).encode())
-    declaration.archives = {path: hashes[path] for path in sorted(inputs.archives)}
-    declaration.options, declaration.logins, declaration.moving = (
-        inputs.options,
-        inputs.logins,
-        inputs.moving,
-    )
-    return declaration
+        _READERS[found.kind](inputs, path, found)
+    _check_keys(found, spec)
+    has_packages = inputs.has_packages or found.kind != "requirements"
+    left_over = passed_over(inputs, spec, file)
+    _choose_python(inputs, spec, found)
+    # Every node has the same Python as the head.
+    fits = not found.python or platform.python_version() in pythons.allowed_by(found.python)
+    found.is_needed = bool(has_packages or wanted.python or not fits or (spec.image and spec.tools))
+    found.lines += spec.tools
+    for settings in ("uv.toml", "pyproject.toml") if found.is_needed else ():
+        inputs.toml(inputs.find(f"{found.folder}/{settings}"))
+    # A project's build script may read any of its files, and so may the tools that read a workspace.
+    is_plain = found.kind in ("requirements", "conda", "python_env") and not inputs.projects
+    read = {path: inputs.tree.items[path].content for path in inputs.files | inputs.archives}
+    identity = [
+        file,
+        read if is_plain else inputs.tree.id,
+        wanted.model_dump(),
+        found.lines,
+        found.folder,
+    ]
+    found.inputs = digest_of(json.dumps([*identity, found.python], sort_keys=True).encode())
+    found.options, found.rewritten, found.logins = inputs.options, inputs.rewritten, inputs.logins
+    found.hosts, found.moving = sorted(inputs.hosts), inputs.moving
+    found.has_projects = bool(inputs.projects)
+    found.notices = [*filter(None, [left_over]), *inputs.notices[:10]]
+    return found
 
 
-def _kind(file: str | None) -> str:
-    name = posixpath.basename(file or "")
-    return "conda" if name.endswith((".yml", ".yaml")) else _KINDS.get(name, "requirements")
-
-
-def _declares(inputs: Inputs, name: str) -> bool:
-    """Whether the project has this file and, for pyproject.toml, lists dependencies in it."""
-    if not (path := inputs.find(name)):
-        return False
-    if name != "pyproject.toml":
-        return True
-    data = _toml(inputs, path)
-    project, poetry = _table(data, "project"), _table(data, "tool", "poetry")
-    dynamic = "dependencies" in project.get("dynamic", ())
-    return bool(project.get("dependencies") or dynamic or poetry.get("dependencies")) or bool(
-        project.get("optional-dependencies") and not inputs.find("requirements.txt")
-    )
-
-
-def _toml(inputs: Inputs, path: str) -> dict[str, Any]:
-    try:
-        return tomli.loads(inputs.text(path))
-    except (tomli.TOMLDecodeError, RecursionError) as error:
-        raise Refused(f"{path} is not valid TOML: {error}") from None
-
-
-def _table(data: Any, *keys: str) -> dict[str, Any]:
-    for key in keys:
-        data = data.get(key) if isinstance(data, dict) else None
-    return data if isinstance(data, dict) else {}
-
-
-def _read_project(inputs: Inputs, path: str, declaration: Declaration) -> None:
-    if not (pyproject := inputs.find(f"{declaration.folder}/pyproject.toml")):
+def _check_keys(found: Declaration, spec: JobSpec) -> None:
+    for key, kinds in (("extras", _WITH_EXTRAS), ("groups", _WITH_GROUPS)):
+        if getattr(found.wanted, key) and found.kind not in kinds:
+            raise Refused(f"environment.{key} needs a pyproject.toml that declares dependencies")
+    if found.wanted.python and found.kind == "pixi":
         raise Refused(
-            f"{declaration.file} cannot be installed without its pyproject.toml; add that file"
+            f"environment.python: pixi takes its Python from {found.file}; change it there"
         )
-    data, locked = _toml(inputs, pyproject), _toml(inputs, path)
-    project, poetry = _table(data, "project"), _table(data, "tool", "poetry")
-    declaration.python = declaration.python or project.get("requires-python")
-    inputs.projects.add(declaration.folder)
-    # As in uv and Poetry, a project that is a package is installed too.
+    if spec.image and found.wanted.python and found.kind != "conda":
+        raise Refused("environment.python: a job with an image gets the image's Python; drop one")
+
+
+def _choose_python(inputs: Inputs, spec: JobSpec, found: Declaration) -> None:
+    if found.kind in OWN_PYTHON:
+        return
+    folders = list(dict.fromkeys([found.folder, spec.workdir, "."]))
+    if not found.python and (wanted := pythons.from_project(inputs, folders)):
+        found.python, found.python_from = wanted
+    if spec.image and found.python:
+        inputs.notices.append(
+            f"{found.python_from} asks for Python {found.python}; a job with an image gets the image's"
+        )
+        found.python = found.python_from = None
+
+
+def _read_requirements(inputs: Inputs, path: str, _: Declaration) -> None:
+    inputs.follow(path)
+
+
+def _read_script(inputs: Inputs, path: str, found: Declaration) -> None:
+    if (header := header_of(inputs, path)) is None:
+        raise Refused(f"{path} has no `# /// script` header that lists its dependencies")
+    if (wanted := pythons.from_header(header, path)) and not found.python:
+        found.python, found.python_from = wanted
+
+
+def _read_setup(inputs: Inputs, path: str, found: Declaration) -> None:
+    inputs.text(path)
+    inputs.projects.add(found.folder)
+    found.project = found.folder
+
+
+def _read_project(inputs: Inputs, path: str, found: Declaration) -> None:
+    if not (pyproject := inputs.find(f"{found.folder}/pyproject.toml")):
+        raise Refused(f"{found.file} cannot be installed without its pyproject.toml; add that file")
+    data = inputs.toml(pyproject)
+    inputs.toml(path)
+    for above in (found.folder, "."):
+        for name in ("uv.lock", "pyproject.toml"):
+            if found.kind == "uv" and (shared := inputs.find(f"{above}/{name}")):
+                inputs.text(shared)
+                inputs.projects.add(above)
+    project, poetry, uv = (
+        table(data, "project"),
+        table(data, "tool", "poetry"),
+        table(data, "tool", "uv"),
+    )
+    inputs.projects.add(found.folder)
+    found.no_build_isolation += map(str, uv.get("no-build-isolation-package", ()))
     name = re.sub(r"[-.]", "_", str(project.get("name") or poetry.get("name"))).lower()
-    has_package = any(inputs.find(f"{declaration.folder}/{folder}") for folder in ("src", name))
-    opted_out = False in (poetry.get("package-mode"), _table(data, "tool", "uv").get("package"))
-    if "build-system" in data and has_package and not opted_out:
-        declaration.projects.append(declaration.folder)
-    if declaration.kind == "uv":
-        sources = {
-            _table(package, "source").get("registry", "") for package in locked.get("package", ())
+    is_package = "build-system" in data or found.kind == "poetry" or uv.get("package")
+    if is_package and False not in (poetry.get("package-mode"), uv.get("package")):
+        has_folder = any(inputs.find(f"{found.folder}/{folder}") for folder in ("src", name))
+        found.project, found.project_is_optional = (
+            found.folder,
+            not (has_folder and "build-system" in data),
+        )
+    if found.kind == "poetry":
+        optional = {
+            n for n, group in table(poetry, "group").items() if table(group).get("optional")
         }
-        indexes = sorted(url for url in sources if "://" in url)
-        inputs.options += [f"--extra-index-url {url}" for url in indexes]
-        # The lock's hashes, and not the order of the indexes, say which file is meant.
-        declaration.flags += ["--index-strategy=unsafe-best-match"] * (len(indexes) > 1)
-    elif declaration.kind == "pyproject":
-        for line in project.get("dependencies", ()):
-            inputs.follow_line(str(line), pyproject)
-        for source in _table(data, "tool", "uv", "sources").values():
-            if local := _table(source).get("path"):
-                inputs.follow_line(f"./{declaration.folder}/{local}", pyproject)
+        groups = {*table(poetry, "group"), *table(data, "dependency-groups")}
+        groups |= {"dev"} if poetry.get("dev-dependencies") else set()
+        found.groups += sorted(groups - optional)
+    for index in _tables(uv.get("index")):
+        _note_login(inputs, index, "UV_INDEX")
+    for source in _tables(poetry.get("source")):
+        _note_login(inputs, source, "POETRY_HTTP_BASIC")
 
 
-def _read_conda(inputs: Inputs, path: str, declaration: Declaration) -> None:
+def _tables(listed: Any) -> list[dict[str, Any]]:
+    return [table(each) for each in listed] if isinstance(listed, list) else []
+
+
+def _note_login(inputs: Inputs, index: dict[str, Any], prefix: str) -> None:
+    """The tool takes a named index's credentials from two variables. The installer needs them too."""
+    name = re.sub(r"\W", "_", str(index.get("name"))).upper()
+    if host := re.match(r"https?://([^/:@]+)(?:[:/]|$)", str(index.get("url"))):
+        login = f"${{{prefix}_{name}_USERNAME}}:${{{prefix}_{name}_PASSWORD}}"
+        inputs.logins.setdefault(host[1], login)
+
+
+def _read_pixi(inputs: Inputs, path: str, found: Declaration) -> None:
+    manifest = inputs.find(f"{found.folder}/pixi.toml")
+    data = inputs.toml(manifest or inputs.need(f"{found.folder}/pyproject.toml", path))
+    data = data if manifest else table(data, "tool", "pixi")
+    found.variables = {n: str(value) for n, value in table(data, "activation", "env").items()}
+    if table(data, "activation").get("scripts"):
+        inputs.notices.append(
+            f"{found.file}: its activation scripts are not run; source them in `shell`"
+        )
+    if others := [name for name in table(data, "environments") if name != "default"]:
+        inputs.notices.append(
+            f"{found.file}: the default environment is used, and not {', '.join(others)}"
+        )
+    if lock := inputs.find(f"{found.folder}/pixi.lock"):
+        inputs.text(lock)
+
+
+def _read_python_env(inputs: Inputs, path: str, found: Declaration) -> None:
+    """MLflow's file: a Python, and two lists for pip."""
     data = parse_yaml(path, inputs.text(path).encode()).data
-    listed, channels = data.get("dependencies"), data.get("channels") or ["conda-forge"]
-    if not isinstance(listed, list) or not isinstance(channels, list):
+    for key in ("build_dependencies", "dependencies"):
+        found.lines += _pip_lines(inputs, path, data.get(key))
+    if not found.python and (version := data.get("python")):
+        found.python, found.python_from = str(version), path
+
+
+def _pip_lines(inputs: Inputs, path: str, listed: Any) -> list[str]:
+    if not isinstance(listed, list | None):
+        raise Refused(f"{path}: pip's requirements must be a list")
+    return [inputs.follow_line(str(line), path) for line in listed or ()]
+
+
+def _read_conda(inputs: Inputs, path: str, found: Declaration) -> None:
+    data = parse_yaml(path, inputs.text(path).encode()).data
+    listed = data.get("dependencies")
+    if not isinstance(listed, list) or not isinstance(data.get("channels") or [], list):
         raise Refused(f"{path} needs a list of `dependencies`, and its `channels` must be a list")
-    specs = [str(each) for each in listed if isinstance(each, str)]
-    if option := next((spec for spec in specs if spec.startswith("-")), None):
+    specs = [each for each in listed if "pip" not in table(each)]
+    if option := next((each for each in specs if str(each).startswith("-")), None):
         raise Refused(f"{path}: {option!r} is not a conda package; pip's options go under `pip:`")
-    for line in (str(line) for each in listed for line in _table(each).get("pip") or ()):
-        inputs.follow_line(line, path)
-        declaration.lines.append(line)
-    is_python = re.compile(r"python\b(?!-)").match
-    if declaration.python:
-        specs = [spec for spec in specs if not is_python(spec)] + [f"python={declaration.python}"]
-    elif not any(map(is_python, specs)):
+    for each in listed:
+        found.lines += _pip_lines(inputs, path, table(each).get("pip"))
+    named = [each for each in specs if isinstance(each, str) and _PYTHON_SPEC.match(each)]
+    if found.python:
+        specs = [each for each in specs if each not in named] + [f"python={found.python}"]
+    elif not named:
         specs.append("python")
-    given = [f"--channel={channel}" for channel in channels if channel != "nodefaults"]
-    declaration.conda = ["--override-channels", *given, *specs]
+        inputs.notices.append(f"{path} names no Python, so conda's newest that fits is added")
+    has_pip = any("pip" in table(each) for each in listed)
+    found.conda = {
+        "dependencies": specs + ["pip"] * has_pip,
+        "channels": data.get("channels") or [],
+    }
+    found.variables = {name: str(value or "") for name, value in table(data, "variables").items()}
+
+
+_READERS = {
+    **dict.fromkeys(("uv", "poetry", "pyproject"), _read_project),
+    "requirements": _read_requirements,
+    "script": _read_script,
+    "setup": _read_setup,
+    "conda": _read_conda,
+    "pixi": _read_pixi,
+    "python_env": _read_python_env,
+}

@@ -1,9 +1,12 @@
-"""Parsing requirements files, and finding the project files that they refer to."""
+"""Finding the project's files that its dependency files refer to. The tools read what is in them."""
 
 import codecs
 import posixpath
 import re
 from dataclasses import dataclass, field
+from typing import Any
+
+import tomli
 
 from fetchml_ray.content.blobs import BlobStore
 from fetchml_ray.content.tree import LINK, Tree
@@ -16,7 +19,14 @@ _MAX_INCLUDES = 100
 _COMMENT = re.compile(r"(^|\s)#.*")
 _OPTION = re.compile(r"(--[a-z-]+|-[a-z])[\s=]*(.*)")
 _URL = re.compile(r"[a-z][a-z0-9+]*://")
-_LOGIN = re.compile(r"://([^/@\s]*\$\{\w+\}[^/@\s]*)@([^/\s]+)")
+_LOGIN = re.compile(r"""https?://([^/@\s"']+)@([^/:\s"']+)""")
+_EGG = re.compile(r"[#&]egg=([\w.\[\],-]+)")
+_STRAY_OPTION = re.compile(
+    r"\s+(?:-i|-f|--(?:extra-)?index-url|--find-links|--trusted-host)[\s=]+\S+"
+)
+_CONDA_BUILD_PATH = re.compile(
+    r"([\w.-]+) @ file:///\S*(?:croot|conda-bld|feedstock_root|/ci\w*/|/work\b)"
+)
 _LOCAL = re.compile(
     r"(?:[\w.\[\], -]+@\s*)?(?:file:(?://)?)?(?:\$\{PROJECT_ROOT\}/)?"
     r"(?P<path>[./][^;\[]*|[^\s;\[@]*/[^;\[]*|[^\s;\[]+\.(?:whl|zip|tar\.gz))"
@@ -31,6 +41,7 @@ _INSTALLER_OPTIONS = (
     "--no-index",
     "--no-binary",
     "--only-binary",
+    "--trusted-host",
 )
 
 
@@ -40,15 +51,22 @@ class Inputs:
 
     store: BlobStore
     tree: Tree
+    base: str = "."
+    """The folder in which pip would be run, which paths to packages start from."""
     files: set[str] = field(default_factory=set)
     """The files that the resolver reads."""
+    rewritten: dict[str, str] = field(default_factory=dict)
+    """Files whose lines pip takes and uv does not, in words that both take."""
+    notices: list[str] = field(default_factory=list)
+    hosts: set[str] = field(default_factory=set)
+    """Each scheme and host that the files name."""
     archives: set[str] = field(default_factory=set)
     """Wheels and source archives in the project, which the installer reads too."""
     projects: set[str] = field(default_factory=set)
     options: list[str] = field(default_factory=list)
     """Lines such as `--index-url`, which the installer needs as well as the resolver."""
     logins: dict[str, str] = field(default_factory=dict)
-    """Credentials that use `${NAME}`, by host."""
+    """The credentials in URLs, by host."""
     has_packages: bool = False
     moving: bool = False
     """Whether a requirement comes from a URL, whose content may change at any time."""
@@ -65,9 +83,14 @@ class Inputs:
     def need(self, path: str, named_in: str) -> str:
         """Like `find`, but raises Refused if the path does not exist."""
         if not (found := self.find(path)):
+            advice = (
+                "capture a folder above with the keys `code: ..` and `workdir`"
+                if posixpath.normpath(path).startswith("..")
+                else "check the path, and that .gitignore and .fetchmlignore let it through"
+            )
+            shown = posixpath.normpath(path)
             raise Refused(
-                f"{named_in} names {path}, which is not in the captured project folder; "
-                "check the path, and that .gitignore and .fetchmlignore let it through"
+                f"{named_in} names {shown}, which is not in the captured project folder; {advice}"
             )
         return found
 
@@ -80,7 +103,20 @@ class Inputs:
         data = self.store.read(item.content)
         # PowerShell's `pip freeze >` writes UTF-16, which pip and uv both accept.
         is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+        self.note_addresses(text)
+        return text
+
+    def note_addresses(self, text: str) -> None:
+        self.logins |= {host: login for login, host in _LOGIN.findall(text)}
+        self.hosts |= hosts_in(text)
+
+    def toml(self, path: str | None) -> dict[str, Any]:
+        """The content of a file that `find` gave, or nothing if it gave none."""
+        try:
+            return tomli.loads(self.text(path)) if path else {}
+        except (tomli.TOMLDecodeError, RecursionError) as error:
+            raise Refused(f"{path} is not valid TOML: {error}") from None
 
     def follow(self, path: str) -> None:
         """Records a requirements file and everything that it refers to."""
@@ -88,30 +124,70 @@ class Inputs:
             return
         if len(self.files) > _MAX_INCLUDES:
             raise Refused(f"the requirements include over {_MAX_INCLUDES} files")
-        for line in re.sub(r"\\\r?\n", " ", self.text(path)).splitlines():
-            self.follow_line(_COMMENT.sub("", line).strip(), path)
+        whole = re.sub(r"\\\r?\n", " ", self.text(path)).splitlines()
+        lines = [_COMMENT.sub("", line).strip() for line in whole]
+        if (taken := [self.follow_line(line, path) for line in lines]) != lines:
+            self.rewritten[path] = "\n".join(taken)
 
-    def follow_line(self, line: str, file: str) -> None:
-        """Records what one line of the requirements file `file` refers to."""
+    def follow_line(self, line: str, file: str) -> str:
+        """Records what one line of the requirements file `file` refers to. Returns it as uv takes it."""
+        if frozen := _CONDA_BUILD_PATH.match(line):
+            raise Refused(
+                f"{file} names {frozen[1]} by a path on the machine where conda built it, as `pip freeze` "
+                "does in a conda environment; write the file with `pip list --format=freeze`"
+            )
+        if not line.startswith("-") and (stray := _STRAY_OPTION.search(line)):
+            self.notices.append(
+                f"{file}: as in pip, {stray[0].split()[0].partition('=')[0]} after {line.split()[0]} has no "
+                "effect; give it a line of its own"
+            )
+            line = _STRAY_OPTION.sub("", line)
+        self.note_addresses(line)
         option, value = match.groups() if (match := _OPTION.fullmatch(line)) else (None, line)
         value = value.strip("'\"")
-        self.logins |= {host: login for login, host in _LOGIN.findall(value)}
         remote = bool(_URL.search(value)) and "file:" not in value
         relative_to_file = posixpath.join(posixpath.dirname(file), value)
         if option in _INSTALLER_OPTIONS or (option in _LINKS and remote):
             self.options.append(line)
         elif remote:
             self.has_packages = self.moving = True
+            if option in _EDITABLE:
+                return self._not_editable(value, file)
         elif option in _INCLUDES:
             self.follow(self.need(relative_to_file, file))
         elif option in _LINKS:
-            folder = self.find(relative_to_file) or self.need(value, file)
-            self.options.append(f"--find-links ./{folder}")
+            folder = self.find(relative_to_file) or self.need(
+                posixpath.join(self.base, value), file
+            )
+            self.options.append(f"--find-links ./{posixpath.relpath(folder, self.base)}")
             self.archives |= {
                 p for p, _ in self.tree.files() if (posixpath.dirname(p) or ".") == folder
             }
         elif value and (option is None or option in _EDITABLE):
             self.has_packages = True
             if local := _LOCAL.match(value.partition(" --")[0]):
-                found = self.need(local["path"].strip(), file)
+                found = self.need(posixpath.join(self.base, local["path"].strip()), file)
                 (self.projects if self.tree.is_folder(found) else self.archives).add(found)
+        return line
+
+    def _not_editable(self, url: str, file: str) -> str:
+        """pip would keep a clone inside the environment. The package is the same without it."""
+        egg = _EGG.search(url)
+        self.notices.append(
+            f"{file}: {egg[1] if egg else 'a repository'} is installed from its URL, and not as editable"
+        )
+        plain = _EGG.sub("", url)
+        return f"{egg[1]} @ {plain if '#' in plain else plain.replace('&', '#', 1)}" if egg else url
+
+
+def hosts_in(text: str) -> set[str]:
+    """As `scheme://host`, without a login or a port."""
+    found = re.findall(r"""\b(\w+)://(?:[^/@\s"']*@)?(\[[\da-f:]+\]|[\w.-]+)""", text)
+    return {f"{scheme}://{host}" for scheme, host in found}
+
+
+def table(data: Any, *keys: str) -> dict[str, Any]:
+    """The mapping at these keys, or an empty one."""
+    for key in keys:
+        data = data.get(key) if isinstance(data, dict) else None
+    return data if isinstance(data, dict) else {}

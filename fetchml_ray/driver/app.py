@@ -126,7 +126,9 @@ class Driver:
                 lambda job: sweeps.may_stop_early(job),
                 lambda job, reported: sweeps.job_reported(job, reported),
             ),
-            Finalizer(ledger, transitions, nodes, artifacts, secrets, trackers, tasks),
+            Finalizer(
+                ledger, transitions, nodes, artifacts, content.blobs, secrets, trackers, tasks
+            ),
             unstarted=anyio.Semaphore(2),
             cleanups=anyio.Semaphore(8),
         )

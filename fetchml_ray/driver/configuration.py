@@ -68,7 +68,8 @@ class Configuration:
             log.warning("%s", self.problem)
             return
         with self._engine.deciding() as decision:
-            self._ledger.set_note("settings", self._settings.model_dump())
+            secret = {"env": set(self._settings.secret_env)}
+            self._ledger.set_note("settings", self._settings.model_dump(exclude=secret))
             decision.events.append(self.event())
 
     def drain(self, node: str | None, undo: bool) -> None:

@@ -3,6 +3,7 @@
 from fetchml_ray.launch.gpus import container_devices
 from fetchml_ray.launch.identity import identity
 from fetchml_ray.launch.view import View, attachments, borrowed, downloads_of
+from fetchml_ray.model.site import CA_IN_CONTAINER
 from fetchml_ray.protocol.facts import Engine, NodeFacts
 from fetchml_ray.protocol.launch import Launch
 from fetchml_ray.protocol.launch_request import LaunchRequest
@@ -37,7 +38,7 @@ def contain(
         f"--workdir={launch.workdir}",
         *(f"--env={variable}={value}" for variable, value in launch.variables.items()),
         # With no value, the engine takes it from its own environment, off the command line.
-        *(f"--env={secret}" for secret in launch.secrets),
+        *(f"--env={secret}" for secret in (*launch.secrets, *launch.inherited)),
         f"--entrypoint={init[0]}",
         *(
             ["--pull=never", "--no-healthcheck", "--image-volume=ignore", image]
@@ -110,6 +111,8 @@ def _mounts(request: LaunchRequest, facts: NodeFacts, view: View) -> list[tuple[
         (str(folder.tmp), view.tmp, "rw"),
         (str(folder.control), CONTROL, "ro"),
     ]
+    if facts.ca_bundle:
+        mounts.append((facts.ca_bundle, CA_IN_CONTAINER, "ro"))
     if spec.cache:
         mounts.append((str(downloads_of(request, facts)), view.cache, "rw"))
     if provisioned.snapshot and view.snapshot:

@@ -3,6 +3,7 @@
 import math
 
 from fetchml_ray.launch.container import contain
+from fetchml_ray.launch.site import site_variables
 from fetchml_ray.launch.trackers import is_tunnelled
 from fetchml_ray.launch.view import job_command, job_variables, view_of
 from fetchml_ray.model.spec.job import JobSpec
@@ -63,6 +64,7 @@ def plan_launch(request: LaunchRequest, facts: NodeFacts) -> Launch:
     spec, engine, view = request.spec, facts.engine(request.runtime), view_of(request, facts)
     folder = facts.work.attempt(request.job, request.attempt)
     cpus, enforced = spec.resources.cpus, engine.controllers if engine else frozenset()
+    site = site_variables(request, facts)
     launch = Launch(
         runtime=request.runtime,
         command=job_command(request, view),
@@ -72,7 +74,8 @@ def plan_launch(request: LaunchRequest, facts: NodeFacts) -> Launch:
         folder=str(folder.path),
         workdir=view.workdir(request),
         variables=job_variables(request, facts, view),
-        secrets=spec.run_secrets,
+        secrets=[*spec.run_secrets, *site.secrets],
+        inherited=site.inherited,
         stop_signal=spec.stop.signal,
         grace=spec.stop.grace,
         max_log_size=request.max_log_size,

@@ -1,18 +1,22 @@
 """What a job sees when it runs: its paths, arguments and environment variables."""
 
+import math
 import posixpath
 from dataclasses import dataclass
 from pathlib import Path
 
 from fetchml_ray.launch.gpus import gpu_variables
 from fetchml_ray.launch.identity import identity
+from fetchml_ray.launch.site import bypassing_proxies, site_variables
 from fetchml_ray.launch.trackers import tracker_variables
-from fetchml_ray.model.spec.command import fill, param_variable
+from fetchml_ray.model.spec.command import fill, fill_arguments, param_variable
 from fetchml_ray.protocol.attempt_folder import WORKSPACE
 from fetchml_ray.protocol.facts import NodeFacts
 from fetchml_ray.protocol.launch_request import LaunchRequest
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "RAYON_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
+"""PyTorch, MKL, OpenBLAS and numexpr all fall back on the first."""
 _CACHES = {
     "XDG_CACHE_HOME": "",
     "HF_HOME": "/huggingface",
@@ -113,12 +117,20 @@ def job_command(request: LaunchRequest, view: View) -> list[str]:
     if spec.shell:
         return spec.argv()
     values = _placeholders(request, view)
-    command = [fill(argument, values) for argument in spec.argv()]
+    command = fill_arguments(spec.argv(), values, spec.params)
     if spec.resume and request.provisioned.checkpoint:
         area, _, path = request.provisioned.checkpoint.partition("/")
         values["checkpoint"] = f"{view.results if area == 'results' else view.workspace}/{path}"
         command += [fill(argument, values) for argument in spec.resume.args]
     return command
+
+
+def _thread_variables(request: LaunchRequest) -> dict[str, str]:
+    """Libraries size their pools by the node's cores, and a capped job then spends its time switching."""
+    spec = request.spec
+    if not spec.resources.cpus or request.provisioned.starts_workers:
+        return {}
+    return dict.fromkeys(_THREAD_VARIABLES, str(math.ceil(spec.resources.cpus)))
 
 
 def job_variables(request: LaunchRequest, facts: NodeFacts, view: View) -> dict[str, str]:
@@ -152,6 +164,9 @@ def job_variables(request: LaunchRequest, facts: NodeFacts, view: View) -> dict[
         defaults |= {name: view.cache + folder for name, folder in _CACHES.items()}
         if "HF_HOME" in spec.env:
             del defaults["HF_DATASETS_CACHE"]
+    defaults |= request.provisioned.variables
+    site = site_variables(request, facts)
+    defaults |= _thread_variables(request) | site.plain
     defaults |= tracker_variables(request, f"{view.job}/tracking")
     values = _placeholders(request, view)
     variables = {
@@ -164,6 +179,10 @@ def job_variables(request: LaunchRequest, facts: NodeFacts, view: View) -> dict[
         "FETCH_ML_RESULTS_DIR": view.results,
         "FETCH_ML_METRICS_FILE": f"{view.job}/metrics.jsonl",
     }
+    relay = [request.provisioned.relay.host] if request.provisioned.relay else []
+    variables |= bypassing_proxies(
+        variables, [*site.secrets, *site.inherited, *spec.run_secrets], relay
+    )
     if request.provisioned.projects:
         variables["PYTHONPATH"] = ":".join(
             filter(None, [f"{view.job}/site", variables.get("PYTHONPATH")])

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from fetchml_ray.model.spec.command import Scalar
+from fetchml_ray.model.spec.command import Param
 from fetchml_ray.model.spec.job import JobSpec
 from fetchml_ray.model.states import Reason, State
 
@@ -25,6 +25,10 @@ class GitRecord(Stored):
     commit: str
     remote: str | None = None
     dirty: bool
+    tag: str | None = None
+    """The nearest one."""
+    repository: str | None = None
+    """The tree of the small `.git` folder that the job and its builds get."""
 
 
 class Code(Stored):
@@ -34,6 +38,12 @@ class Code(Stored):
     files: int = 0
     bytes: int = 0
     git: GitRecord | None = None
+    left_out: list[str] = []
+    """The first few paths that ignore rules kept from being captured."""
+
+    @property
+    def repository(self) -> str | None:
+        return self.git.repository if self.git else None
 
 
 class SnapshotRecord(Stored):
@@ -57,6 +67,11 @@ class EnvironmentRecord(Stored):
     key: str | None = None
     image: str | None = None
     """The warm image."""
+    python_wanted: str | None = None
+    python_from: str | None = None
+    """What asked for that version or range."""
+    read: list[str] = []
+    """The first hundred of the project's files that the resolver read."""
     python: str | None = None
     packages: dict[str, str] = {}
 
@@ -196,7 +211,7 @@ class Manifest(Stored):
     exit_code: int | None = None
     notices: list[str] = []
     command: list[str]
-    params: dict[str, Scalar] = {}
+    params: dict[str, Param] = {}
     resources: Granted
     runtime: str | None = None
     image: ImageRecord | None = None

@@ -9,7 +9,16 @@ from pydantic import Field, model_validator
 from fetchml_ray.model.addresses import S3_SCHEME
 from fetchml_ray.model.errors import Invalid, Refused
 from fetchml_ray.model.loading.yamlfile import YamlFile, read_yaml
-from fetchml_ray.model.spec.fields import Destination, Image, Label, NodePath, S3Address
+from fetchml_ray.model.site import has_login
+from fetchml_ray.model.spec.fields import (
+    Destination,
+    Image,
+    Label,
+    NodePath,
+    S3Address,
+    Text,
+    Variable,
+)
 from fetchml_ray.model.spec.sandbox import Sandbox
 from fetchml_ray.model.spec.tracking import ServerUrl
 from fetchml_ray.model.strict import Document, Duration, Section, Size, nearest
@@ -93,6 +102,10 @@ class Settings(Hardware):
         description="When a node pulls an image: if it is `missing`, `always` or `never`.",
     )
     images: list[Image] = Field([], description="Images that every node pulls ahead of any job.")
+    env: dict[Variable, Text] = Field(
+        {},
+        description="Variables for every job. Those for proxies, CAs and indexes reach builds too.",
+    )
     tracking_uri: ServerUrl | None = Field(
         None, description="An MLflow server in place of the shared one."
     )
@@ -150,6 +163,11 @@ class Settings(Hardware):
     @property
     def uses_s3(self) -> bool:
         return bool(self.storage or (self.backup.to or "").startswith(S3_SCHEME))
+
+    @property
+    def secret_env(self) -> dict[str, str]:
+        """Those of `env` that hold a login, and so stay out of every record."""
+        return {name: value for name, value in self.env.items() if has_login(value)}
 
     def hardware(self) -> Hardware:
         return Hardware.model_validate(self.model_dump(include=set(Hardware.model_fields)))

@@ -21,13 +21,17 @@ def resources(granted: Data) -> str:
     return f"{cpus}, {memory}, {gpus}"
 
 
-def environment(record: Data) -> str:
+def environment(record: Data, host: str = "the node or image") -> str:
     borrowed = {"node": "the node's own Python", "image": "the image's Python"}
     parts = [borrowed.get(record["kind"]) or record["file"] or "packages named in the job"]
     if record.get("packages"):
         parts.append(counted(len(record["packages"]), "package"))
-    if record.get("python"):
-        parts.append(f"Python {record['python']}")
+    if version := record.get("python") or record.get("python_wanted"):
+        source = record.get("python_from")
+        parts.append(f"Python {version}" + (f" (from {source})" if source else ""))
+    elif record["kind"] not in borrowed:
+        is_own = record["kind"] in ("conda", "pixi")
+        parts.append("the Python that it names" if is_own else f"the Python of {host}")
     return ", ".join(parts)
 
 

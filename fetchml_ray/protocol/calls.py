@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from fetchml_ray.content.blobs import BlobStore
 from fetchml_ray.content.bucket import Bucket
 from fetchml_ray.dependencies.declare import Declaration
-from fetchml_ray.dependencies.lock import Lock
+from fetchml_ray.dependencies.lock import Lock, Resolution
 from fetchml_ray.model.outputs import Listing, Outputs
 from fetchml_ray.model.settings import Hardware
 from fetchml_ray.protocol.facts import Engine, Gpu, InImage, NodeFacts, Python
@@ -20,7 +20,7 @@ from fetchml_ray.protocol.report import NodeReport, TaskQuery
 from fetchml_ray.protocol.work_folder import WorkFolder
 from fetchml_ray.system.scan import PathInfo
 
-VERSION = 1
+VERSION = 2
 STREAM_STALL_S = 60
 """Either end gives a stream up after this long without progress."""
 
@@ -154,6 +154,7 @@ class Stage(AttemptChange[None]):
     content: BlobStore
     tree: str
     min_free_disk: int
+    repository: str | None = None
 
 
 @dataclass(frozen=True)
@@ -333,6 +334,13 @@ class FindPython(Call[Python | None]):
 
 
 @dataclass(frozen=True)
+class DescribeSite(Call[str]):
+    """Returns a hash of the node's settings for indexes and channels."""
+
+    site: dict[str, str] = field(repr=False)
+
+
+@dataclass(frozen=True)
 class FindMissingContent(Call[list[str]]):
     content: BlobStore
     digests: list[str]
@@ -464,14 +472,38 @@ class FetchPython(BuildStep[Python]):
 
 
 @dataclass(frozen=True)
-class BuildFromCode(BuildStep[T]):
-    facts: NodeFacts
-    content: BlobStore
-    tree: str
+class Confinement:
+    """The container in which a build's tools run."""
+
+    engine: Engine
+    root_image: str | None
+    may_use_host_network: bool
+    """For a server on the node's loopback that the project names."""
 
 
 @dataclass(frozen=True)
-class Resolve(BuildFromCode[Lock]):
+class BuildInputs:
+    facts: NodeFacts
+    content: BlobStore
+    tree: str
+    repository: str | None
+    confinement: Confinement | None
+    """None if the job itself runs as a plain process."""
+    site: dict[str, str] = field(repr=False)
+    """The setting `env`."""
+
+
+@dataclass(frozen=True)
+class BuildFromCode(BuildStep[T]):
+    inputs: BuildInputs
+
+    @property
+    def content(self) -> BlobStore:
+        return self.inputs.content
+
+
+@dataclass(frozen=True)
+class Resolve(BuildFromCode[Resolution]):
     declaration: Declaration
     base: Python | InImage
 
@@ -485,5 +517,5 @@ class Install(BuildFromCode[Made]):
 @dataclass(frozen=True)
 class BuildProjects(BuildFromCode[Made]):
     entry: Path
-    projects: list[str]
+    lock: Lock
     target: Path | InImage

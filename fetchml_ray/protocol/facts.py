@@ -78,6 +78,10 @@ class NodeFacts:
     """The versions of the packages installed in `python`, by name."""
     gpus: tuple[Gpu, ...] = ()
     gpus_found_by: str = ""
+    site_variables: dict[str, str | None] = field(default_factory=dict)
+    """Its proxies and mirrors, for jobs. A value that holds a login is None here."""
+    ca_bundle: str | None = None
+    has_loopback_proxy: bool = False
     warnings: tuple[str, ...] = ()
     """What may go wrong there, and how to avoid it."""
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from fetchml_ray.model.manifest import Code, Granted, Manifest
-from fetchml_ray.model.spec.command import Scalar
+from fetchml_ray.model.spec.command import Param
 from fetchml_ray.model.spec.fields import Label, Text, Variable, Word
 from fetchml_ray.model.states import NodeState, Reason, State
 from fetchml_ray.model.strict import Document, Size
@@ -158,7 +158,7 @@ class JobSummary(_Named):
     priority: int
     sweep: str | None
     trial: int | None
-    params: dict[str, Scalar]
+    params: dict[str, Param]
     metrics: dict[str, float | None]
     resources: Granted
     started_at: datetime | None
@@ -268,7 +268,7 @@ class TrialSummary(Answer):
     state: State
     reason: Reason | None
     message: str | None
-    params: dict[str, Scalar] | None
+    params: dict[str, Param] | None
     metrics: dict[str, float | None] | None
     started_at: str | None
     finished_at: str | None

@@ -42,6 +42,8 @@ class Launch(NamedTuple):
     """Where connections to the socket in the control folder are passed on to."""
     serve_on: str | None = None
     disk: int | None = None
+    inherited: list[str] = []
+    """Names of the node's own variables that the job gets, and that no record may have."""
     lease_until: float | None = None
     """When the job is stopped unless the head renews its lease, by the node's `boot_clock`."""
 

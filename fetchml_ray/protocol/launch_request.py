@@ -28,7 +28,11 @@ class Provisioned:
     interpreter: tuple[str, ...] = ()
     """The folders of the Python that the environment is built on."""
     conda: bool = False
+    variables: dict[str, str] = field(default_factory=dict)
+    """Those that the environment's activation sets."""
     projects: str | None = None
+    starts_workers: bool = False
+    """Its command is a launcher such as torchrun, which chooses the number of threads itself."""
     snapshot: str | None = None
     snapshot_id: str | None = None
     seccomp: str | None = None
@@ -50,3 +54,5 @@ class LaunchRequest:
     gpus: tuple[Gpu, ...] = ()
     provisioned: Provisioned = field(default_factory=Provisioned)
     name: str = "job"
+    site: dict[str, str | None] = field(default_factory=dict)
+    """The setting `env`. A value that holds a login is None, and comes with the secrets."""

@@ -12,6 +12,7 @@ from fetchml_ray.model.strict import Document, Section
 from fetchml_ray.system.units import MB
 
 MAX_JOBS_PER_SUBMISSION = 20_000
+MAX_LEFT_OUT = 20
 MAX_STORED_PER_SUBMISSION = 128 * MB
 """Limits the expanded size: a small request can describe many jobs that share a large entry."""
 
@@ -40,6 +41,7 @@ class Entry(Section):
     snapshot: str | None = Field(None, pattern=r"^[0-9a-f]{64}$")
     """The id of the captured data, which is already uploaded."""
     notices: list[Text] = Field([], max_length=20)
+    left_out: list[Text] = Field([], max_length=MAX_LEFT_OUT)
     rerun_of: Label | None = None
     """An earlier job whose exact packages and image this job must use."""
     resume: bool = False

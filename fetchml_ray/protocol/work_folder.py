@@ -34,6 +34,11 @@ class WorkFolder:
         return self.path / "drafts"
 
     @property
+    def pythons(self) -> Path:
+        """Holds interpreters fetched from conda-forge. Environments lean on them, so they stay."""
+        return self.path / "pythons"
+
+    @property
     def host_root(self) -> Path:
         return self.path / "root"
 

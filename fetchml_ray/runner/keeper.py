@@ -170,7 +170,8 @@ class Keeper:
         if cores:
             os.sched_setaffinity(0, cores)
         # A container's variables are in its arguments. Its engine needs this node's own.
-        variables = os.environ if self.launch.remove else self.launch.variables
+        inherited = {name: os.environ.get(name, "") for name in self.launch.inherited}
+        variables = os.environ if self.launch.remove else {**self.launch.variables, **inherited}
         try:
             with self.folder.runtime_log.open("ab") as output:
                 self.client = subprocess.Popen(

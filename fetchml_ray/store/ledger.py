@@ -119,13 +119,14 @@ class Ledger:
         self.set_aside_unparsable()
         query = """
             SELECT DISTINCT json_extract(
-                record, '$.manifest.code.tree', '$.manifest.snapshot.id', '$.manifest.environment.lock'
+                record, '$.manifest.code.tree', '$.manifest.snapshot.id', '$.manifest.environment.lock',
+                '$.manifest.code.git.repository'
             ) FROM (SELECT record FROM jobs UNION ALL SELECT json_extract(record, '$.template') FROM sweeps)
         """
         rows = [json.loads(row) for (row,) in self.db.execute(query)]
         recent = "SELECT json_extract(value, '$.lock') FROM notes WHERE name LIKE 'lock %'"
         locks = {row[2] for row in rows} | {lock for (lock,) in self.db.execute(recent)}
-        return {tree for row in rows for tree in row[:2] if tree}, locks
+        return {tree for row in rows for tree in (*row[:2], row[3]) if tree}, locks
 
     def snapshots_only(self) -> set[str]:
         """The trees that are some job's snapshot, and no job's code."""

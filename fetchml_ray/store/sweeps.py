@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from fetchml_ray.model.errors import NotFound, Refused, unknown
 from fetchml_ray.model.manifest import Manifest, Stored
-from fetchml_ray.model.spec.command import Scalar
+from fetchml_ray.model.spec.command import Param
 from fetchml_ray.model.spec.sweep import SweepSpec
 from fetchml_ray.model.states import Reason, State
 from fetchml_ray.store.damage import DamagedRows, describe_damage
@@ -41,7 +41,7 @@ class Trial(NamedTuple):
     state: State
     reason: Reason | None
     message: str | None
-    params: dict[str, Scalar]
+    params: dict[str, Param]
     metrics: dict[str, float | None]
     started_at: str | None
     finished_at: str | None

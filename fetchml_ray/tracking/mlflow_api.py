@@ -2,16 +2,21 @@
 
 import asyncio
 import os
+import ssl
 from base64 import b64encode
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.home import Home
+from fetchml_ray.model.site import CA_VARIABLES, is_loopback
 from fetchml_ray.tracking.mlflow_server import SharedServer
 from fetchml_ray.tracking.tracker import TrackerDown
 
@@ -23,6 +28,13 @@ class Api:
     servers: "Servers"
     uri: str
     headers: dict[str, str]
+
+    @property
+    def proxy(self) -> str | None:
+        """The site's, unless the server is on this machine or `no_proxy` names it."""
+        address, proxies = urlsplit(self.uri), getproxies()
+        is_near = is_loopback(self.uri) or proxy_bypass(address.netloc.rpartition("@")[2])
+        return None if is_near else proxies.get(address.scheme)
 
     async def get(self, path: str, **query: Any) -> Any:
         return await self.request("GET", f"mlflow/{path}", params=query)
@@ -38,6 +50,7 @@ class Api:
                 method,
                 url,
                 headers=self.headers,
+                proxy=self.proxy,
                 timeout=aiohttp.ClientTimeout(total=_TIMEOUT_S),
                 **options,
             ) as response:
@@ -60,7 +73,12 @@ class Servers:
 
     @cached_property
     def http(self) -> aiohttp.ClientSession:
-        return aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar())
+        trusted = ssl.create_default_context()
+        for bundle in filter(None, map(os.environ.get, CA_VARIABLES)):
+            with suppress(OSError):  # The request then says that the server is not trusted.
+                trusted.load_verify_locations(bundle)
+        connector = aiohttp.TCPConnector(ssl=trusted)
+        return aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar(), connector=connector)
 
     async def api(self, uri: str | None, secrets: Mapping[str, str], ours: bool) -> Api:
         """Returns a client for `uri`, or for the shared server if it is None.

@@ -88,6 +88,7 @@ async def _forward(request: web.Request, caller: Caller) -> web.StreamResponse:
         "data": body,
         "timeout": aiohttp.ClientTimeout(sock_read=300),
         "allow_redirects": False,
+        "proxy": api.proxy,
     }
     headers |= {**api.headers, "Accept-Encoding": "identity"}
     async with api.servers.http.request(

@@ -69,17 +69,7 @@ def test_conda_with_a_pip_section(lab, tmp_path):
 
 
 def test_another_version_of_python(lab):
-    others = [f"3.{minor}" for minor in range(10, 15) if minor != sys.version_info.minor]
-    find = [BIN / "uv", "python", "find", "--system", "--no-project"]
-    version = next(
-        (
-            v
-            for v in others
-            if not subprocess.run([*find, v], capture_output=True, cwd="/").returncode
-        ),
-        None,
-    )
-    needs.need(version, "a second version of Python")
+    version = needs.second_python()
     assert (
         lab.run(["python", "-V"], environment={"python": version})
         .logs()

@@ -9,25 +9,40 @@ import pytest
 
 from tests import needs
 from tests.lab import Lab, is_alive, python, until, write
-from tests.projects import slow_source
+from tests.projects import serving, source_archive
+
+WAITING = """
+    import time, urllib.request
+    open("/proc/self/comm", "w").write({name!r})
+    while urllib.request.urlopen("http://{host}/gate").read():
+        time.sleep(0.05)
+"""
 
 
 @pytest.fixture
 def slow(tmp_path):
-    """A project whose environment builds for as long as the gate exists."""
-    gate = tmp_path / "gate"
-    gate.touch()
-    yield (
-        write(
-            tmp_path / "code", {"slow-1.zip": slow_source(gate), "requirements.txt": "./slow-1.zip"}
-        ),
-        gate,
-    )
-    gate.unlink(missing_ok=True)
+    """A project whose environment builds until the gate is emptied, in processes named after the test."""
+    gate = write(tmp_path / "site", {"gate": "shut"}) / "gate"
+    with serving(gate.parent) as host:
+        source = source_archive("slow", WAITING.format(host=host, name=name_of(gate)))
+        write(gate.parent, {"slow-1.zip": source})
+        yield (
+            write(tmp_path / "code", {"requirements.txt": f"slow @ http://{host}/slow-1.zip"}),
+            gate,
+        )
+        gate.write_text("")
+
+
+def name_of(gate):
+    return f"b{hash(gate) % 16**10:x}"
 
 
 def builders(gate):
-    return [int(file.suffix[1:]) for file in gate.parent.glob("gate.*")]
+    return [
+        each.pid
+        for each in psutil.process_iter(["name"])
+        if each.info["name"] == name_of(gate) and is_alive(each)
+    ]
 
 
 @pytest.mark.slow
@@ -41,10 +56,10 @@ def test_eight_jobs_share_one_build_which_survives_being_killed(lab, slow):
     lab.run("true", resources={"cpus": 4})
     assert builders(gate) == [first]
     os.killpg(os.getpgid(first), 9)
-    until(lambda: len(builders(gate)) == 2)
-    gate.unlink()
+    assert len(until(lambda: [pid for pid in builders(gate) if pid != first])) == 1
+    gate.write_text("")
     assert [lab.succeeded(job).logs() for job in jobs] == ["slow 1\n"] * 8
-    assert len(builders(gate)) == 2
+    assert len({job.manifest().environment.key for job in jobs}) == 1
 
 
 def test_a_job_is_prepared_while_it_waits_and_the_work_is_dropped_with_it(lab, slow):

@@ -13,7 +13,7 @@ import anyio
 
 from fetchml_ray.agent.cache.entry import CacheEntry
 from fetchml_ray.agent.service import Agent
-from fetchml_ray.dependencies.lock import Lock
+from fetchml_ray.dependencies.lock import Lock, Resolution
 from fetchml_ray.launch.environment import environment_path
 from fetchml_ray.model.errors import BuildFailed
 from fetchml_ray.model.states import Reason
@@ -227,6 +227,8 @@ class _Agent(Agent):
                 if node.engine_problem or node.removal_problem:
                     raise NodeError(f"podman cannot run the sandbox ({node.engine_problem})")
                 return None
+            case calls.DescribeSite():
+                return "a site"
             case calls.ReadClock():
                 return _REAL_TIME()  # It is compared with the times of real files.
             case calls.Stage() | calls.OpenBuild() | calls.FindCached() if node.disk_full:
@@ -236,14 +238,16 @@ class _Agent(Agent):
             case calls.Resolve():
                 if "unsolvable" in call.declaration.lines:
                     raise BuildFailed("the packages could not be resolved")
-                return Lock("3.11", call.declaration.lines)
+                return Resolution(Lock("3.11", call.declaration.lines))
             case calls.Install():
                 made = {
                     "packages": dict.fromkeys(call.lock.requirements, "1"),
                     "conda": False,
                     "folders": [],
                 }
-                return CacheEntry(environment_path(call.facts, call.lock, call.base)).publish(made)
+                return CacheEntry(
+                    environment_path(call.inputs.facts, call.lock, call.base)
+                ).publish(made)
             case calls.Report():
                 call = replace(call, wait_s=0)
             case calls.ClearLeftovers():

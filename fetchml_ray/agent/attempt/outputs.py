@@ -77,8 +77,14 @@ def _changed(folder: AttemptFolder, scan: Scan) -> Outputs:
     before = {
         path: PathInfo(*was) for path, was in json.loads(folder.baseline.read_bytes()).items()
     }
-    changed = {path: PathInfo(DELETED) for path in before if path not in scan.found}
-    for path, output in scan.found.items():
+    found = scan.found
+    # git rewrites its index whenever it looks. A commit that the job makes is kept.
+    if before.get(".git/objects/pack/pack-job.pack") and not any(
+        path.startswith(".git/objects/") and path not in before for path in found
+    ):
+        found = found | {path: info for path, info in before.items() if path.startswith(".git/")}
+    changed = {path: PathInfo(DELETED) for path in before if path not in found}
+    for path, output in found.items():
         if output != before.get(path) and "__pycache__" not in path.split("/"):
             changed[path] = output
             while path := path.rpartition("/")[0]:

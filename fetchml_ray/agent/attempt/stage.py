@@ -18,11 +18,17 @@ from fetchml_ray.system.scan import scan_folder
 
 
 def stage_attempt(
-    request: LaunchRequest, facts: NodeFacts, store: BlobStore, tree: str | None
+    request: LaunchRequest,
+    facts: NodeFacts,
+    store: BlobStore,
+    tree: str | None,
+    repository: str | None = None,
 ) -> None:
     folder, view = facts.work.attempt(request.job, request.attempt), view_of(request, facts)
     remove_tree(folder.path)
     write_tree(store, read_tree(store, tree) if tree else Tree({}), folder.workspace)
+    if repository:
+        write_tree(store, read_tree(store, repository), folder.workspace / ".git")
     for path in (
         folder.results,
         folder.job / "home",

@@ -15,7 +15,9 @@ from fetchml_ray.system.text import last_lines, redact
 from fetchml_ray.system.units import KB, MB
 
 _PRIVATE = ("RAY_", "FETCH_ML_", "VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "PYTHONHOME")
-_UNATTENDED = {"GIT_TERMINAL_PROMPT": "0", "NO_COLOR": "1", "UV_NO_WRAP": "1"}
+UNATTENDED = {"GIT_TERMINAL_PROMPT": "0", "NO_COLOR": "1", "UV_NO_WRAP": "1"}
+
+Argv = list[str | Path]
 
 
 @dataclass(frozen=True)
@@ -28,15 +30,13 @@ class BuildFolder:
     """The first of the jobs that wait for it."""
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
 
-    log_name: str = "build.log"
-
     @property
     def folder(self) -> Path:
         return self.work.drafts / self.name
 
     @property
     def log(self) -> Path:
-        return self.folder / self.log_name
+        return self.folder / "build.log"
 
     @property
     def dropped(self) -> Path:
@@ -76,14 +76,17 @@ class BuildFolder:
         holding: int | None = None,
         quiet: bool = False,
     ) -> str:
-        """Returns what the tool said. It shares the lock `holding`. `quiet` drops standard output."""
+        """Returns what the tool said. It shares the lock `holding`. `quiet` drops standard output.
+
+        This runs it as the node's user, so it is only for what a project cannot influence.
+        """
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_PRIVATE)}
         start = size_of(self.log)
         with self.log.open("ab") as log:
             tool = subprocess.Popen(
                 argv,
                 cwd=cwd or self.folder,
-                env={**inherited, **_UNATTENDED, **(variables or {}), **self.secrets},
+                env={**inherited, **UNATTENDED, **(variables or {}), **self.secrets},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL if quiet else log,
                 stderr=log,
@@ -95,7 +98,7 @@ class BuildFolder:
                 tool.wait(0.25)
             if tool.returncode is None and self.dropped.exists():
                 os.killpg(tool.pid, signal.SIGKILL)
-        if tool.returncode < 0:
+        if tool.returncode < 0 or tool.returncode == 128 + signal.SIGKILL:
             raise BuildKilled(f"{failure}: {Path(argv[0]).name} was killed")
         said = read_range(self.log, max(start, size_of(self.log) - MB), MB)
         if tool.returncode:

@@ -1,25 +1,32 @@
 """Installing a lock into a cached environment or a warm image."""
 
 import json
+import os
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
 from fetchml_ray.agent.build import conda
 from fetchml_ray.agent.build.bytecode import compile_later
 from fetchml_ray.agent.build.folder import BuildFolder
 from fetchml_ray.agent.build.images import find_image, find_own_image, just_made, own_tag
-from fetchml_ray.agent.build.installer import Installer
+from fetchml_ray.agent.build.installer import FAILURE, Installer
+from fetchml_ray.agent.build.own_pip import IN_IMAGE, add_pip
+from fetchml_ray.agent.build.pylock import hosts_of
+from fetchml_ray.agent.build.resolve import make_venv
+from fetchml_ray.agent.build.sandbox import Sandbox, Step, sandbox
 from fetchml_ray.agent.cache.entry import CacheEntry
-from fetchml_ray.content.blobs import BlobStore
-from fetchml_ray.content.tree import read_tree, write_tree
 from fetchml_ray.dependencies.lock import Lock
+from fetchml_ray.dependencies.requirements import hosts_in
 from fetchml_ray.launch.environment import environment_path
+from fetchml_ray.protocol.calls import BuildInputs
 from fetchml_ray.protocol.facts import InImage, NodeFacts, Python
+from fetchml_ray.system.scan import folder_beneath
 
-_FAILURE = "the packages could not be installed"
 _COMPILE_DELAY_S = 5
 """Compiling waits this long, so that the jobs that waited for the environment start first."""
 
@@ -27,80 +34,136 @@ _COMPILE_DELAY_S = 5
 def find_environment(facts: NodeFacts, entry: CacheEntry, job: str) -> Any:
     """Returns a cached environment's metadata or None, and resumes compiling it if necessary."""
     found = find_own_image(facts, entry, job)
-    if found and not found.get("image"):
-        compile_later(entry.path)
+    if found and found.get("compile_with"):
+        compile_later(entry.path, found["compile_with"])
     return found
 
 
-def install(
-    build: BuildFolder,
-    facts: NodeFacts,
-    store: BlobStore,
-    tree: str,
-    lock: Lock,
-    base: Python | InImage,
-) -> Any:
+def sandbox_for(
+    build: BuildFolder, inputs: BuildInputs, lock: Lock, holding: int
+) -> AbstractContextManager[Sandbox]:
+    hosts = hosts_in(" ".join([*lock.requirements, *lock.conda, *hosts_of(lock.packages)]))
+    return sandbox(build, inputs, lock.env, lock.logins, sorted(hosts), holding)
+
+
+def installer_for(box: Sandbox, lock: Lock, python: Path | None, image: str | None) -> Installer:
+    return Installer(
+        box,
+        python,
+        image=image,
+        cwd=box.code / lock.folder,
+        options=[line for line in lock.requirements if line.startswith("-")],
+        as_pip=lock.as_pip,
+        no_build_isolation=lock.no_build_isolation,
+    )
+
+
+def install(build: BuildFolder, inputs: BuildInputs, lock: Lock, base: Python | InImage) -> Any:
     """Installs the lock on `base`, and returns the metadata of the new cache entry."""
-    entry = CacheEntry(environment_path(facts, lock, base))
-    with entry.making() as lock_fd, build.scratch() as code:
-        write_tree(store, read_tree(store, tree), code)
-        (code / "fetchml-lock.txt").write_text("\n".join(lock.requirements))
-        install_args = ["install", "--no-deps", *lock.flags, "--requirement=fetchml-lock.txt"]
-        if isinstance(base, InImage) and not lock.conda:
-            return entry.publish(_build_warm_image(build, facts, entry, base, install_args, code))
+    entry = CacheEntry(environment_path(inputs.facts, lock, base))
+    with entry.making() as lock_fd, sandbox_for(build, inputs, lock, lock_fd) as box:
         if lock.conda:
-            (code / "fetchml-conda.txt").write_text("\n".join(["@EXPLICIT", *lock.conda, ""]))
-            conda.create(build, entry.path, ["--file", str(code / "fetchml-conda.txt")], lock_fd)
-        elif isinstance(base, Python):
-            create = [
-                find_uv_bin(),
-                "venv",
-                "--quiet",
-                "--no-project",
-                f"--python={base.executable}",
-            ]
-            build.run(
-                [*create, entry.path], "the environment could not be created", holding=lock_fd
-            )
-        installer = Installer(build, facts, entry.path, lock_fd)
-        if lock.requirements:
-            installer.pip(install_args, _FAILURE, code)
-        packages = {each["name"]: each["version"] for each in conda.records_in(entry.path)}
-        python = base if isinstance(base, Python) and not lock.conda else None
-        metadata = {
-            "python": python.version if python else packages.get("python"),
-            "folders": python.folders if python else (),
-            "conda": bool(lock.conda),
-            "packages": packages | _installed_packages(installer, code),
-        }
-        entry.publish(metadata)
-    compile_later(entry.path, after=_COMPILE_DELAY_S)
+            return entry.publish(_conda_environment(box, lock, entry.path))
+        if isinstance(base, InImage):
+            return entry.publish(_warm_image(box, lock, base, own_tag(inputs.facts, entry)))
+        metadata = entry.publish(_virtual_environment(box, lock, base, entry.path))
+    if metadata["compile_with"]:
+        compile_later(entry.path, base.executable, after=_COMPILE_DELAY_S)
     return metadata
 
 
-def _build_warm_image(
-    build: BuildFolder,
-    facts: NodeFacts,
-    entry: CacheEntry,
-    base: InImage,
-    install_args: list[str],
-    code: Path,
-) -> dict[str, Any]:
+def _virtual_environment(box: Sandbox, lock: Lock, python: Python, path: Path) -> dict[str, Any]:
+    make_venv(box.build, python, path)
+    site = next(path.glob("lib/*/site-packages"))
+    if not any(each["name"] == "pip" for each in lock.packages):
+        add_pip(path, site, python)
+    installer = replace(installer_for(box, lock, path, None), reads=python.folders, writes=[path])
+    ran_scripts = _fill(installer, lock, "uv")
+    return {
+        "python": python.version,
+        "folders": python.folders,
+        "conda": False,
+        "packages": _listed_in(path, site),
+        # Where a script could have left links, the installer has compiled it inside the sandbox.
+        "compile_with": None if ran_scripts else python.executable,
+    }
+
+
+def _conda_environment(box: Sandbox, lock: Lock, path: Path) -> dict[str, Any]:
+    conda.download(box, lock.conda)
+    conda.create(box, lock.conda, path)
+    packages = conda.packages_in(path)
+    # Its Python is whatever the channel gave, and so gets no cache that others use.
+    installer = replace(installer_for(box, lock, path, None), writes=[path])
+    _fill(installer, lock, None)
+    site = path / f"lib/python{'.'.join(packages.get('python', '').split('.')[:2])}/site-packages"
+    return {
+        "python": packages.get("python"),
+        "folders": (),
+        "conda": True,
+        "packages": packages | _listed_in(path, site),
+        "variables": conda.activated(box, path, lock.variables),
+    }
+
+
+def _warm_image(box: Sandbox, lock: Lock, base: InImage, tag: str) -> dict[str, Any]:
     """Installs the packages in a container, and commits it as a new image."""
-    engine, tag = base.engine, own_tag(facts, entry)
-    Installer(build, facts, base).pip(
-        [*install_args, "--compile-bytecode"], _FAILURE, code, commit_as=tag
+    engine, installer = base.engine, installer_for(box, lock, None, base.image)
+    has_packages = bool(lock.packages or lock.format_version == 1)
+    # Only jobs that trust the same image's Python share this cache.
+    _fill(installer, lock, f"uv-{base.image[:20]}", tag)
+    argv = ["sh", "-c", IN_IMAGE, "sh", find_uv_bin()]
+    box.run(
+        Step(
+            argv,
+            FAILURE,
+            image=tag if has_packages else base.image,
+            commit_as=tag,
+            answer="list.json",
+            offline=True,
+        )
     )
     base_image = find_image(engine, base.image)
     return {
         "engine": engine.name,
         "image": tag,
         "bytes": just_made(engine, tag).size - (base_image.size if base_image else 0),
-        "packages": _installed_packages(Installer(build, facts, InImage(engine, tag)), code),
+        "packages": {
+            each["name"]: each["version"] for each in json.loads(box.take(box.out / "list.json"))
+        },
     }
 
 
-def _installed_packages(installer: Installer, cwd: Path) -> dict[str, str]:
-    lister = replace(installer, build=replace(installer.build, log_name="packages.log"))
-    output = lister.pip(["list", "--quiet", "--format=json"], _FAILURE, cwd)
-    return {each["name"]: each["version"] for each in json.loads(output.splitlines()[-1])}
+def _fill(installer: Installer, lock: Lock, cache: str | None, tag: str | None = None) -> bool:
+    """Returns whether anything may have been built."""
+    if lock.format_version > 1:
+        return bool(lock.packages) and installer.install(lock.packages, cache, tag)
+    file = installer.box.give("lock.txt", "\n".join(lock.requirements))
+    arguments = [
+        "pip",
+        "install",
+        "--no-deps",
+        "--compile-bytecode",
+        *lock.flags,
+        f"--requirement={file}",
+    ]
+    replace(installer, as_pip=False).uv(arguments, FAILURE, tag)
+    return True
+
+
+def _listed_in(environment: Path, site: Path) -> dict[str, str]:
+    """Versions by name, from the names of their folders alone, so that nothing of them runs or is read."""
+    with (
+        suppress(OSError),
+        folder_beneath(environment, str(site.relative_to(environment))) as folder,
+    ):
+        names = [
+            name.removesuffix(".dist-info")
+            for name in (entry.name for entry in os.scandir(folder))
+            if name.endswith(".dist-info")
+        ]
+        return {
+            canonicalize_name(n): version
+            for n, _, version in sorted(each.rpartition("-") for each in names)
+        }
+    return {}

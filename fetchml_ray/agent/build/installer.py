@@ -1,121 +1,179 @@
-"""Running `uv pip` for a Python on the node, or for the one inside an image."""
+"""Running uv in a build's sandbox, for a Python on the node or for the one inside an image."""
 
-import os
 import re
-import shlex
-import ssl
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from uv import find_uv_bin
 
-from fetchml_ray.agent.build.folder import BuildFolder
+from fetchml_ray.agent.build.pylock import Package, needs_no_build, write_pylock
+from fetchml_ray.agent.build.sandbox import Sandbox, Step
 from fetchml_ray.agent.cache.entry import CacheEntry
-from fetchml_ray.launch.container import (
-    DEFAULT_OPEN_FILES,
-    DEFAULT_PROCESSES,
-    LABEL,
-    remove_command,
-    ulimits,
-)
-from fetchml_ray.protocol.facts import InImage, NodeFacts
-from fetchml_ray.runner.removal import remove_container
-from fetchml_ray.system.files import write_whole
+from fetchml_ray.model.errors import BuildFailed, BuildKilled
 
-_INDEX_SETTINGS = re.compile(
-    r"UV_(\w*INDEX\w*|HTTP_\w+|INSECURE_HOST|OFFLINE)|(?i:(https?|all|no)_proxy)"
-)
-_IN_IMAGE_SCRIPT = """
-. /fetchml/variables
+FAILURE = "the packages could not be installed"
+_IN_IMAGE = """
 python=$(command -v python3 || command -v python) || { echo "the image has no Python"; exit 1; }
-exec /fetchml/uv pip "$@" --python "$python"
+UV_BREAK_SYSTEM_PACKAGES=1 exec "$@" --python "$python"
 """
+_NEEDS_OTHERS = re.compile(r"No module named|no-build-isolation")
+_MUST_BUILD = re.compile(r"no-build|binary distribution|source distribution")
+_ALREADY_LOCKED = {"UV_CONSTRAINT": ""}
+"""The site's constraints went into the lock, and uv refuses any beside one."""
 
 
 @dataclass(frozen=True)
 class Installer:
-    build: BuildFolder
-    facts: NodeFacts
-    target: Path | InImage
-    holding: int | None = None
+    box: Sandbox
+    python: Path | str | None
+    """An interpreter or an environment of the node. None is the image's."""
+    reads: Sequence[str | Path] = ()
+    writes: Sequence[Path] = ()
+    image: str | None = None
+    cwd: Path | None = None
+    options: Sequence[str] = ()
+    """Lines such as `--index-url URL`."""
+    as_pip: bool = True
+    no_build_isolation: Sequence[str] = ()
 
-    def pip(
-        self, arguments: list[str], failure: str, cwd: Path, commit_as: str | None = None
+    def uv(
+        self,
+        arguments: Sequence[str | Path],
+        failure: str,
+        commit_as: str | None = None,
+        **variables: str,
     ) -> str:
-        """Runs `uv pip` and returns its output. `commit_as` saves the container as that image."""
-        if isinstance(self.target, Path):
-            command = [find_uv_bin(), "pip", *arguments, f"--python={self.target}"]
-            return self.build.run(command, failure, cwd=cwd, holding=self.holding)
-        engine, image = self.target.engine, self.target.image
-        name = f"fetchml-{self.facts.work.label}-build{os.urandom(4).hex()}"
-        flags = [f"--name={name}", f"--label={LABEL}={self.facts.work.label}", f"--workdir={cwd}"]
-        flags += [
-            "--pull=never",
-            "--network=host",
-            "--http-proxy=false",
-            "--user=0:0",
-            "--entrypoint=sh",
-        ]
-        flags += [
-            "--security-opt=label=disable",
-            *ulimits(
-                min(self.facts.open_files, DEFAULT_OPEN_FILES),
-                min(self.facts.processes, DEFAULT_PROCESSES),
-            ),
-        ]
+        """Runs uv with the target's Python, and with a cache of this build's own unless told otherwise."""
+        box, argv = self.box, [find_uv_bin(), *arguments]
+        has_index = any(re.match(r"-i\b|--index-url|--no-index", line) for line in self.options)
+        variables = box.site.for_tools(self.as_pip, has_index) | variables
+        argv = (
+            ["sh", "-c", _IN_IMAGE, "sh", *argv]
+            if self.image
+            else [*argv, f"--python={self.python}"]
+        )
+        step = Step(
+            argv, failure, self.cwd, self.reads, self.writes, variables, self.image, commit_as
+        )
         try:
-            flags += [f"--volume={mount}" for mount in self._mounts()]
-            command = [
-                *engine.command,
-                "run",
-                *flags,
-                image,
-                "-c",
-                _IN_IMAGE_SCRIPT,
-                "sh",
-                *arguments,
-            ]
-            output = self.build.run(command, failure)
-            if commit_as:
-                self.build.run(
-                    [*engine.command, "commit", "--quiet", name, commit_as], failure, quiet=True
-                )
-            return output
-        finally:
-            remove_container(remove_command(engine, name), lambda: False)
-            (self.build.folder / "variables").unlink(missing_ok=True)
+            return box.run(step)
+        except BuildFailed as error:
+            if isinstance(error, BuildKilled) or not _NEEDS_OTHERS.search(str(error)):
+                raise
+            raise BuildFailed(
+                f"{error}\nIf a package's build imports another of the job's, "
+                "name it under environment.no_build_isolation"
+            ) from None
 
-    def _mounts(self) -> list[str]:
-        """Prepares and returns the build container's volumes: uv, its cache and its settings."""
-        cache = CacheEntry(self.facts.work.downloads("", "uv"))
-        cache.find(self.build.job)
-        cache.path.mkdir(exist_ok=True)
-        mounts = [
-            f"{find_uv_bin()}:/fetchml/uv:ro",
-            f"{self.build.folder}:{self.build.folder}:rw",
-            f"{cache.path}:/fetchml/uv-cache:rw",
-            f"{self.build.folder}/variables:/fetchml/variables:ro",
-        ]
-        variables = {
-            name: value for name, value in os.environ.items() if _INDEX_SETTINGS.fullmatch(name)
-        }
-        variables |= {"UV_CACHE_DIR": "/fetchml/uv-cache", "UV_LINK_MODE": "copy"}
-        variables |= {"UV_BREAK_SYSTEM_PACKAGES": "1", **self.build.secrets}
-        if bundle := ssl.get_default_verify_paths().cafile:
-            mounts.append(f"{bundle}:/fetchml/ca.pem:ro")
-            variables |= dict.fromkeys(("SSL_CERT_FILE", "GIT_SSL_CAINFO"), "/fetchml/ca.pem")
-        settings = (
-            Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"),
-            Path("/etc"),
+    def build_flags(self) -> list[str]:
+        return [f"--no-build-isolation-package={name}" for name in self.no_build_isolation]
+
+    def building(
+        self, arguments: Sequence[str | Path], failure: str, commit_as: str | None = None
+    ) -> str:
+        """Runs `uv pip install` for what must be built, with the project's indexes for what that needs."""
+        lines = map(self.box.expanded, self.options)
+        indexes = _index_variables([re.split(r"[\s=]+", line, maxsplit=1) for line in lines])
+        variables = dict(_ALREADY_LOCKED)
+        site = self.box.site.for_tools(self.as_pip, False)
+        for name, values in indexes.items():
+            also = [] if name == "UV_INDEX_URL" else [site.get(name, "")]
+            variables[name] = ("," if name == "UV_FIND_LINKS" else " ").join(
+                filter(None, [*values, *also])
+            )
+        variables |= {"UV_INDEX_STRATEGY": "unsafe-best-match"} if self.as_pip else {}
+        flags = ["--no-index"] * ("--no-index" in self.options) + self.build_flags()
+        if self.no_build_isolation:
+            variables["PYTHONPATH"] = str(self.build_tools(variables))
+        return self.uv(
+            ["pip", "install", "--no-deps", *flags, *arguments], failure, commit_as, **variables
         )
-        if config := next(
-            (at / "uv/uv.toml" for at in settings if (at / "uv/uv.toml").exists()), None
+
+    def build_tools(self, variables: dict[str, str]) -> Path:
+        """A folder with setuptools if the target lacks it, since a build without isolation assumes it."""
+        folder = self.box.scratch / "build-tools"
+        if not re.search(
+            r"^setuptools==", self.uv(["pip", "freeze", "--quiet"], FAILURE), re.MULTILINE
         ):
-            mounts.append(f"{config}:/fetchml/uv.toml:ro")
-            variables["UV_CONFIG_FILE"] = "/fetchml/uv.toml"
-        # A container's own variables would be committed into the image, secrets and all.
-        exports = "".join(
-            f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()
+            self.uv(
+                ["pip", "install", "--quiet", f"--target={folder}", "setuptools"],
+                FAILURE,
+                **variables,
+            )
+        return folder
+
+    def install(self, packages: list[Package], cache: str | None, tag: str | None = None) -> bool:
+        """Wheels come first, through the node's cache of this name. No script runs while that is mounted.
+
+        In an image, the result is committed as `tag`. Returns whether anything was built.
+        """
+        wheels = [each for each in packages if needs_no_build(each)]
+        rest = [each for each in packages if each not in wheels]
+        flags = ["--compile-bytecode"] * bool(tag or rest or not cache)
+        installer = self
+        if wheels:
+            try:
+                self._install_wheels(wheels, cache, flags, tag, is_all=not rest)
+                installer = replace(self, image=tag)
+            except BuildFailed as error:
+                # A lock for every platform may have no wheel for this one.
+                if not _MUST_BUILD.search(str(error)):
+                    raise
+                rest = packages
+        # A build without isolation may need any of the others.
+        last = [each for each in rest if each["name"] in self.no_build_isolation]
+        for number, some in enumerate(
+            filter(None, [[each for each in rest if each not in last], last])
+        ):
+            file = write_pylock(self.box, some, f"built{number}")
+            installer.building(["--compile-bytecode", f"--requirement={file}"], FAILURE, tag)
+            installer = replace(self, image=tag)
+        return bool(rest)
+
+    def _install_wheels(
+        self,
+        wheels: list[Package],
+        cache: str | None,
+        flags: list[str],
+        tag: str | None,
+        is_all: bool,
+    ) -> None:
+        work, variables, installer = self.box.facts.work, dict(_ALREADY_LOCKED), self
+        if cache:
+            entry = CacheEntry(work.downloads("", cache))
+            entry.find(self.box.build.job)
+            entry.path.mkdir(exist_ok=True)
+            # Files can be linked only within one mount, and only if no script will ever write to them.
+            linking = is_all and not self.image
+            installer = replace(
+                self, writes=[work.caches] if linking else [*self.writes, entry.path]
+            )
+            variables |= {
+                "UV_CACHE_DIR": str(entry.path),
+                "UV_LINK_MODE": "hardlink" if linking else "copy",
+            }
+        arguments = ["pip", "install", "--no-deps", "--no-build", "--no-config", *flags]
+        file = write_pylock(self.box, wheels, "wheels")
+        replace(installer, as_pip=False).uv(
+            [*arguments, f"--requirement={file}"], FAILURE, tag, **variables
         )
-        write_whole(self.build.folder / "variables", exports, 0o600, durable=False)
-        return mounts
+
+
+def _index_variables(options: list[list[str]]) -> dict[str, list[str]]:
+    """As variables, a login in an address is in no process list."""
+    names = {
+        "-i": "UV_INDEX_URL",
+        "--index-url": "UV_INDEX_URL",
+        "--extra-index-url": "UV_EXTRA_INDEX_URL",
+    }
+    names |= {
+        "-f": "UV_FIND_LINKS",
+        "--find-links": "UV_FIND_LINKS",
+        "--trusted-host": "UV_INSECURE_HOST",
+    }
+    found: dict[str, list[str]] = {}
+    for option, *value in options:
+        if option in names:
+            found.setdefault(names[option], []).extend(each.strip("'\"") for each in value)
+    return found

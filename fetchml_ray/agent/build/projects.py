@@ -6,60 +6,94 @@ result, with the scratch copy's path replaced by that of its own workspace.
 
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fetchml_ray.agent.build.folder import BuildFolder
-from fetchml_ray.agent.build.installer import Installer
+from fetchml_ray.agent.build.install import installer_for, sandbox_for
+from fetchml_ray.agent.build.sandbox import Sandbox
 from fetchml_ray.agent.cache.entry import CacheEntry
-from fetchml_ray.content.blobs import BlobStore
-from fetchml_ray.content.tree import read_tree, write_tree
+from fetchml_ray.dependencies.lock import Lock
+from fetchml_ray.model.errors import BuildFailed, BuildKilled
+from fetchml_ray.model.outputs import Outputs
 from fetchml_ray.protocol.attempt_folder import AttemptFolder
-from fetchml_ray.protocol.facts import InImage, NodeFacts
-from fetchml_ray.system.scan import FILE, scan_folder
+from fetchml_ray.protocol.calls import BuildInputs
+from fetchml_ray.protocol.facts import InImage
+from fetchml_ray.system.files import write_whole
+from fetchml_ray.system.scan import FILE, file_beneath, scan_folder
 
 _SITECUSTOMIZE = "import os, site\nsite.addsitedir(os.path.dirname(__file__))\n"
 """Python reads .pth files only in site folders, and PYTHONPATH does not make one."""
 
 
 def build_projects(
-    build: BuildFolder,
-    facts: NodeFacts,
-    entry: CacheEntry,
-    store: BlobStore,
-    tree: str,
-    projects: list[str],
-    target: Path | InImage,
+    build: BuildFolder, inputs: BuildInputs, entry: CacheEntry, lock: Lock, target: Path | InImage
 ) -> Any:
     """Installs the projects in a scratch copy of the code, and caches the files that result."""
-    with entry.making() as lock_fd, build.scratch() as code, build.scratch() as site:
-        write_tree(store, read_tree(store, tree), code)
-        before = scan_folder(code).found
-        arguments = [
-            "install",
-            "--no-deps",
-            f"--target={site}",
-            *(f"--editable=./{p}" for p in projects),
-        ]
-        Installer(build, facts, target, lock_fd).pip(
-            arguments, "the project could not be installed", code
-        )
-        (site / "sitecustomize.py").write_text(_SITECUSTOMIZE)
-        shutil.copytree(site, entry.path / "site")
-        (entry.path / "built").mkdir()
+    with entry.making() as lock_fd, sandbox_for(build, inputs, lock, lock_fd) as box:
+        before, notices = scan_folder(box.code).found, []
+        try:
+            _install(box, lock, lock.projects, target)
+        except BuildFailed as error:
+            if isinstance(error, BuildKilled) or not lock.optional_project:
+                raise
+            _install(
+                box, lock, [each for each in lock.projects if each != lock.optional_project], target
+            )
+            notices.append(
+                "the project itself is not installed, since its build failed; see `logs --build`"
+            )
+        _copy_files(box, "site", scan_folder(box.scratch, "site").found, entry.path / "site")
+        write_whole(entry.path / "site/sitecustomize.py", _SITECUSTOMIZE, durable=False)
         # Extension modules and version files are made in place, beside the sources.
-        for path, info in scan_folder(code).found.items():
-            if info.kind == FILE and path not in before and not path.startswith("build/"):
-                (entry.path / "built" / path).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(code / path, entry.path / "built" / path)
-        return entry.publish({"built_in": str(code)})
+        made = scan_folder(box.scratch, "code").found
+        new = {
+            p: info
+            for p, info in made.items()
+            if p not in before and not p.startswith(("build/", ".git/"))
+        }
+        _copy_files(box, "code", new, entry.path / "built")
+        return entry.publish({"built_in": str(box.code), "notices": notices})
+
+
+def _install(box: Sandbox, lock: Lock, projects: list[str], target: Path | InImage) -> None:
+    if isinstance(target, InImage):
+        installer = installer_for(box, lock, None, target.image)
+    else:
+        folders = CacheEntry(target).published()["folders"]
+        installer = replace(installer_for(box, lock, target, None), reads=[target, *folders])
+    if projects:
+        editable = (f"--editable={box.code / each}" for each in projects)
+        installer.building(
+            [f"--target={box.scratch / 'site'}", *editable], "the project could not be installed"
+        )
+
+
+def _copy_files(box: Sandbox, folder: str, found: Outputs, target: Path) -> None:
+    """Regular files alone, since a link that a build has left could lead anywhere on the node."""
+    target.mkdir(parents=True)
+    for path, info in found.items():
+        if info.kind == FILE:
+            (target / path).parent.mkdir(parents=True, exist_ok=True)
+            with (
+                file_beneath(box.scratch, f"{folder}/{path}") as file,
+                (target / path).open("wb") as copy,
+            ):
+                shutil.copyfileobj(os.fdopen(file, "rb", closefd=False), copy)
+            (target / path).chmod(info.mode)
 
 
 def add_projects(entry: CacheEntry, folder: AttemptFolder, workspace: str) -> None:
     """Copies built projects into an attempt's folder. `workspace` is the path that the job sees."""
-    shutil.copytree(entry.path / "built", folder.workspace, dirs_exist_ok=True)
+    top = folder.workspace.resolve()
+    for path, info in scan_folder(entry.path / "built").found.items():
+        # The code may have a link where the build has made a folder.
+        if info.kind == FILE and (top / path).resolve().is_relative_to(top):
+            (top / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(entry.path / "built" / path, top / path)
     site = shutil.copytree(entry.path / "site", folder.job / "site")
     old, new = os.fsencode(entry.published()["built_in"]), os.fsencode(workspace)
     for file in Path(site).rglob("*"):
-        if file.suffix in (".pth", ".py", ".json", ".egg-link"):
+        if file.suffix in (".pth", ".py", ".json", ".egg-link") and file.is_file():
             file.write_bytes(file.read_bytes().replace(old, new))

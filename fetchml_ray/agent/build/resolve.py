@@ -1,197 +1,355 @@
-"""Resolving a job's declared dependencies to a lock, with uv, conda or Poetry."""
+"""Resolving a job's dependencies to a lock. The project's own tool reads its files, in the sandbox."""
 
+import json
+import os
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from urllib.parse import unquote
 
 from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
-from fetchml_ray.agent.build import conda
-from fetchml_ray.agent.build.folder import BuildFolder
+from fetchml_ray.agent.build import conda, tools
+from fetchml_ray.agent.build.folder import Argv, BuildFolder
 from fetchml_ray.agent.build.installer import Installer
-from fetchml_ray.content.blobs import BlobStore, digest_of_file
-from fetchml_ray.content.tree import read_tree, write_tree
-from fetchml_ray.dependencies.declare import Declaration
-from fetchml_ray.dependencies.lock import Lock
+from fetchml_ray.agent.build.pylock import Package, read_pylock
+from fetchml_ray.agent.build.sandbox import Sandbox, Step, sandbox
+from fetchml_ray.agent.site import names_default_index
+from fetchml_ray.content.tree import read_tree
+from fetchml_ray.dependencies.declare import OWN_PYTHON, Declaration
+from fetchml_ray.dependencies.lock import Lock, Resolution
 from fetchml_ray.launch.environment import torch_backend
-from fetchml_ray.protocol.facts import InImage, NodeFacts, Python
+from fetchml_ray.model.errors import BuildFailed
+from fetchml_ray.protocol.calls import BuildInputs
+from fetchml_ray.protocol.facts import InImage, Python
+from fetchml_ray.system.files import read_range
+from fetchml_ray.system.units import MB
 
 _FAILURE = "the packages could not be resolved"
-_LOCAL_PATH = re.compile(
-    r"(?:-e )?(?:[\w.\[\],-]+ @ )?(?:file://)?(?:/?\$\{PROJECT_ROOT\}/)?"
-    r"(.+?)(\[[\w,-]+\])?( ?;.*| +--hash.*)?"
-)
+_EXPORTING = ("uv", "script", "poetry")
+_MAX_READ_NAMED = 100
+
+Found = tuple[list[Package], list[str]]
+"""Packages, and the folders of the code that are installed."""
 
 
 def resolve(
-    build: BuildFolder,
-    facts: NodeFacts,
-    store: BlobStore,
-    tree: str,
-    wanted: Declaration,
-    base: Python | InImage,
-) -> Lock:
+    build: BuildFolder, inputs: BuildInputs, wanted: Declaration, base: Python | InImage
+) -> Resolution:
     """Pins every dependency for `base`, a Python or an image."""
-    with build.scratch() as code:
-        write_tree(store, read_tree(store, tree), code)
-        here = code if wanted.kind == "requirements" else code / wanted.folder
-        resolver = _Resolver(build, facts, wanted, here)
-        urls: list[str] = []
-        if wanted.conda:
-            with build.scratch() as prefix:
-                conda.create(build, prefix, wanted.conda)
-                urls = [f"{each['url']}#{each['md5']}" for each in conda.records_in(prefix)]
-                pins = resolver.on_top_of(prefix) if wanted.lines else []
-        elif wanted.kind in ("uv", "poetry"):
-            pins = resolver.exported(base if isinstance(base, Python) else facts.base_python)
-        else:
-            pins = resolver.compiled(base) if isinstance(base, Python) else resolver.on_top_of(base)
-        requirements, archives, projects = _split_local(pins, here, code)
-    minor = base.version.rpartition(".")[0] if isinstance(base, Python) and not urls else None
-    return Lock(
-        python=minor and (wanted.wanted.python or minor),
-        requirements=[
-            *wanted.options,
-            *(_with_login(line, wanted.logins) for line in requirements),
-        ],
-        flags=[*wanted.flags, *_torch_flags(resolver.torch, requirements)],
-        conda=urls,
-        archives={**wanted.archives, **archives},
-        projects=sorted({*wanted.projects, *projects}),
+    files = [path for path, _ in read_tree(inputs.content, inputs.tree).files()]
+    with sandbox(build, inputs, wanted.wanted.env, wanted.logins, wanted.hosts) as box:
+        for path, text in wanted.rewritten.items():
+            (box.code / path).write_text(text)
+        # Reading a file then sets its time of access, unless the disk keeps none.
+        for path in files:
+            os.utime(box.code / path, (0, (box.code / path).stat().st_mtime))
+        resolver = _Resolver(box, wanted, base)
+        packages, projects = resolver.run()
+        read = [path for path in files if _was_read(box.code / path) or path == wanted.file]
+    projects = sorted({*projects, *filter(None, [wanted.project])})
+    version = (
+        base.version.rpartition(".")[0] if isinstance(base, Python) and not resolver.urls else None
     )
+    is_exact = wanted.python and wanted.python[0].isdigit() and wanted.python.count(".") == 2
+    lock = Lock(
+        python=version and (wanted.python if is_exact else version),
+        requirements=wanted.options,
+        as_pip=wanted.kind not in _EXPORTING,
+        conda=resolver.urls,
+        projects=projects,
+        optional_project=wanted.project if wanted.project_is_optional else None,
+        packages=packages,
+        folder=wanted.folder,
+        logins=wanted.logins,
+        env=wanted.wanted.env,
+        no_build_isolation=sorted(map(canonicalize_name, wanted.no_build_isolation)),
+        variables=wanted.variables,
+    )
+    return Resolution(lock, read[:_MAX_READ_NAMED], resolver.notices)
 
 
-@dataclass
+def _was_read(file: Path) -> bool:
+    try:
+        return file.lstat().st_atime > 0
+    except OSError:
+        return False
+
+
 class _Resolver:
-    build: BuildFolder
-    facts: NodeFacts
-    wanted: Declaration
-    here: Path
-
-    @property
-    def torch(self) -> str | None:
-        return (
-            None if self.wanted.kind in ("uv", "poetry") else torch_backend(self.wanted, self.facts)
+    def __init__(self, box: Sandbox, wanted: Declaration, base: Python | InImage) -> None:
+        self._box, self._wanted, self._here = box, wanted, box.code / wanted.folder
+        self._python = base if isinstance(base, Python) else box.facts.base_python
+        self._image = base.image if isinstance(base, InImage) else None
+        self._answer = box.out / "pylock.toml"
+        # Read now, before any script of the project could have put links in their place.
+        self._settings = "".join(self._own_text(name) for name in ("pyproject.toml", "uv.toml"))
+        self._locked = self._own_text(f"{wanted.kind}.lock")
+        self._uv = Installer(
+            box,
+            self._python.executable,
+            self._python.folders,
+            cwd=self._here,
+            options=[*wanted.options, *["--index-url"] * names_default_index(self._settings)],
+            as_pip=wanted.kind not in _EXPORTING,
+            no_build_isolation=wanted.no_build_isolation,
         )
+        self.urls: list[str] = []
+        self.notices: list[str] = []
 
-    def compiled(self, python: Python, *more: str) -> list[str]:
-        """Returns the pins from `uv pip compile`."""
-        flags = [
-            "--no-header",
-            "--no-annotate",
-            f"--python={python.executable}",
-            "-o=fetchml-lock.txt",
+    def run(self) -> Found:
+        kind = self._wanted.kind
+        if kind in OWN_PYTHON:
+            return self._with_conda()
+        if kind in _EXPORTING:
+            return self._with_more(self._by_poetry() if kind == "poetry" else self._by_uv())
+        if self._image:
+            return self._on_top_of(replace(self._uv, image=self._image, reads=()), self._sources())
+        return self._compile(self._with_build_needs(), [*self._flags(), *self._sources()])
+
+    def _by_uv(self) -> Found:
+        wanted = self._wanted
+        flags = (
+            [f"--script={Path(wanted.file or '').name}"]
+            if wanted.kind == "script"
+            else self._choices()
+        )
+        export = ["export", "--quiet", "--format=pylock.toml", f"--output-file={self._answer}"]
+        self._uv.uv([*export, *flags], f"{wanted.file} could not be resolved")
+        self._note_if_locked_anew()
+        return self._read()
+
+    def _by_poetry(self) -> Found:
+        box, wanted, venv = self._box, self._wanted, self._box.scratch / "venv"
+        tool, failure = (
+            tools.poetry(box.build, box.facts, box.site),
+            f"{wanted.file} could not be resolved",
+        )
+        make_venv(box.build, self._python, venv)
+        quiet = {
+            "POETRY_KEYRING_ENABLED": "false",
+            "POETRY_NO_INTERACTION": "1",
+            "VIRTUAL_ENV": str(venv),
+        }
+        quiet["POETRY_CACHE_DIR"] = str(box.scratch / "poetry-cache")
+        export = ["export", "--format=pylock.toml", f"--output={self._answer}"]
+        export += [
+            *(f"--extras={name}" for name in wanted.wanted.extras),
+            *(f"--with={g}" for g in wanted.groups),
         ]
-        command = [find_uv_bin(), "pip", "compile", *flags, *more, *self._flags(), *self._sources()]
-        self.build.run(command, _FAILURE, cwd=self.here, quiet=True)
-        return self._read("fetchml-lock.txt")
+        # Only a lock of this format can be exported so. Locking again keeps an older one's versions.
+        is_current = re.search(r'^lock-version = "(2\.[1-9]|[3-9])', self._locked, re.MULTILINE)
+        for arguments in [export] if is_current else [["lock"], export]:
+            box.run(
+                Step(
+                    [tool.program, *arguments],
+                    failure,
+                    self._here,
+                    [*tool.folders, *self._python.folders],
+                    variables=quiet,
+                )
+            )
+        return self._read()
 
-    def on_top_of(self, target: Path | InImage) -> list[str]:
-        """Returns pins for only what an image or conda environment does not already satisfy."""
-        sources = [f"--requirement={source}" for source in self._sources()]
-        arguments = ["install", "--dry-run", *self._flags(), *sources]
-        output = Installer(self.build, self.facts, target).pip(arguments, _FAILURE, self.here)
-        return re.findall(r"^ \+ (.+)$", output, re.MULTILINE)
-
-    def exported(self, python: Python) -> list[str]:
-        """Returns the pins in uv.lock or poetry.lock, plus those of any extra packages."""
-        uv, extras = find_uv_bin(), self.wanted.wanted.extras
-        if self.wanted.kind == "uv":
-            command = [
-                uv,
-                "export",
-                "--frozen",
-                "--no-header",
-                "--no-annotate",
-                "--no-emit-project",
-            ]
-            command += [f"--python={python.executable}", *(f"--extra={name}" for name in extras)]
-        else:
-            command = [
-                uv,
-                "tool",
-                "run",
-                "--quiet",
-                f"--python={self.facts.base_python.executable}",
-            ]
-            command += ["--with=poetry-plugin-export", "poetry", "export", "--no-interaction"]
-            command += [f"--extras={name}" for name in extras]
-        quiet = {"POETRY_VIRTUALENVS_CREATE": "false", "POETRY_KEYRING_ENABLED": "false"}
-        failure = f"{self.wanted.file} could not be read"
-        self.build.run(
-            [*command, "-o", "fetchml-export.txt"], failure, self.here, quiet, quiet=True
+    def _with_conda(self) -> Found:
+        box, wanted, prefix = (
+            self._box,
+            self._wanted,
+            self._box.scratch / f"prefix-{os.urandom(8).hex()}",
         )
-        pins = self._read("fetchml-export.txt")
-        if not self.wanted.lines:
-            return pins
-        versions = [line.partition(" --hash")[0] for line in pins if re.match(r"[\w.-]+==", line)]
-        (self.here / "fetchml-locked.txt").write_text("\n".join(versions))
-        added = self.compiled(python, "--constraint=fetchml-locked.txt")
-        locked = set(map(_package_name, pins))
-        return pins + [line for line in added if _package_name(line) not in locked]
+        lines: list[str] = []
+        if wanted.kind == "pixi":
+            self.urls, lines = self._by_pixi()
+        else:
+            self.urls = conda.solve(box, wanted.conda)
+        if not (lines or wanted.lines):
+            return [], []
+        # pixi may have run the project's scripts, which must not come near the node's package cache.
+        with sandbox(
+            box.build, box.inputs, wanted.wanted.env, wanted.logins, wanted.hosts
+        ) as fresh:
+            conda.download(fresh, self.urls)
+        conda.create(box, self.urls, prefix)
+        installer = replace(self._uv, python=prefix, reads=())
+        found = (
+            self._compile(installer, ["--no-deps", box.give("pixi.txt", "\n".join(lines))])
+            if lines
+            else ([], [])
+        )
+        return (
+            self._merged(found, self._on_top_of(installer, self._sources()))
+            if wanted.lines
+            else found
+        )
+
+    def _by_pixi(self) -> tuple[list[str], list[str]]:
+        """Returns the conda packages' URLs, and the others as requirements."""
+        box, tool = self._box, tools.pixi(self._box.build)
+        variables = {"PIXI_CACHE_DIR": str(box.scratch / "pixi-cache"), "PIXI_NO_PROGRESS": "true"}
+        argv: Argv = [tool.program, "list", "--json", "--manifest-path", self._here]
+        failure = f"{self._wanted.file} could not be resolved"
+        box.run(
+            Step(argv, failure, self._here, tool.folders, variables=variables, answer="pixi.json")
+        )
+        self._note_if_locked_anew()
+        listed = json.loads(box.take(box.out / "pixi.json") or b"[]")
+        if built := [
+            each["name"] for each in listed if each["kind"] == "conda" and not each.get("md5")
+        ]:
+            raise BuildFailed(
+                f"{self._wanted.file}: {built[0]} is a conda package to be built, which is not supported"
+            )
+        urls = [f"{each['url']}#{each['md5']}" for each in listed if each["kind"] == "conda"]
+        others = [
+            (each["name"], each.get("url") or each["source"])
+            for each in listed
+            if each["kind"] != "conda"
+        ]
+        return urls, [f"{name} @ {at}" if "://" in at else f"./{at}" for name, at in others]
+
+    def _with_more(self, found: Found) -> Found:
+        """Adds the job's own packages, within the versions that are locked."""
+        if not self._wanted.lines:
+            return found
+        pins = [
+            f"{each['name']}=={each['version']}"
+            + (f" ; {each['marker']}" if "marker" in each else "")
+            for each in found[0]
+            if "version" in each
+        ]
+        constraints = self._box.give("locked.txt", "\n".join(pins))
+        return self._merged(
+            found, self._compile(self._uv, [f"--constraint={constraints}", *self._sources()])
+        )
+
+    def _merged(self, first: Found, second: Found) -> Found:
+        names = {each["name"] for each in first[0]}
+        more = [each for each in second[0] if each["name"] not in names]
+        return first[0] + more, first[1] + second[1]
+
+    def _with_build_needs(self) -> Installer:
+        """What is built without isolation may import the other packages even to say what it needs."""
+        if not (names := self._wanted.no_build_isolation):
+            return self._uv
+        box, venv = self._box, self._box.scratch / "venv"
+        make_venv(box.build, self._python, venv)
+        installer = replace(self._uv, python=venv)
+        excludes = f"--excludes={box.give('later.txt', chr(10).join(names))}"
+        try:
+            others = self._compile(
+                self._uv, [excludes, *self._flags(), *self._sources()], isolated=True
+            )[0]
+        except BuildFailed:
+            # The project itself is such a package, so only the job's own list is known.
+            lines = [line for line in self._lines() if not line.startswith(("-e", "."))]
+            others = self._compile(
+                self._uv, [excludes, box.give("first.txt", "\n".join(lines))], isolated=True
+            )[0]
+        replace(installer, no_build_isolation=()).install(others, cache=None)
+        return installer
+
+    def _on_top_of(self, installer: Installer, sources: list[str]) -> Found:
+        """Pins only what an image or a conda environment does not already satisfy."""
+        flags = [*self._flags(), *self._strategy(), *installer.build_flags()]
+        said = installer.uv(
+            ["pip", "install", "--dry-run", *flags, *(f"--requirement={s}" for s in sources)],
+            _FAILURE,
+        )
+        pins = [
+            re.sub(r"://[^/@\s]*\*\*\*\*@", "://", pin)
+            for pin in re.findall(r"^ \+ (.+)$", said, re.MULTILINE)
+        ]
+        pinned = self._box.give("pins.txt", "\n".join([*self._wanted.options, *pins]))
+        return self._compile(installer, ["--no-deps", *self._torch(), pinned]) if pins else ([], [])
+
+    def _compile(
+        self, installer: Installer, arguments: Sequence[str | Path], isolated: bool = False
+    ) -> Found:
+        # A fresh name, since uv would take an earlier answer's versions as its preference.
+        self._answer = self._box.out / f"pylock.{os.urandom(4).hex()}.toml"
+        flags, variables = ["--quiet", f"--output-file={self._answer}", *self._strategy()], {}
+        if installer.no_build_isolation and not isolated:
+            flags, variables = (
+                flags + installer.build_flags(),
+                {"PYTHONPATH": str(installer.build_tools({}))},
+            )
+        installer.uv(["pip", "compile", *flags, *arguments], _FAILURE, None, **variables)
+        return self._read()
+
+    def _read(self) -> Found:
+        return read_pylock(self._box, self._answer, self._python.version)
+
+    def _strategy(self) -> list[str]:
+        """pip takes the best version of all indexes. `environment.indexes` alone are searched first."""
+        named = [line for line in self._wanted.options if line.startswith("--extra-index-url")]
+        are_first = self._wanted.wanted.indexes and len(named) <= len(self._wanted.wanted.indexes)
+        return ["--index-strategy=unsafe-best-match"] * (self._uv.as_pip and not are_first)
+
+    def _choices(self) -> list[str]:
+        wanted = self._wanted
+        return [
+            *(f"--extra={name}" for name in wanted.wanted.extras),
+            *(f"--group={g}" for g in wanted.groups),
+        ]
+
+    def _torch(self) -> list[str]:
+        backend = torch_backend(self._wanted, self._box.facts)
+        return [f"--torch-backend={backend}"] * bool(backend)
 
     def _flags(self) -> list[str]:
-        extras = self.wanted.wanted.extras if self.wanted.kind == "pyproject" else []
-        return [f"--extra={name}" for name in extras] + [f"--torch-backend={self.torch}"] * bool(
-            self.torch
-        )
+        return self._torch() + (self._choices() if self._wanted.kind == "pyproject" else [])
 
-    def _sources(self) -> list[str]:
-        wanted = self.wanted
-        sources = {
-            "requirements": [f"./{wanted.file}"] * bool(wanted.file),
-            "pyproject": ["pyproject.toml"],
-        }
+    def _lines(self) -> list[str]:
+        wanted = self._wanted
         lines = [*(f"--extra-index-url {url}" for url in wanted.wanted.indexes), *wanted.lines]
-        (self.here / "fetchml-with.txt").write_text("\n".join(lines))
-        own = sources.get(wanted.kind, [])
-        return own + ["fetchml-with.txt"] * bool(lines or not own)
-
-    def _read(self, name: str) -> list[str]:
-        lines = (self.here / name).read_text().replace("\\\n", " ").splitlines()
+        if wanted.kind == "setup":
+            lines.append(f"-e .[{','.join(wanted.wanted.extras)}]".removesuffix("[]"))
+        # The file that holds them is elsewhere, and pip would look beside the project's own.
         return [
-            " ".join(line.split())
-            for line in lines
-            if line.strip() and not line.lstrip().startswith("#")
+            re.sub(
+                r"^(-r|-c|--requirement|--constraint)[\s=]*(?!\w+://)",
+                lambda m: f"{m[1]} {self._here}/",
+                each,
+            )
+            for each in lines
         ]
 
+    def _sources(self) -> list[str]:
+        wanted = self._wanted
+        own = (
+            [str(self._box.code / wanted.file)]
+            if wanted.file and wanted.kind in ("requirements", "pyproject")
+            else []
+        )
+        lines = self._lines()
+        return own + [str(self._box.give("with.txt", "\n".join(lines)))] * bool(lines or not own)
 
-def _package_name(line: str) -> str:
-    return canonicalize_name(re.split(r"[=@\[; ]", line)[0])
+    def _own_text(self, name: str) -> str:
+        file = (self._here / name).resolve()
+        is_own = file.is_relative_to(self._box.code.resolve()) and file.is_file()
+        return read_range(file, 0, 64 * MB).decode(errors="replace") if is_own else ""
 
-
-def _split_local(
-    pins: list[str], here: Path, code: Path
-) -> tuple[list[str], dict[str, str], list[str]]:
-    """Splits pins into requirements, the hashes of local archives, and local project folders.
-
-    Local paths become relative to `code`.
-    """
-    requirements, archives, projects = [], {}, []
-    for line in pins:
-        match = _LOCAL_PATH.fullmatch(line)
-        path = (here / unquote(match[1])[:255]).resolve() if match else None
-        if not (path and path.is_relative_to(code) and path.exists()):
-            requirements.append(line)
-        elif path.is_dir():
-            projects.append(str(path.relative_to(code)))
-        else:
-            archives[str(path.relative_to(code))] = digest_of_file(path)
-            requirements.append(f"./{path.relative_to(code)}")
-    return requirements, archives, projects
-
-
-def _with_login(line: str, logins: dict[str, str]) -> str:
-    """Restores the `${NAME}` credentials in a URL, which uv omits or masks in its output."""
-    for host, login in logins.items():
-        line = f"://{login}@{host}/".join(re.split(rf"://(?:[^/@\s]*@)?{re.escape(host)}/", line))
-    return line
+    def _note_if_locked_anew(self) -> None:
+        name = f"{self._wanted.kind}.lock"
+        if (
+            self._locked
+            and self._box.take(self._here / name).decode(errors="replace") != self._locked
+        ):
+            self.notices.append(
+                f"{name} does not match the project's other files or the site's index, so the packages were "
+                f"locked again, as `{self._wanted.kind} run` does"
+            )
 
 
-def _torch_flags(backend: str | None, requirements: list[str]) -> list[str]:
-    """Pins the PyTorch build that `auto` chose, so that a rerun elsewhere gets the same one."""
-    builds = (re.match(r"torch\w*==[^+\s]+\+([\w.]+)", line) for line in requirements)
-    chosen = next((build[1] for build in builds if build), None)
-    return [f"--torch-backend={chosen}"] if backend and chosen else []
+def make_venv(build: BuildFolder, python: Python, path: Path) -> None:
+    command: Argv = [
+        find_uv_bin(),
+        "venv",
+        "--quiet",
+        "--no-project",
+        "--no-config",
+        f"--python={python.executable}",
+        path,
+    ]
+    build.run(command, "the environment could not be created")

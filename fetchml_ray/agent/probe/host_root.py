@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from fetchml_ray.model.site import CA_IN_CONTAINER
 from fetchml_ray.protocol.facts import NodeFacts
 from fetchml_ray.system.files import write_whole
 
@@ -27,6 +28,7 @@ def make_host_root(facts: NodeFacts, root: Path) -> None:
     for top in map(Path, _TOP):
         if top.is_symlink() and not (root / top.name).is_symlink():
             (root / top.name).symlink_to(top.readlink())
+    (root / CA_IN_CONTAINER.lstrip("/")).touch()
     users = {0: ("root", 0), facts.uid: (facts.login, facts.gid)}
     files = {
         "passwd": [

@@ -16,9 +16,11 @@ from fetchml_ray.agent.probe.claim import claim_work_folder
 from fetchml_ray.agent.probe.engines import check_docker, check_podman, podman_store_warning
 from fetchml_ray.agent.probe.gpus import find_gpus
 from fetchml_ray.agent.probe.host_root import host_files
+from fetchml_ray.agent.site import Site, variables_for_jobs
 from fetchml_ray.model.errors import FetchError
 from fetchml_ray.model.home import Home, ProcessId
 from fetchml_ray.model.settings import Hardware, hardware_overrides
+from fetchml_ray.model.site import is_loopback_proxy
 from fetchml_ray.protocol.facts import NodeFacts, Python
 from fetchml_ray.protocol.work_folder import WorkFolder
 from fetchml_ray.system.files import token_in
@@ -56,6 +58,9 @@ def probe(work: WorkFolder, hardware: Hardware, ray_gpus: int | None = None) -> 
         processes=_hard_limit(resource.RLIMIT_NPROC),
         host_files=host_files(),
         packages=dict(sorted((each.name, each.version) for each in distributions() if each.name)),
+        site_variables=variables_for_jobs(),
+        ca_bundle=Site.read({}).ca_bundle,
+        has_loopback_proxy=any(is_loopback_proxy(*each) for each in os.environ.items()),
         gpus=gpus,
         gpus_found_by=found_by,
     )

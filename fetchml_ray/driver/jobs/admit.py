@@ -88,7 +88,8 @@ class Admission:
 
     def _trees_of(self, entry: Entry) -> tuple[str | None, ...]:
         named = entry.spec.snapshot.id if entry.spec.snapshot else None
-        return entry.tree, entry.snapshot, named and self.content.blobs.complete(named)
+        repository = entry.git.repository if entry.git else None
+        return entry.tree, entry.snapshot, repository, named and self.content.blobs.complete(named)
 
     def _resolve_other_jobs(self, entry: Entry, manifest: Manifest) -> None:
         after = entry.spec.after
@@ -166,7 +167,20 @@ def _inherit(new: Manifest, old: Manifest, entry: Entry) -> None:
     same_image = (new.image and new.image.reference) == (old.image and old.image.reference)
     if same_image:
         new.image = old.image
-    if same_image and new.environment.inputs == old.environment.inputs:
+    # A later release may choose or hash its files otherwise, so the job's own keys are compared.
+    same_keys = new.code.tree == old.code.tree and all(
+        new.spec.get(key) == old.spec.get(key)
+        for key in ("environment", "workdir", "notebook", "jupyter")
+    )
+    scripts = [
+        each.environment.file if each.environment.kind == "script" else None for each in (new, old)
+    ]
+    same_script = scripts[0] == scripts[1] or new.spec.get("command") == old.spec.get("command")
+    if same_image and same_keys and same_script:
+        new.environment = old.environment.model_copy(
+            update={"key": None, "image": None, "packages": {}}
+        )
+    elif same_image and new.environment.inputs == old.environment.inputs:
         new.environment.lock = old.environment.lock
     if entry.resume:
         if not old.state.final:

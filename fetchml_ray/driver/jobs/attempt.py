@@ -208,9 +208,9 @@ class Attempts:
 
     async def _start(self, job: str, task: Task, encoded: str, lease: Lease) -> bool:
         """Returns whether it worked at the first try. If not, the node's report tells whether it runs."""
-        known, errors = self.secrets.get(job), list[BaseException]()
+        known, errors = self.settings().secret_env | self.secrets.get(job), list[BaseException]()
         launch = Launch.decode(encoded)
-        secrets = {name: known[name] for name in launch.secrets}
+        secrets = {name: known.get(name, "") for name in launch.secrets}
         try:
             async for trying in retrying(_SUPERVISOR_TRIES, errors.append):
                 with trying, deadline("starting it"):

@@ -16,8 +16,10 @@ from typing import Any
 import anyio
 from anyio.to_thread import run_sync
 
+from fetchml_ray.content.blobs import BlobStore
 from fetchml_ray.driver.data.artifacts import ArtifactStore
 from fetchml_ray.driver.data.collect import Collected
+from fetchml_ray.driver.jobs.hints import hints_for
 from fetchml_ray.driver.jobs.messages import failure_message
 from fetchml_ray.driver.jobs.monitor import Monitor
 from fetchml_ray.driver.jobs.prepare import discard
@@ -25,8 +27,9 @@ from fetchml_ray.driver.jobs.transitions import Transitions
 from fetchml_ray.driver.nodes.registry import NodeRegistry
 from fetchml_ray.driver.tasks import Task, Tasks, backoff_s
 from fetchml_ray.driver.trackers.runs import PENDING, Trackers, is_pending
+from fetchml_ray.model.errors import FetchError
 from fetchml_ray.model.manifest import Attempt, Manifest, Phases, Results, now
-from fetchml_ray.model.states import State
+from fetchml_ray.model.states import Reason, State
 from fetchml_ray.protocol.cluster import ClusterError, NodeLost
 from fetchml_ray.scheduling.instructions import Finalize
 from fetchml_ray.store.fingerprints import take_hashes
@@ -49,6 +52,7 @@ class Ending:
 
     results: Results | None
     tail: str = ""
+    hints: list[str] = field(default_factory=list)
     finished: datetime = field(default_factory=now)
     metrics: dict[str, float | None] | None = None
     peaks: dict[str, float] = field(default_factory=dict)
@@ -77,7 +81,8 @@ class Ending:
         for notice in self.notices:
             manifest.notice(notice)
         if attempt and verdict.state is State.FAILED:
-            manifest.message = failure_message(manifest, self.tail)
+            hints = "".join(f"\nLikely cause: {hint}" for hint in self.hints)
+            manifest.message = failure_message(manifest, self.tail) + hints
         elif verdict.state is State.CANCELLED:
             stopped = attempt and attempt.reason is verdict.reason and attempt.message
             manifest.message = stopped or "it was cancelled while it was queued"
@@ -95,6 +100,7 @@ class Finalizer:
     transitions: Transitions
     nodes: NodeRegistry
     artifacts: ArtifactStore
+    content: BlobStore
     secrets: Secrets
     trackers: Trackers
     tasks: Tasks
@@ -120,6 +126,10 @@ class Finalizer:
             )
             log = self.artifacts.run_folder(job).attempt_log(attempt.number)
             ending.tail = redact(await run_sync(tail_of, log), self.secrets.get(job))
+            if attempt.reason in (Reason.EXIT_CODE, Reason.START_FAILED):
+                with suppress(FetchError, OSError):  # The failure is told all the same.
+                    said = f"{attempt.message}\n{ending.tail}"
+                    ending.hints = await run_sync(hints_for, self.content, record.manifest, said)
         closing = None
         if ending.conclude(self.ledger.get(job)).state.final:
             ending.notices += monitor.notices(final=True) if attempt and monitor else []

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from fetchml_ray.launch.plan import choose_runtime, plan_launch
+from fetchml_ray.launch.site import site_notices
 from fetchml_ray.model.manifest import GpuRecord, Manifest
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.protocol.facts import NodeFacts
@@ -28,6 +29,7 @@ def launch_request(
         (),
         provisioned,
         manifest.name,
+        {**settings.env, **dict.fromkeys(settings.secret_env)},
     )
 
 
@@ -39,7 +41,7 @@ def plan_and_record(
         replace(request, gpus=tuple(facts.gpus[card] for card in slot.cards)), facts
     )
     manifest.runtime, manifest.command = request.runtime, list(map(_storable, launch.command))
-    for notice in choose_runtime(request.spec, facts)[1]:
+    for notice in (*choose_runtime(request.spec, facts)[1], *site_notices(request, facts)):
         manifest.notice(notice)
     if manifest.environment.kind == "node":
         manifest.environment.python = facts.python.version

@@ -14,6 +14,7 @@ from fetchml_ray.driver.data.checkpoints import newest_checkpoint
 from fetchml_ray.driver.data.content import ContentStore
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.launch_plan import launch_request
+from fetchml_ray.driver.jobs.scripts import starts_workers
 from fetchml_ray.driver.jobs.transitions import Transitions
 from fetchml_ray.driver.log import about
 from fetchml_ray.driver.nodes.node import Node
@@ -95,6 +96,10 @@ class Preparer:
         provisioned = await self.provisioner.provide(
             node, manifest, waiter, report, self.transitions.pinned
         )
+        if notices := [
+            each for each in manifest.notices if each not in self.ledger.get(job).manifest.notices
+        ]:
+            self.transitions.told(job, notices)
         if opening:
             with anyio.move_on_after(_TRACKER_WAIT_S):
                 await opening.done.wait()
@@ -109,9 +114,17 @@ class Preparer:
         size = manifest.code.bytes + sum(each.size for each in outputs.values())
         report("filling its workspace" if size > LARGE else None)
         settings, tree = self.settings(), manifest.code.tree
+        repository = manifest.code.repository
+        if spec.resources.cpus:
+            code = await self.content.tree(tree)
+            provisioned.starts_workers = await run_sync(
+                starts_workers, self.content.blobs, code, spec
+            )
         request = launch_request(manifest, number, node.facts, provisioned, settings)
         await node.call(
-            calls.Stage(folder, request, node.facts, node.content, tree, settings.min_free_disk)
+            calls.Stage(
+                folder, request, node.facts, node.content, tree, settings.min_free_disk, repository
+            )
         )
         if outputs:
             await self.artifacts.restore(earlier, index, node, folder)

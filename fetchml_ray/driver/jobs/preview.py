@@ -47,7 +47,9 @@ def preview(
         **manifest.model_dump(
             mode="json", include={"name", "queue", "resources", "code", "notices"}
         ),
-        "environment": manifest.environment.model_dump(include={"kind", "file"}),
+        "environment": manifest.environment.model_dump(
+            include={"kind", "file", "python_wanted", "python_from"}
+        ),
         "node": node.name,
         "gpus": slot.gpus / WHOLE,
         "launch": launch._asdict(),

@@ -74,6 +74,12 @@ class Transitions:
                     _agree(sweep.manifest, found)
             _agree(record.manifest, found)
 
+    def told(self, job: str, notices: list[str]) -> None:
+        """Adds what its builds have found."""
+        with self._edit(job) as record:
+            for notice in notices:
+                record.manifest.notice(printable(notice))
+
     def snapshot_taken(self, job: str, snapshot: SnapshotRecord) -> None:
         with self._edit(job) as record:
             record.manifest.snapshot = snapshot
@@ -296,6 +302,9 @@ def _fail(record: Record, message: str) -> None:
 def _agree(stored: Manifest, found: Manifest) -> None:
     lock = stored.environment.lock or found.environment.lock
     stored.environment.lock = found.environment.lock = lock
+    stored.environment.read = found.environment.read = (
+        stored.environment.read or found.environment.read
+    )
     if stored.image and found.image:
         first = stored.image if stored.image.id else found.image
         stored.image.digest = found.image.digest = first.digest

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fetchml_ray.content.blobs import BlobStore
 from fetchml_ray.content.tree import Tree, read_tree
+from fetchml_ray.dependencies.choosing import script_of
 from fetchml_ray.dependencies.declare import declare
 from fetchml_ray.driver.jobs.variants import own_fields
 from fetchml_ray.launch.plan import required_features
@@ -34,7 +35,7 @@ class Validator:
         self._store, self._runs, self._settings = store, runs, settings
         self._submission = submission
         self._trees: dict[str, Tree] = {}
-        self._environments: dict[tuple[object, ...], EnvironmentRecord] = {}
+        self._environments: dict[tuple[object, ...], tuple[EnvironmentRecord, list[str]]] = {}
 
     def records(self) -> list[Record]:
         return [self._record(entry) for entry in self._submission.entries]
@@ -42,13 +43,16 @@ class Validator:
     def _record(self, entry: Entry) -> Record:
         spec, tree = self._within_floor(entry.spec), self._tree(entry.tree, "max_code_size")
         self._check(spec, tree)
+        environment, notices = self._environment(entry, spec)
+        if entry.git and entry.git.repository:
+            self._tree(entry.git.repository, "max_code_size")
         manifest = Manifest(
             **own_fields(self._runs, spec),
             spec=spec.model_dump(exclude_defaults=True, exclude={"sweep"}),
             user=self._submission.user,
             queue=self._settings.queue_named(spec.queue),
             priority=spec.priority,
-            notices=entry.notices,
+            notices=[*entry.notices, *notices],
             resources=self._granted(spec.resources),
             image=ImageRecord(reference=spec.image) if spec.image else None,
             code=Code(
@@ -57,8 +61,9 @@ class Validator:
                 files=tree.file_count,
                 bytes=tree.size,
                 git=entry.git,
+                left_out=entry.left_out,
             ),
-            environment=self._environment(entry.tree, spec),
+            environment=environment,
             snapshot=self._snapshot(entry),
         )
         return Record(manifest=manifest, features=required_features(spec))
@@ -120,17 +125,29 @@ class Validator:
             )
         return record
 
-    def _environment(self, tree: str, spec: JobSpec) -> EnvironmentRecord:
-        key = (tree, spec.environment.model_dump_json(), bool(spec.image), *spec.tools)
+    def _environment(self, entry: Entry, spec: JobSpec) -> tuple[EnvironmentRecord, list[str]]:
+        """Also returns what the user should know about the choice."""
+        tree, asked = self._trees[entry.tree], spec.environment.model_dump_json()
+        key = (
+            entry.tree,
+            asked,
+            spec.workdir,
+            script_of(tree, spec),
+            bool(spec.image),
+            *spec.tools,
+        )
         if key not in self._environments:
-            if found := declare(self._store, self._trees[tree], spec):
+            found = declare(self._store, tree, spec)
+            if found.is_needed:
                 record = EnvironmentRecord(kind=found.kind, file=found.file, inputs=found.inputs)
+                record.python_wanted, record.python_from = found.python, found.python_from
             elif lacking := [tool for tool in spec.tools if not find_spec(tool)]:
                 raise missing_extra(lacking[0], "jupyter")
             else:
                 record = EnvironmentRecord(kind="image" if spec.image else "node")
-            self._environments[key] = record
-        return self._environments[key].model_copy()
+            self._environments[key] = record, found.notices
+        record, notices = self._environments[key]
+        return record.model_copy(), notices
 
     def _granted(self, asked: Resources) -> Granted:
         gpus = asked.gpus

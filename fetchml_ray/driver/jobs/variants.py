@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fetchml_ray.model.manifest import now
-from fetchml_ray.model.spec.command import fill
+from fetchml_ray.model.spec.command import fill_arguments
 from fetchml_ray.model.spec.job import JobSpec
 from fetchml_ray.protocol.submission import VARIANT_KEYS
 from fetchml_ray.store.record import Record
@@ -18,7 +18,7 @@ def own_fields(runs: Path, spec: JobSpec) -> dict[str, Any]:
     id, command = os.urandom(6).hex(), spec.argv()
     if spec.params and not spec.shell:
         texts = spec.param_text()
-        command = [fill(argument, texts) for argument in command]
+        command = fill_arguments(command, texts, spec.params)
     run = f"{runs}/{id}"
     return {
         "id": id,

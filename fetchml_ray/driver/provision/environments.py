@@ -1,11 +1,12 @@
 """Getting a job's packages onto a node."""
 
 from pathlib import Path
+from typing import Any
 
 from anyio.to_thread import run_sync
 
 from fetchml_ray.content.blobs import digest_of
-from fetchml_ray.dependencies.declare import declare
+from fetchml_ray.dependencies.declare import OWN_PYTHON, declare
 from fetchml_ray.dependencies.lock import Lock
 from fetchml_ray.driver.provision.request import FRESH_FOR_S, ProvisionRequest
 from fetchml_ray.launch.environment import environment_path, torch_backend
@@ -15,13 +16,16 @@ from fetchml_ray.protocol.launch_request import Provisioned
 
 
 async def provide_environment(
-    request: ProvisionRequest, provisioned: Provisioned, image: InImage | None
+    request: ProvisionRequest,
+    inputs: calls.BuildInputs,
+    provisioned: Provisioned,
+    image: InImage | None,
 ) -> None:
     """Resolves the job's packages unless it has a lock, installs them, and notes where they are."""
     node, manifest, record = request.node, request.manifest, request.manifest.environment
     request.pin(manifest)
     if not record.lock:
-        record.lock = await _resolve(request, image)
+        record.lock = await _resolve(request, inputs, image)
         request.pin(manifest)
     lock = Lock.decode(await run_sync(request.content.blobs.read, record.lock))
     if request.content.bucket():
@@ -32,9 +36,7 @@ async def provide_environment(
         "environment",
         "building its environment",
         calls.FindBuilt(entry, manifest.id, node.facts),
-        lambda build: node.call(
-            calls.Install(build, node.facts, node.content, manifest.code.tree, lock, base)
-        ),
+        lambda build: node.call(calls.Install(build, inputs, lock, base)),
     )
     record.key = entry.name.removeprefix("environment-")
     record.python, record.packages = made.get("python"), made["packages"]
@@ -43,22 +45,26 @@ async def provide_environment(
     else:
         provisioned.environment, provisioned.conda = str(entry), made["conda"]
         provisioned.interpreter = tuple(made["folders"])
+        provisioned.variables = made.get("variables", {})
     if lock.projects:
         target = InImage(image.engine, record.image) if image and record.image else entry
-        provisioned.projects = await _projects(request, lock, target)
+        provisioned.projects = await _projects(request, inputs, lock, target)
 
 
-async def _projects(request: ProvisionRequest, lock: Lock, target: Path | InImage) -> str:
-    node, manifest, tree = request.node, request.manifest, request.manifest.code.tree
-    entry = node.facts.work.cached(f"projects-{manifest.environment.key}-{tree[:20]}")
-    await request.cached(
+async def _projects(
+    request: ProvisionRequest, inputs: calls.BuildInputs, lock: Lock, target: Path | InImage
+) -> str:
+    node, manifest = request.node, request.manifest
+    code = digest_of(f"{inputs.tree} {inputs.repository}".encode())
+    entry = node.facts.work.cached(f"projects-{manifest.environment.key}-{code[:20]}")
+    made = await request.cached(
         "project",
         "installing the project",
         calls.FindCached(entry, manifest.id),
-        lambda build: node.call(
-            calls.BuildProjects(build, node.facts, node.content, tree, entry, lock.projects, target)
-        ),
+        lambda build: node.call(calls.BuildProjects(build, inputs, entry, lock, target)),
     )
+    for notice in made.get("notices", ()):
+        manifest.notice(notice)
     return str(entry)
 
 
@@ -73,26 +79,33 @@ async def _python(request: ProvisionRequest, version: str | None) -> Python:
     )
 
 
-async def _resolve(request: ProvisionRequest, image: InImage | None) -> str:
-    """Returns the hash of the lock."""
-    node, facts, content = request.node, request.node.facts, request.content
-    tree = request.manifest.code.tree
-    wanted = await run_sync(declare, content.blobs, await content.tree(tree), request.spec)
-    assert wanted
-    base = image or await _python(request, None if wanted.conda else wanted.python)
+async def _resolve(
+    request: ProvisionRequest, inputs: calls.BuildInputs, image: InImage | None
+) -> str:
+    """Returns the hash of the lock, and writes into the manifest what the resolver read and said."""
+    node, facts, content, manifest = request.node, inputs.facts, request.content, request.manifest
+    tree, chosen = await content.tree(inputs.tree), manifest.environment.file
+    wanted = await run_sync(declare, content.blobs, tree, request.spec, chosen)
+    base = image or await _python(request, None if wanted.kind in OWN_PYTHON else wanted.python)
     by_driver = facts.name if torch_backend(wanted, facts) == "auto" else ""
     beneath = base.image if isinstance(base, InImage) else base.version
-    name = f"lock {wanted.inputs} {facts.platform} {beneath} {by_driver}"
-    known = request.recent.find(name, request.manifest, 0 if wanted.moving else FRESH_FOR_S)
-    if known and not content.blobs.missing([known["lock"]]):
-        return str(known["lock"])
+    site = await node.call(calls.DescribeSite(inputs.site))
+    commit = inputs.repository if wanted.has_projects else ""
+    name = f"lock {wanted.inputs} {facts.platform} {beneath} {by_driver} {site} {commit}"
 
-    async def make(build: calls.Build) -> str:
-        lock = await node.call(calls.Resolve(build, facts, node.content, tree, wanted, base))
-        digest = digest_of(lock.encode())
+    async def make(build: calls.Build) -> dict[str, Any]:
+        found = await node.call(calls.Resolve(build, inputs, wanted, base))
+        digest = digest_of(found.lock.encode())
+        result = {"lock": digest, "read": found.read, "notices": found.notices}
         async with content.lease(blobs=[digest]):
-            await run_sync(content.blobs.add, lock.encode())
-            request.recent.store(name, lock=digest)
-        return digest
+            await run_sync(content.blobs.add, found.lock.encode())
+            request.recent.store(name, **result)
+        return result
 
-    return await request.build("resolving its packages", name, make)
+    known = request.recent.find(name, manifest, 0 if wanted.moving else FRESH_FOR_S)
+    if not known or content.blobs.missing([known["lock"]]):
+        known = await request.build("resolving its packages", name, make)
+    manifest.environment.read = known["read"]
+    for notice in known["notices"]:
+        manifest.notice(notice)
+    return str(known["lock"])

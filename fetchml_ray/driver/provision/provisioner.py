@@ -70,6 +70,8 @@ class Provisioner:
         engine = node.facts.engine(choose_runtime(spec, node.facts)[0])
         provisioned = Provisioned(address=node.machine.address)
         await provide_tree(request, manifest.code.tree, "its code")
+        if repository := manifest.code.repository:
+            await provide_tree(request, repository, "its commit")
         if manifest.image and engine:
             pull = self._settings().pull
             provisioned.image = await provide_image(request, engine, manifest.image, pull)
@@ -77,7 +79,8 @@ class Provisioner:
             provisioned.root_image = await provide_root_image(request, engine)
         if manifest.environment.inputs:
             image = InImage(engine, provisioned.image) if engine and provisioned.image else None
-            await provide_environment(request, provisioned, image)
+            inputs = await self._build_inputs(request, engine)
+            await provide_environment(request, inputs, provisioned, image)
         if manifest.snapshot and (id := manifest.snapshot.id):
             provisioned.snapshot_id = id
             provisioned.snapshot = await provide_snapshot(request, id, linked=bool(engine))
@@ -86,6 +89,23 @@ class Provisioner:
             item = (await self._content.tree(manifest.code.tree)).items.get(profile)
             provisioned.seccomp = str(node.content.path(item.content)) if item else profile
         return provisioned
+
+    async def _build_inputs(
+        self, request: ProvisionRequest, engine: Engine | None
+    ) -> calls.BuildInputs:
+        node, code, settings = request.node, request.manifest.code, self._settings()
+        confinement = None
+        if engine:
+            root = await provide_root_image(request, engine) if engine.name == "docker" else None
+            floor = settings.sandbox
+            confinement = calls.Confinement(engine, root, floor is None or floor.network == "host")
+        elif request.spec.runtime != "process":
+            request.manifest.notice(
+                "its packages are built with no sandbox too, as the node's user"
+            )
+        return calls.BuildInputs(
+            node.facts, node.content, code.tree, code.repository, confinement, settings.env
+        )
 
     async def pull_ahead(self) -> None:
         """Starts pulling the images that the settings name, on each node that has not."""

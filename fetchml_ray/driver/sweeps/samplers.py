@@ -4,10 +4,10 @@ import math
 import random
 from collections.abc import Sequence
 
-from fetchml_ray.model.spec.command import Scalar
+from fetchml_ray.model.spec.command import Param
 from fetchml_ray.model.spec.sweep import MAX_TRIALS, Dimension, SweepSpec
 
-Params = dict[str, Scalar]
+Params = dict[str, Param]
 
 
 def propose(
@@ -33,11 +33,11 @@ def spelling_of(spec: SweepSpec, params: Params) -> dict[str, str]:
     }
 
 
-def _position(dimension: Dimension, value: Scalar) -> int:
+def _position(dimension: Dimension, value: Param) -> int:
     return list(map(repr, dimension.values or ())).index(repr(value))
 
 
-def _nth(dimension: Dimension, index: int) -> Scalar:
+def _nth(dimension: Dimension, index: int) -> Param:
     return dimension.integer[0] + index if dimension.integer else (dimension.values or [])[index]
 
 
@@ -50,7 +50,7 @@ def _on_grid(spec: SweepSpec, point: int) -> Params:
 
 
 def _at_random(spec: SweepSpec, number: int) -> Params:
-    def draw(name: str, dimension: Dimension) -> Scalar:
+    def draw(name: str, dimension: Dimension) -> Param:
         share = random.Random(f"{spec.seed} {number} {name}").random()
         if dimension.size:
             return _nth(dimension, min(dimension.size - 1, int(share * dimension.size)))

@@ -2,7 +2,7 @@
 
 from fetchml_ray.content.blobs import BlobStore
 from fetchml_ray.content.tree import read_tree
-from fetchml_ray.model.spec.command import param_variable
+from fetchml_ray.model.spec.command import param_variable, placeholders_of
 from fetchml_ray.model.spec.job import JobSpec
 from fetchml_ray.system.units import MB
 
@@ -17,7 +17,7 @@ def unused_params(store: BlobStore, tree: str, spec: JobSpec) -> list[str]:
     names = [
         name
         for name in spec.sweep.space
-        if f"{{{name}}}" not in own and param_variable(name) not in own
+        if not any(each in own for each in (*placeholders_of(name), param_variable(name)))
     ]
     budget = _MAX_SEARCHED
     for path, item in read_tree(store, tree).files() if names else ():

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fetchml_ray.model.errors import Invalid, KeyPath, Refused
+from fetchml_ray.model.loading import mlproject
+from fetchml_ray.model.loading.workspace import workspace_of
 from fetchml_ray.model.loading.yamlfile import Unquoted, YamlFile, read_yaml
 from fetchml_ray.model.spec.command import read_scalar
 
@@ -40,10 +42,14 @@ def load_job_file(
         path = folder
     elif path.is_file() and path.suffix == ".ipynb":
         overrides, path = {"workdir": ".", "notebook": path.name, **overrides}, folder
-    file = _find(folder) if path.is_dir() else read_yaml(path)
+    overrides = dict(overrides)
+    file = _read(path, overrides.pop("entry_point", None), overrides)
+    has_code = "code" in file.data or "code" in overrides
     if isinstance(code := file.data.get("code", "."), str):
         file.data["code"] = str((folder / Path(code).expanduser()).resolve())
     _merge(file, file.data, overrides, ())
+    if not has_code and (root := workspace_of(folder.resolve())):
+        _move_to_workspace(file.data, folder.resolve(), root)
     return file.build(lambda data: make(_with_typed_params(data)))
 
 
@@ -51,6 +57,47 @@ def overridden(data: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any
     """Merges overrides into a job's keys. This modifies `data`."""
     _merge(YamlFile(Path()), data, overrides, ())
     return _with_typed_params(data)
+
+
+def _read(path: Path, entry_point: str | None, overrides: dict[str, Any]) -> YamlFile:
+    if path.is_dir():
+        file, project = _find(path), path / mlproject.NAME
+        is_told_what_to_run = file.data or overrides.keys() & set(WAYS_TO_RUN)
+        path = (
+            project if project.is_file() and (entry_point or not is_told_what_to_run) else file.path
+        )
+    if mlproject.is_mlproject(path) and path.is_file():
+        return mlproject.read_mlproject(path, entry_point, overrides)
+    if entry_point:
+        raise Refused(f"--entry-point names one of an MLproject file, and {path} is none")
+    return YamlFile(path) if path.is_dir() else read_yaml(path)
+
+
+def _move_to_workspace(data: dict[str, Any], member: Path, root: Path) -> None:
+    """Captures the whole workspace, and starts the job in the member. Other paths into the code follow."""
+    environment = data.get("environment")
+    if isinstance(environment, dict) and environment.get("file"):
+        return
+    inner = member.relative_to(root)
+
+    def move(section: Any, key: str, under: Path = inner) -> None:
+        if isinstance(section, dict) and isinstance(section.get(key), str):
+            section[key] = str(under / section[key])
+
+    data.setdefault("name", member.name)
+    data["code"], data["workdir"] = str(root), data.get("workdir") or "."
+    if isinstance(data.get("snapshot"), str):
+        data["snapshot"] = {"source": data["snapshot"]}
+    if (
+        isinstance(snapshot := data.get("snapshot"), dict)
+        and (member / str(snapshot.get("source"))).exists()
+    ):
+        move(snapshot, "source", member)
+    mounts = data["mounts"] if isinstance(data.get("mounts"), list) else []
+    for section, key in [(data, "workdir"), (data, "notebook"), (data.get("sandbox"), "seccomp")]:
+        move(section, key)
+    for section in (snapshot, *mounts):
+        move(section, "at")
 
 
 def _find(folder: Path) -> YamlFile:
@@ -86,8 +133,8 @@ def _with_typed_params(data: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(params := data.get("params"), dict):
         return data
     for name, value in params.items():
-        if isinstance(value, dict | list):
-            problem = "expected one value; put a list in quotes, and nest names with dots (a.b)"
+        if isinstance(value, dict):
+            problem = "expected a value or a list; nest names with dots (a.b)"
             raise Invalid([(("params", name), problem)])
     typed = {name: str(value) for name, value in params.items() if isinstance(value, Unquoted)}
     values = {name: read_scalar(text) for name, text in typed.items()}

@@ -4,6 +4,7 @@ YAML's own typing would turn `3.10` into 3.1 and `no` into false. Here scalars s
 model that receives them decides what they mean.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,8 @@ from fetchml_ray.system.units import KB, format_size
 MAX_BYTES = 256 * KB
 MAX_VALUES = 20_000
 MAX_DEPTH = 16
+_NO_BREAK_SPACE = re.compile(rb" *(- +)?([\w.-]+ ?: *|-)?\xc2\xa0")
+"""In the indentation, or right after a dash or a key. Within a value it may be meant."""
 
 T = TypeVar("T")
 
@@ -100,6 +103,12 @@ def parse_yaml(path: Path | str, raw: bytes) -> YamlFile:
             f"{path} is over the limit of {format_size(MAX_BYTES)}; is it the right file?"
         )
     file = YamlFile(path)
+    for number, line in enumerate(raw.splitlines(), 1):
+        if _NO_BREAK_SPACE.match(line):
+            raise Refused(
+                f"{path}, line {number}: it has a no-break space, as text copied from a web page does; "
+                "type a plain space there"
+            )
     root = _compose(path, raw)
     data = file._convert(root, ()) if root else None
     if not isinstance(data, dict | None):

@@ -4,16 +4,20 @@ import json
 import math
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from typing import Any
 
 Scalar = bool | int | float | str | None
+Param = Scalar | list[Any]
+"""A parameter's value. A list holds scalars, or more lists."""
 
 BUILT_IN_NAMES = ("results_dir", "snapshot_dir", "job_id", "attempt", "gpus")
 
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 _OPERATOR = re.compile(r"&&|\|\||[|;<>&`]|\$\(|\n(?=[^\s-])")
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([^{}\s]+)\}")
+_SPREAD = re.compile(r"\{(\*|--?)([^{}\s]+)\}")
 _NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9]\d{0,17})(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
 
 
@@ -35,6 +39,31 @@ def split_command(text: str) -> list[str]:
 def fill(text: str, values: Mapping[str, str]) -> str:
     """Replaces known `{name}` placeholders, in one pass so that values are not expanded again."""
     return _PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), text)
+
+
+def fill_arguments(
+    arguments: Iterable[str], texts: Mapping[str, str], params: Mapping[str, Param]
+) -> list[str]:
+    """Fills each argument. One that is `{--name}` or `{*name}` becomes any number of them."""
+    filled = []
+    for argument in arguments:
+        match = _SPREAD.fullmatch(argument)
+        if not match or match[2] not in params or argument[1:-1] in texts:
+            filled.append(fill(argument, texts))
+            continue
+        flag, value = [argument[1:-1]] * (match[1] != "*"), params[match[2]]
+        if isinstance(value, list):
+            filled += flag + [str(each) for each in value] if value else []
+        elif value is True and flag:
+            filled += flag
+        elif value is not None and value is not False and (flag or value != ""):
+            filled += [*flag, texts[match[2]]]
+    return filled
+
+
+def placeholders_of(name: str) -> list[str]:
+    """Every way to put a parameter into a command."""
+    return [f"{{{start}{name}}}" for start in ("", "*", "-", "--")]
 
 
 def read_scalar(text: str) -> Scalar:

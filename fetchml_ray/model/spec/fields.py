@@ -11,12 +11,15 @@ from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import AfterValidator, BeforeValidator
 
 from fetchml_ray.model.addresses import s3_address
-from fetchml_ray.model.spec.command import BUILT_IN_NAMES, Scalar, split_command
+from fetchml_ray.model.loading.yamlfile import Unquoted
+from fetchml_ray.model.spec.command import BUILT_IN_NAMES, Param, read_scalar, split_command
 from fetchml_ray.model.strict import nearest
 from fetchml_ray.system.units import KB
 
 MAX_TEXT = 100 * KB
 """Linux refuses a single argument or variable of 128 KB."""
+
+_MAX_LIST_DEPTH = 8
 
 STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGKILL")
 
@@ -69,7 +72,13 @@ def _param_name(name: str) -> str:
     return name
 
 
-def _param_value(value: Any) -> Any:
+def _param_value(value: Any, depth: int = 0) -> Any:
+    if isinstance(value, list):
+        if depth > _MAX_LIST_DEPTH:
+            raise ValueError(f"lists may be nested {_MAX_LIST_DEPTH} deep")
+        typed = (read_scalar(each) if isinstance(each, Unquoted) else each for each in value)
+        _text(str(items := [_param_value(each, depth + 1) for each in typed]))
+        return items
     if value is None or type(value) in (bool, int):
         return value
     if isinstance(value, numbers.Integral):
@@ -145,7 +154,7 @@ Label = Annotated[Text, AfterValidator(_label)]
 Variable = Annotated[str, AfterValidator(_variable)]
 InsidePath = Annotated[Text, AfterValidator(_relative_path)]
 ParamName = Annotated[str, AfterValidator(_param_name)]
-ParamValue = Annotated[Scalar, BeforeValidator(_param_value)]
+ParamValue = Annotated[Param, BeforeValidator(lambda value: _param_value(value))]
 Package = Annotated[Text, AfterValidator(_package)]
 Signal = Annotated[str, BeforeValidator(_signal)]
 Image = Annotated[str, AfterValidator(_image)]

@@ -1,5 +1,6 @@
 """The keys of the job file. The reference docs are generated from the fields' descriptions."""
 
+import json
 import os
 import posixpath
 from typing import Any, Literal
@@ -8,7 +9,7 @@ from pydantic import Field, model_validator
 
 from fetchml_ray.model.loading.jobfile import load_job_file, overridden
 from fetchml_ray.model.spec import fields
-from fetchml_ray.model.spec.command import read_scalar
+from fetchml_ray.model.spec.command import Param, read_scalar
 from fetchml_ray.model.spec.contradictions import checked
 from fetchml_ray.model.spec.data import Mount, Snapshot
 from fetchml_ray.model.spec.resources import Resources
@@ -33,9 +34,16 @@ class Environment(Section):
         None, description="The dependency file. Left out, the project folder is searched for one."
     )
     packages: fields.Packages = Field([], description="Packages to install as well.")
-    extras: fields.Words = Field([], description="Extras of the project's pyproject.toml.")
+    extras: fields.Words = Field([], description="Extras of the project.")
+    groups: fields.Words = Field([], description="Dependency groups, beside the default ones.")
     python: fields.PythonVersion | None = Field(
-        None, description="Left out, the node's own version."
+        None, description="Left out, the one that the project declares, or else the node's own."
+    )
+    env: dict[fields.Variable, fields.Text] = Field(
+        {}, description="Variables for the build alone. Other values make another environment."
+    )
+    no_build_isolation: fields.Words = Field(
+        [], description="Packages whose build must see the other packages, like `flash-attn`."
     )
     indexes: fields.Urls = Field([], description="More package indexes, searched first.")
     torch_backend: fields.Word | None = Field(
@@ -180,9 +188,16 @@ class JobSpec(Document):
             argument
             for name, value in self.params.items()
             for argument in (
-                ("-r", name, f"{{{name}}}") if isinstance(value, str) else ("-p", name, str(value))
+                ("-r", name, f"{{{name}}}")
+                if isinstance(value, str)
+                else self._typed_flag(name, value)
             )
         ]
+
+    def _typed_flag(self, name: str, value: Param) -> tuple[str, ...]:
+        if isinstance(value, list) and self.notebook:  # papermill's -p would make it text.
+            return "-y", json.dumps({name: value})
+        return "-p", name, str(value)
 
     def param_text(self) -> dict[str, str]:
         """Returns each parameter as the text that the script receives."""

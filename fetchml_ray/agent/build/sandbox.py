@@ -1,0 +1,280 @@
+"""Running a build's tools where they see the code, the system's programs and nothing else of the node.
+
+A build script may do anything to the scratch folder. So what we give a tool is put beside that folder,
+and what we take from one is read without following links.
+"""
+
+import os
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from string import Template
+from urllib.parse import unquote
+
+from uv import find_uv_bin
+
+from fetchml_ray.agent.build.folder import UNATTENDED, BuildFolder
+from fetchml_ray.agent.probe.host_root import make_host_root
+from fetchml_ray.agent.site import Site
+from fetchml_ray.content.tree import read_tree, write_tree
+from fetchml_ray.launch.container import (
+    DEFAULT_OPEN_FILES,
+    DEFAULT_PROCESSES,
+    LABEL,
+    remove_command,
+    ulimits,
+)
+from fetchml_ray.launch.identity import identity
+from fetchml_ray.model.errors import BuildFailed
+from fetchml_ray.model.site import CA_IN_CONTAINER, CA_VARIABLES, is_loopback
+from fetchml_ray.model.spec.job import JobSpec
+from fetchml_ray.protocol.calls import BuildInputs, Confinement
+from fetchml_ray.protocol.facts import NodeFacts
+from fetchml_ray.runner.removal import remove_container
+from fetchml_ray.system.files import write_whole
+from fetchml_ray.system.scan import read_beneath
+from fetchml_ray.system.units import MB
+
+_MAX_ANSWER = 64 * MB
+
+
+@dataclass(frozen=True)
+class Step:
+    """One run of a tool."""
+
+    argv: Sequence[str | Path]
+    failure: str
+    cwd: Path | None = None
+    reads: Sequence[str | Path] = ()
+    writes: Sequence[Path] = ()
+    """Folders of the node that it may change, beside the scratch folder."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    image: str | None = None
+    """The job's image, to run in as its root, in place of the node's own programs."""
+    commit_as: str | None = None
+    answer: str | None = None
+    """The file in `out` that takes its standard output."""
+    offline: bool = False
+
+
+@contextmanager
+def sandbox(
+    build: BuildFolder,
+    inputs: BuildInputs,
+    variables: Mapping[str, str],
+    logins: Mapping[str, str],
+    hosts: Sequence[str],
+    holding: int | None = None,
+) -> Iterator["Sandbox"]:
+    """A sandbox with a fresh copy of the code. `hosts` are those that the project names."""
+    with build.scratch() as top:
+        box = Sandbox(build, inputs, top, dict(variables), hosts, holding)
+        box.fill(logins)
+        yield box
+
+
+class Sandbox:
+    def __init__(
+        self,
+        build: BuildFolder,
+        inputs: BuildInputs,
+        top: Path,
+        variables: dict[str, str],
+        hosts: Sequence[str],
+        holding: int | None,
+    ) -> None:
+        self.build, self.inputs, self.facts = build, inputs, inputs.facts
+        self._variables, self._hosts, self._holding = variables, hosts, holding
+        self.site = Site.read(inputs.site)
+        self.scratch, self._given = top / "scratch", top / "given"
+        self.code, self.out = self.scratch / "code", self.scratch / "out"
+
+    def fill(self, logins: Mapping[str, str]) -> None:
+        content = self.inputs.content
+        write_tree(content, read_tree(content, self.inputs.tree), self.code)
+        if self.inputs.repository:
+            write_tree(content, read_tree(content, self.inputs.repository), self.code / ".git")
+        for folder in (self.out, self.scratch / "tmp", self.scratch / "home", self._given):
+            folder.mkdir(mode=0o700)
+        for name, text in self.site.files.items() if self.inputs.confinement else ():
+            write_whole(self.scratch / "home" / name, text, durable=False)
+        write_whole(self.scratch / "home/.netrc", self._netrc(logins), 0o600, durable=False)
+
+    def give(self, name: str, text: str) -> Path:
+        """A file that tools can read and not change."""
+        write_whole(self._given / name, text, 0o600, durable=False)
+        return self._given / name
+
+    def take(self, path: Path) -> bytes:
+        """A file that a tool has written in the scratch folder."""
+        try:
+            return read_beneath(self.scratch, str(path.relative_to(self.scratch)), 0, _MAX_ANSWER)[
+                0
+            ]
+        except OSError as error:
+            raise BuildFailed(
+                f"the build left no readable {path.name} ({error.strerror})"
+            ) from None
+
+    def expanded(self, text: str) -> str:
+        """With each `${NAME}` filled in that is a secret or a variable of the build."""
+        known = {**self.site.variables, **self._variables, **self.build.secrets}
+        return Template(text.replace("$", "$$").replace("$${", "${")).safe_substitute(known)
+
+    def run(self, step: Step) -> str:
+        """Returns what the tool said."""
+        home, confinement = self.scratch / "home", self.inputs.confinement
+        variables = {
+            "UV_CACHE_DIR": str(self.scratch / "uv-cache"),
+            "UV_PYTHON_DOWNLOADS": "never",
+            "UV_LINK_MODE": "copy",
+            "NETRC": str(home / ".netrc"),
+            **self.site.variables,
+            **self._variables,
+            **step.variables,
+        }
+        answer = f" >{shlex.quote(str(self.out / step.answer))}" if step.answer else ""
+        if not confinement:
+            if self.site.ca_bundle:
+                variables = dict.fromkeys(CA_VARIABLES, self.site.ca_bundle) | variables
+            argv = ["sh", "-c", f'exec "$@"{answer}', "sh", *step.argv]
+            return self.build.run(
+                argv, step.failure, step.cwd or self.code, variables, self._holding
+            )
+        own = {
+            "HOME": str(home),
+            "TMPDIR": str(self.scratch / "tmp"),
+            "LANG": "C.UTF-8",
+            **UNATTENDED,
+        }
+        own |= {} if step.image else {"PATH": self.facts.path}
+        own |= dict.fromkeys(CA_VARIABLES if self.site.ca_bundle else (), CA_IN_CONTAINER)
+        # A container's own variables would be in a process list, and committed into an image.
+        exports = {**own, **self._ssh_agent(), **variables, **self.build.secrets}
+        file = self.give(
+            "variables", "".join(f"export {n}={shlex.quote(v)}\n" for n, v in exports.items())
+        )
+        try:
+            script = f'. {shlex.quote(str(file))}; cd "$0" && exec "$@"{answer}'
+            return self._in_container(
+                confinement, step, ["-c", script, step.cwd or self.code, *step.argv]
+            )
+        finally:
+            file.unlink()
+
+    def _in_container(
+        self, confinement: Confinement, step: Step, arguments: list[str | Path]
+    ) -> str:
+        facts, engine = self.facts, confinement.engine
+        name = f"fetchml-{facts.work.label}-build{os.urandom(4).hex()}"
+        flags = [
+            f"--name={name}",
+            f"--label={LABEL}={facts.work.label}",
+            f"--network={self._network(confinement, step)}",
+            *("--http-proxy=false", "--entrypoint=sh", "--workdir=/"),
+            *("--security-opt=label=disable", "--security-opt=no-new-privileges"),
+            *ulimits(
+                min(facts.open_files, DEFAULT_OPEN_FILES), min(facts.processes, DEFAULT_PROCESSES)
+            ),
+            *([] if step.commit_as else ["--rm"]),
+        ]
+        if step.image:  # It installs into the image's own folders, whoever owns them.
+            flags += ["--user=0:0"]
+        else:
+            flags += ["--cap-drop=all", *identity(JobSpec(command=["build"]), facts, engine).flags]
+        mounts, is_gone = self._mounts(step), False
+        flags += [f"--volume={source}:{at}:{mode}" for source, at, mode in mounts]
+        with self.build.scratch() as root:
+            try:
+                if image := step.image or confinement.root_image:
+                    flags += ["--pull=never", "--image-volume=ignore", image]
+                else:
+                    _make_root(facts, root, mounts)
+                    flags += ["--rootfs", str(root)]
+                said = self.build.run(
+                    [*engine.command, "run", *flags, *arguments],
+                    step.failure,
+                    holding=self._holding,
+                )
+                if step.commit_as:
+                    commit = [*engine.command, "commit", "--quiet", name, step.commit_as]
+                    self.build.run(commit, step.failure, quiet=True)
+                is_gone = not step.commit_as
+                return said
+            finally:
+                if not is_gone:
+                    remove_container(remove_command(engine, name), lambda: False)
+
+    def _network(self, confinement: Confinement, step: Step) -> str:
+        """Its own, unless it needs a server on the node's loopback."""
+        named = [*self.site.hosts(), *(self._hosts if confinement.may_use_host_network else ())]
+        if step.offline:
+            return "none"
+        return "host" if any(map(is_loopback, named)) else confinement.engine.private_network
+
+    def _mounts(self, step: Step) -> list[tuple[str, str, str]]:
+        system = () if step.image else self.facts.host_files
+        private = self.facts.work.path.parent.parent, Path.home()
+        of_site = [
+            path
+            for path in self.site.local_paths()
+            if not any(p.is_relative_to(path) for p in private)
+        ]
+        agent = self._ssh_agent().get("SSH_AUTH_SOCK")
+        reads = [self._given, find_uv_bin(), *step.reads, *of_site, *filter(None, [agent])]
+        found = {
+            str(path): "ro"
+            for path in reads
+            if not any(Path(path).is_relative_to(s) for s in system)
+        }
+        found |= dict.fromkeys(system, "ro") | {
+            str(path): "rw" for path in (self.scratch, *step.writes)
+        }
+        bundle = [(self.site.ca_bundle, CA_IN_CONTAINER, "ro")] if self.site.ca_bundle else []
+        return [*((path, path, mode) for path, mode in sorted(found.items())), *bundle]
+
+    def _ssh_agent(self) -> dict[str, str]:
+        """For a project that names a repository by ssh. The keys themselves stay out of reach."""
+        socket = os.environ.get("SSH_AUTH_SOCK")
+        if not (
+            socket
+            and Path(socket).exists()
+            and any(host.startswith("ssh://") for host in self._hosts)
+        ):
+            return {}
+        known = Path.home() / ".ssh/known_hosts"
+        hosts = shlex.quote(
+            str(self.give("known_hosts", known.read_text() if known.exists() else ""))
+        )
+        return {"SSH_AUTH_SOCK": socket, "GIT_SSH_COMMAND": f"ssh -o UserKnownHostsFile={hosts}"}
+
+    def _netrc(self, logins: Mapping[str, str]) -> str:
+        """uv and git both read it. A lock's addresses hold no login."""
+        found = self.site.logins()
+        for host, login in logins.items():
+            if "${" not in (filled := self.expanded(login)):
+                user, _, password = filled.partition(":")
+                found[host] = unquote(user), unquote(password)
+        entries = (
+            f"machine {host} login {_word(user)} password {_word(word)}\n"
+            for host, (user, word) in found.items()
+        )
+        own = Path(os.environ.get("NETRC") or Path.home() / ".netrc")
+        return "".join(entries) + (
+            own.read_text() if own.is_file() and not self.inputs.confinement else ""
+        )
+
+
+def _word(text: str) -> str:
+    is_plain = text and not any(each in text for each in ' \t\n"\\')
+    return text if is_plain else '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def _make_root(facts: NodeFacts, root: Path, mounts: list[tuple[str, str, str]]) -> None:
+    """A root for one run. A rootless engine would make the mounts' folders under an id that is not ours."""
+    make_host_root(facts, root)
+    for _, at, _ in mounts:
+        if not (root / Path(at).parts[1]).is_symlink():
+            (root / at.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
