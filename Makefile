@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 IMAGE := localhost/fetchml-test:latest
 
-.PHONY: demo test test-slow test-image outages simulate chaos upgrade lint bench docs
+.PHONY: demo test test-slow test-image outages differential simulate chaos upgrade lint bench docs
 
 demo: $(VENV)/ready
 	rm -rf demo-output
@@ -16,7 +16,7 @@ test: $(VENV)/ready
 	$(BIN)/python -m compileall -q fetchml_ray
 	@if command -v podman >/dev/null && command -v mmdebstrap >/dev/null; then \
 	  $(MAKE) --silent test-image || true; fi
-	$(PYTEST) -m 'not slow and not outage' $(ARGS)
+	$(PYTEST) -m 'not slow and not outage and not differential' $(ARGS)
 
 test-slow: $(VENV)/ready
 	$(BIN)/python -m compileall -q fetchml_ray
@@ -26,6 +26,10 @@ test-slow: $(VENV)/ready
 outages: $(VENV)/ready
 	$(BIN)/python -m compileall -q fetchml_ray
 	$(BIN)/pytest --numprocesses 2 -m outage $(ARGS)
+
+# Every layout of project, beside its own tool.
+differential: $(VENV)/ready
+	$(BIN)/pytest --numprocesses 2 tests/environments/test_differential.py $(ARGS)
 
 # The tests never pull, so their image is made from Debian's packages.
 test-image:
