@@ -98,6 +98,22 @@ def test_builds_and_jobs_use_the_sites_proxy_ca_and_mirror(tmp_path):
             assert [p for p in records if p.is_file() and PASSWORD.encode() in p.read_bytes()] == []
 
 
+@pytest.mark.slow
+def test_a_sites_extra_index_hides_neither_the_jobs_index_nor_the_mirror(tmp_path):
+    held = {"own": ["inhouse 1"], "extra": ["inhouse 2", "tiny 1"], "mirror": ["tiny 2"]}
+    for index, packages in held.items():
+        for name, version in map(str.split, packages):
+            file = f"{index}/{name}/{name}-{version}-py3-none-any.whl"
+            write(tmp_path / "site", {file: wheel(name, version)})
+    with running(Files, tmp_path / "site") as port:
+        at = f"http://127.0.0.1:{port}"
+        variables = {"PIP_INDEX_URL": f"{at}/mirror", "PIP_EXTRA_INDEX_URL": f"{at}/extra"}
+        environment = {"packages": ["inhouse", "tiny==2"], "indexes": [f"{at}/own"]}
+        with Lab(tmp_path / "lab", variables) as lab:
+            job = lab.up().run(python("import inhouse, tiny"), environment=environment)
+            assert job.logs().splitlines() == ["inhouse 1", "tiny 2"]
+
+
 @pytest.mark.parametrize(
     ("keys", "line", "threads"),
     [

@@ -45,6 +45,8 @@ def test_a_dirty_checkout_arrives_byte_for_byte(lab, tmp_path, capsys, monkeypat
         "commit": head,
         "remote": "https://localhost/lab/code.git",
         "dirty": True,
+        "tag": None,
+        "repository": None,
     }
 
 

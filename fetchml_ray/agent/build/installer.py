@@ -36,6 +36,8 @@ class Installer:
     """Lines such as `--index-url URL`."""
     as_pip: bool = True
     no_build_isolation: Sequence[str] = ()
+    first_indexes: Sequence[str] = ()
+    """Searched before the site's."""
 
     def uv(
         self,
@@ -48,6 +50,9 @@ class Installer:
         box, argv = self.box, [find_uv_bin(), *arguments]
         has_index = any(re.match(r"-i\b|--index-url|--no-index", line) for line in self.options)
         variables = box.site.for_tools(self.as_pip, has_index) | variables
+        if self.first_indexes:
+            indexes = [*map(box.expanded, self.first_indexes), variables.get("UV_INDEX", "")]
+            variables["UV_INDEX"] = " ".join(indexes).strip()
         argv = (
             ["sh", "-c", _IN_IMAGE, "sh", *argv]
             if self.image

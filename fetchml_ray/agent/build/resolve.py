@@ -94,6 +94,7 @@ class _Resolver:
             options=[*wanted.options, *["--index-url"] * names_default_index(self._settings)],
             as_pip=wanted.kind not in _EXPORTING,
             no_build_isolation=wanted.no_build_isolation,
+            first_indexes=wanted.wanted.indexes if wanted.kind not in _EXPORTING else (),
         )
         self.urls: list[str] = []
         self.notices: list[str] = []
@@ -284,7 +285,11 @@ class _Resolver:
         """pip takes the best version of all indexes. `environment.indexes` alone are searched first."""
         named = [line for line in self._wanted.options if line.startswith("--extra-index-url")]
         are_first = self._wanted.wanted.indexes and len(named) <= len(self._wanted.wanted.indexes)
-        return ["--index-strategy=unsafe-best-match"] * (self._uv.as_pip and not are_first)
+        if not are_first:
+            return ["--index-strategy=unsafe-best-match"] * self._uv.as_pip
+        # A site's extra index may hold only some versions of a package, and must not hide the rest.
+        has_more = "UV_EXTRA_INDEX_URL" in self._box.site.for_tools(self._uv.as_pip, False)
+        return ["--index-strategy=unsafe-first-match"] * has_more
 
     def _choices(self) -> list[str]:
         wanted = self._wanted
