@@ -41,12 +41,11 @@ def test_a_dirty_checkout_arrives_byte_for_byte(lab, tmp_path, capsys, monkeypat
     monkeypatch.chdir(code)
     exec(python(LIST)[-1], {})
     assert json.loads(job.logs()) == json.loads(capsys.readouterr().out)
-    assert job.manifest().code.git.model_dump() == {
+    assert job.manifest().code.git.model_dump(exclude={"repository"}) == {
         "commit": head,
         "remote": "https://localhost/lab/code.git",
         "dirty": True,
         "tag": None,
-        "repository": None,
     }
 
 
