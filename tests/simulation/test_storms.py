@@ -1,5 +1,7 @@
 """Seeded storms break no promise, and the checker notices when a guard is taken out."""
 
+import asyncio
+
 import pytest
 
 from fetchml_ray.driver.jobs import finalize
@@ -7,6 +9,7 @@ from fetchml_ray.model.states import Reason
 from fetchml_ray.protocol.launch import Outcome
 from fetchml_ray.scheduling import events
 from tests.simulation.storm import storm
+from tests.simulation.world import simulate
 
 
 @pytest.mark.parametrize("seed", [*range(30), 163, 393])
@@ -52,7 +55,6 @@ GUARDS = {
         "attempt.Attempts._confirm_gone",
         trust_that_it_is_gone,
     ),
-    "a silent node's lease is waited out": (1, "lease.Lease.until_stopped_s", lambda _: 0),
     "a cancel is stored": (1, "transitions.Transitions.cancel_requested", cancel_without_storing),
     "files are collected before the node's copy goes": (
         2,
@@ -62,11 +64,6 @@ GUARDS = {
     "a lost node's files are fetched before they go": (
         2,
         "leftovers.Leftovers._owing",
-        lambda *_: None,
-    ),
-    "a sync leaves out what is being written": (
-        2,
-        "changes.Changes.hold_unfinished",
         lambda *_: None,
     ),
     "a file that a stop cut short is set aside": (
@@ -89,3 +86,37 @@ def test_the_checker_fails_without_a_guard(monkeypatch, guard):
     monkeypatch.setattr(f"fetchml_ray.driver.{package}.{target}", replacement)
     found = (each for seed in range(200) for each in storm(seed).promises.violations)
     assert any(each.startswith(f"promise {promise}:") for each in found)
+
+
+def cut_off_in_mid_run(after_s, **keys):
+    """Returns the violations when a job's node is cut off for good. Storms seldom come to that."""
+
+    async def scenario(world):
+        for name in ("head", "first", "second"):
+            world.add_node(name, cpus=0 if name == "head" else 2)
+        await world.start()
+        process = await world.running(id := await world.submit(seconds=900, **keys))
+        await asyncio.sleep(after_s)
+        process.node.cut = "both"
+        await world.until(lambda: len(world.processes_of(id)) == 2)
+        await asyncio.sleep(10)
+
+    return simulate(scenario, sync_interval=5, node_timeout=20).promises.violations
+
+
+def test_the_checker_fails_if_a_lease_is_not_waited_out(monkeypatch):
+    keys = {"stubborn": True, "stop": {"grace": 300}}
+    assert cut_off_in_mid_run(10, **keys) == []
+    monkeypatch.setattr("fetchml_ray.driver.jobs.lease.Lease.until_stopped_s", lambda _: 0)
+    assert "two attempts" in "".join(cut_off_in_mid_run(10, **keys))
+
+
+def test_the_checker_fails_if_a_sync_takes_what_is_being_written(monkeypatch):
+    def violations():
+        return "".join(
+            each for at in range(12, 52, 5) for each in cut_off_in_mid_run(at, saves="file")
+        )
+
+    assert violations() == ""
+    monkeypatch.setattr("fetchml_ray.driver.data.changes.Changes.hold_unfinished", lambda *_: None)
+    assert "which is torn" in violations()
