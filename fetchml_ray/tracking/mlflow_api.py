@@ -1,11 +1,11 @@
 """A small client for MLflow's REST API. MLflow's own would cost the driver seconds and 150 MB."""
 
 import asyncio
+import logging
 import os
 import ssl
 from base64 import b64encode
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -21,6 +21,7 @@ from fetchml_ray.tracking.mlflow_server import SharedServer
 from fetchml_ray.tracking.tracker import TrackerDown
 
 _TIMEOUT_S = 15
+_CLIENT_CERTIFICATE = "MLFLOW_TRACKING_CLIENT_CERT_PATH"
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,25 @@ class Api:
             ) from None
 
 
+def _tls() -> ssl.SSLContext:
+    """Follows the site's variables and MLflow's own. A file that cannot be read is logged."""
+    context, given = ssl.create_default_context(), os.environ
+    for name in (*CA_VARIABLES, "MLFLOW_TRACKING_SERVER_CERT_PATH", _CLIENT_CERTIFICATE):
+        load = (
+            context.load_cert_chain
+            if name == _CLIENT_CERTIFICATE
+            else context.load_verify_locations
+        )
+        try:
+            if given.get(name):
+                load(given[name])
+        except OSError as error:
+            logging.getLogger("fetchml").warning("the file in %s cannot be used: %s", name, error)
+    if given.get("MLFLOW_TRACKING_INSECURE_TLS", "").lower() in ("true", "1"):
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
+
 class Servers:
     """The HTTP session and shared server behind every Api."""
 
@@ -73,11 +93,7 @@ class Servers:
 
     @cached_property
     def http(self) -> aiohttp.ClientSession:
-        trusted = ssl.create_default_context()
-        for bundle in filter(None, map(os.environ.get, CA_VARIABLES)):
-            with suppress(OSError):  # The request then says that the server is not trusted.
-                trusted.load_verify_locations(bundle)
-        connector = aiohttp.TCPConnector(ssl=trusted)
+        connector = aiohttp.TCPConnector(ssl=_tls())
         return aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar(), connector=connector)
 
     async def api(self, uri: str | None, secrets: Mapping[str, str], ours: bool) -> Api:

@@ -26,6 +26,7 @@ from fetchml_ray.tracking.mlflow_api import Api
 _REWRITTEN_PATHS = re.compile(
     r"api/2.0/mlflow/(experiments/(?:get|get-by-name)|runs/(?:get|create|log-batch|log-parameter))"
 )
+_MLFLOW_HEADER = re.compile("x-mlflow-", re.IGNORECASE)
 _FORWARDED_HEADERS = (
     "Content-Type",
     "Content-Length",
@@ -76,14 +77,13 @@ async def _forward(request: web.Request, caller: Caller) -> web.StreamResponse:
     api, rest = caller.api, request.raw_path.split("/", 2)[2]
     if ".." in request.match_info["path"].split("/"):
         raise ValueError
-    headers = {
-        name: request.headers[name] for name in _FORWARDED_HEADERS if name in request.headers
-    }
+    own = {name: text for name, text in request.headers.items() if _MLFLOW_HEADER.match(name)}
+    headers = own | {n: request.headers[n] for n in _FORWARDED_HEADERS if n in request.headers}
     action = found[1] if (found := _REWRITTEN_PATHS.fullmatch(request.match_info["path"])) else None
     body: Any = request.content if request.body_exists else None
     if action and body:
         body = json.dumps(await _rewrite_request(caller, action, await request.json()))
-        headers = {"Content-Type": "application/json"}
+        headers = own | {"Content-Type": "application/json"}
     options: dict[str, Any] = {
         "data": body,
         "timeout": aiohttp.ClientTimeout(sock_read=300),

@@ -1,0 +1,55 @@
+"""H12: what reaches an MLflow server behind a private CA. The server only says what it got."""
+
+import asyncio
+import json
+from http.server import SimpleHTTPRequestHandler
+
+import pytest
+from aiohttp.test_utils import TestClient, TestServer
+
+from fetchml_ray.client.launcher import inherited_variables
+from fetchml_ray.model.home import Home
+from fetchml_ray.tracking.mlflow_api import Servers
+from fetchml_ray.tracking.relay import Caller, make_relay
+from tests.environments.test_site import private_ca, running
+
+
+class Echo(SimpleHTTPRequestHandler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps({k.lower(): v for k, v in self.headers.items()}).encode())
+
+
+@pytest.fixture
+def relayed(tmp_path):
+    async def post(port, path, headers):
+        servers = Servers(Home(tmp_path))
+
+        async def identify(_):
+            api = await servers.api(f"https://127.0.0.1:{port}", {}, ours=True)
+            return Caller("job", 1, None, api, print, {})
+
+        async with servers.http, TestClient(TestServer(make_relay(identify))) as client:
+            response = await client.post(f"/key/{path}", json={}, headers=headers)
+            return response.status, await response.json()
+
+    with running(Echo, tmp_path, private_ca(tmp_path)[1]) as port:
+        yield lambda path, headers=None: asyncio.run(post(port, path, headers))
+
+
+@pytest.mark.parametrize("path", ["v1/traces", "api/2.0/mlflow/runs/create"])
+def test_mlflows_own_headers_pass_and_no_others(relayed, path, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_SERVER_CERT_PATH", str(tmp_path / "ca.pem"))
+    _, got = relayed(path, {"X-MLflow-Experiment-Id": "7", "Cookie": "a=b"})
+    assert (got["x-mlflow-experiment-id"], "cookie" in got) == ("7", False)
+    assert "MLFLOW_TRACKING_SERVER_CERT_PATH" in inherited_variables()
+
+
+def test_an_unknown_certificate_is_refused_unless_mlflow_is_told_not_to_check(relayed, monkeypatch):
+    status, answer = relayed("v1/traces")
+    assert (status, "CERTIFICATE_VERIFY_FAILED" in answer["message"]) == (503, True)
+    monkeypatch.setenv("MLFLOW_TRACKING_INSECURE_TLS", "true")
+    assert relayed("v1/traces")[0] == 200
