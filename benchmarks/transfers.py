@@ -27,6 +27,8 @@ def rsync_server(folder: Path) -> Iterator[str]:
         port = probe.getsockname()[1]
     module = f"[in]\npath = {folder}\nread only = no\nuse chroot = no\nuid = {os.getuid()}\n"
     config = write(folder, {"rsyncd.conf": f"reverse lookup = no\n{module}"}) / "rsyncd.conf"
+    if not shutil.which("rsync"):
+        raise SystemExit("first run: apt install rsync")
     command = ["rsync", "--daemon", "--no-detach", "--address=127.0.0.1", f"--port={port}"]
     with subprocess.Popen([*command, f"--config={config}"], stdin=subprocess.DEVNULL) as server:
         try:
