@@ -4,8 +4,9 @@ BIN := $(VENV)/bin
 
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 IMAGE := localhost/fetchml-test:latest
+DOCKER := /var/tmp/fetchml-docker
 
-.PHONY: demo test test-slow test-image outages differential simulate chaos upgrade lint bench docs
+.PHONY: demo test test-slow test-image test-docker vm gpu-check outages differential simulate chaos upgrade lint bench docs
 
 demo: $(VENV)/ready
 	rm -rf demo-output
@@ -16,7 +17,7 @@ test: $(VENV)/ready
 	$(BIN)/python -m compileall -q fetchml_ray
 	@if command -v podman >/dev/null && command -v mmdebstrap >/dev/null; then \
 	  $(MAKE) --silent test-image || true; fi
-	$(PYTEST) -m 'not slow and not outage and not differential' $(ARGS)
+	$(PYTEST) -m 'not slow and not outage and not differential and not hardware' $(ARGS)
 
 test-slow: $(VENV)/ready
 	$(BIN)/python -m compileall -q fetchml_ray
@@ -31,7 +32,7 @@ outages: $(VENV)/ready
 differential: $(VENV)/ready
 	$(BIN)/pytest --numprocesses 2 tests/environments/test_differential.py $(ARGS)
 
-# The tests never pull, so their image is made from Debian's packages.
+# The tests reach no public registry, so their image is made from Debian's packages.
 test-image:
 	@command -v mmdebstrap >/dev/null || { echo 'first run: apt install mmdebstrap' >&2; exit 1; }
 	podman image exists $(IMAGE) || { \
@@ -39,6 +40,22 @@ test-image:
 	  mmdebstrap --quiet --variant=essential --include=python3,python3-venv,ca-certificates,procps \
 	    bookworm "$$scratch/base.tar" && \
 	  podman import --quiet "$$scratch/base.tar" $(IMAGE); }
+
+# Unpacked and not installed, so that no service of theirs starts.
+test-docker:
+	[ -x $(DOCKER)/usr/sbin/dockerd ] || { \
+	  scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && chmod 777 "$$scratch" && cd "$$scratch" && \
+	  apt-get download -qq containerd docker-registry docker.io && \
+	  for package in *.deb; do dpkg -x "$$package" $(DOCKER); done; }
+
+# cgroup v2, crun and systemd, in a virtual machine.
+vm: $(VENV)/ready
+	$(BIN)/python -m compileall -q fetchml_ray
+	$(BIN)/python -m tests.vm $(ARGS)
+
+# For a machine with a real NVIDIA GPU.
+gpu-check: $(VENV)/ready
+	$(BIN)/pytest --verbose -m hardware tests/gpus/test_hardware.py $(ARGS)
 
 simulate: $(VENV)/ready
 	$(BIN)/python -m tests.simulation $(ARGS)

@@ -26,6 +26,7 @@ os.environ.update(
     QUIET,
     UV_PYTHON_DOWNLOADS="never",
     AWS_EC2_METADATA_DISABLED="true",
+    FETCH_ML_TEST_OWN_DOCKER_HOST=os.environ.get("DOCKER_HOST", ""),
     DOCKER_HOST="unix:///nonexistent/docker.sock",
 )
 

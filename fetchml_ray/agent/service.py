@@ -21,11 +21,13 @@ from fetchml_ray.agent.cache.entry import CacheEntry
 from fetchml_ray.agent.cache.eviction import trim_caches
 from fetchml_ray.agent.cache.receiving import fetch_blobs, forget_trees, receive_pieces
 from fetchml_ray.agent.cache.snapshots import find_snapshot, lay_out_snapshot
+from fetchml_ray.agent.probe.cards import failed_cards, occupied_cards
 from fetchml_ray.agent.probe.disk import check_disk, require_free
-from fetchml_ray.agent.probe.engines import CHECK_PREFIX, try_sandbox
+from fetchml_ray.agent.probe.doctor import examine_node
+from fetchml_ray.agent.probe.gpu_access import prove_gpu_access
 from fetchml_ray.agent.probe.machine import probe_for_home
 from fetchml_ray.agent.probe.mounts import offered_paths
-from fetchml_ray.agent.probe.occupied import occupied_cards
+from fetchml_ray.agent.probe.trial import CHECK_PREFIX, try_sandbox
 from fetchml_ray.agent.site import Site
 from fetchml_ray.content.blobs import WrongHash
 from fetchml_ray.model.errors import NotFound
@@ -120,6 +122,10 @@ def _on_node(call: calls.Call[Any]) -> Any:
             return try_sandbox(facts)
         case calls.FindOccupiedGpus(work, cards):
             return occupied_cards(work, cards)
+        case calls.FindFailedGpus(cards):
+            return failed_cards(cards)
+        case calls.Examine(facts, min_free_disk):
+            return examine_node(facts, min_free_disk)
         case calls.FindCached(entry, job):
             return CacheEntry(entry).find(job)
         case calls.FindSnapshot(entry, job):
@@ -207,6 +213,8 @@ def _on_build(call: calls.BuildCall[Any]) -> Any:
             return images.pull_image(build, engine, reference)
         case calls.ImportHostRoot(_, facts, engine, entry):
             return images.import_host_root(build, facts, engine, CacheEntry(entry))
+        case calls.ProveGpuAccess(_, facts, runtime, gpus, provisioned):
+            return prove_gpu_access(facts, runtime, gpus, provisioned)
         case calls.FetchPython(_, facts, version):
             return interpreter.fetch_python(build, facts, version)
         case calls.Resolve(_, inputs, declaration, base):

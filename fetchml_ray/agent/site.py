@@ -66,6 +66,12 @@ class Site:
             json.dumps([self.variables, self.from_pip, self.files], sort_keys=True).encode()
         )
 
+    @property
+    def has_mirror(self) -> bool:
+        """Whether packages come from an index of the site's own."""
+        told = {*self.variables, *self.from_pip} & {"UV_DEFAULT_INDEX", "UV_INDEX_URL"}
+        return bool(told or names_default_index(self.files.get(".config/uv/uv.toml", "")))
+
     def for_tools(self, as_pip: bool, has_own_index: bool) -> dict[str, str]:
         """pip's mirror gives way to one that uv is told of, or that the project names."""
         uv_is_told = bool(self.variables.keys() & {"UV_DEFAULT_INDEX", "UV_INDEX_URL"})

@@ -36,6 +36,12 @@ async def remove_node(asked: http.NodeRequest, driver: Driver) -> http.NodeChang
     return await driver.membership.remove(asked.node, asked.force)
 
 
+@router.post("/v1/nodes/examine")
+async def examine(driver: Driver) -> http.Examined:
+    """Runs the checks of `fetchml doctor` on every node."""
+    return await driver.admin.examine()
+
+
 @router.post("/v1/close")
 async def close(asked: http.Close, driver: Driver, request: Request) -> http.Closed:
     """Answers once nothing runs. If the client goes away before that, the queue goes on."""

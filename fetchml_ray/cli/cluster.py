@@ -11,7 +11,7 @@ import typer
 
 from fetchml_ray.cli.connecting import driver
 from fetchml_ray.cli.status import show_status
-from fetchml_ray.cli.terminal import progress, say, show_fields
+from fetchml_ray.cli.terminal import progress, say
 from fetchml_ray.client.connection import Connection
 from fetchml_ray.client.launcher import launch
 from fetchml_ray.model.errors import Refused, Unreachable
@@ -159,19 +159,3 @@ def login(
     home.create()
     write_whole(home.login, json.dumps({"address": address, "token": token.strip()}), 0o600)
     say(f"logged in to {address}, which has {counted(len(found['nodes']), 'node')}")
-
-
-@app.command()
-def doctor() -> None:
-    """Say what this machine can and cannot enforce, and how to fix it."""
-    from fetchml_ray.agent.probe.doctor import examine
-
-    progress("trying the sandbox")
-    findings = examine(Home.current())
-    show_fields(
-        (
-            f"{'ok' if each.fine else 'NO':4}{each.topic}",
-            each.text + (f"\nFix: {each.fix}" if each.fix else ""),
-        )
-        for each in findings
-    )

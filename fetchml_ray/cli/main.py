@@ -10,6 +10,7 @@ import typer
 from fetchml_ray import __version__
 from fetchml_ray.cli import (
     cluster,
+    doctor,
     ending,
     events,
     getting,
@@ -38,7 +39,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 _JOBS = (running, ending, sweeping, listing, logs, getting, showing, events, records, watching)
-for module in (*_JOBS, keeping, status, cluster):
+for module in (*_JOBS, keeping, status, cluster, doctor):
     app.add_typer(module.app)
 app.add_typer(jupyter.app, name="jupyter")
 app.add_typer(nodes.app, name="node")

@@ -100,6 +100,7 @@ def _node_row(node: dict[str, Any]) -> tuple[object, ...]:
 
 def _gpu_row(node: dict[str, Any], gpu: dict[str, Any]) -> tuple[object, ...]:
     free = "none: used outside fetchml" if gpu["occupied"] else gpu["free"]
+    free = "none: out of service" if gpu.get("problem") else free
     return (
         node["name"],
         gpu["index"],

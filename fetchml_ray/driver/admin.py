@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
+import anyio
+
 from fetchml_ray import __version__
 from fetchml_ray.driver.configuration import Configuration
 from fetchml_ray.driver.engine import Engine
@@ -14,12 +16,14 @@ from fetchml_ray.driver.nodes.known import KnownNode
 from fetchml_ray.driver.nodes.node import Node
 from fetchml_ray.driver.nodes.registry import NodeRegistry
 from fetchml_ray.driver.provision.provisioner import Provisioner
-from fetchml_ray.model.errors import Refused, TryAgain
+from fetchml_ray.model.errors import FetchError, Refused, TryAgain
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.model.states import NodeState, Reason
 from fetchml_ray.protocol import http
+from fetchml_ray.protocol.calls import Examine
 from fetchml_ray.protocol.cluster import Cluster
+from fetchml_ray.protocol.facts import Finding
 from fetchml_ray.scheduling.capacity import Room
 from fetchml_ray.scheduling.events import StopAsked
 from fetchml_ray.scheduling.jobs import Phase
@@ -87,6 +91,26 @@ class AdminService:
             storage=settings.storage,
         )
 
+    async def examine(self) -> http.Examined:
+        """Runs `doctor` on every node at once."""
+        away = Finding(False, "node", "it is away", "run `fetchml up` there")
+        findings = {known.name: [away] for known in self.nodes.absent()}
+        for id, joining in self.nodes.joining.items():
+            problem = joining.problem or "it is still joining"
+            findings[id[:8]] = [Finding(False, "node", problem, "run `fetchml doctor` there")]
+
+        async def ask(node: Node) -> None:
+            try:
+                found = await node.call(Examine(node.facts, self.settings().min_free_disk))
+            except FetchError as error:
+                found = [Finding(False, "node", str(error), "run `fetchml doctor` there")]
+            findings[node.name] = found
+
+        async with anyio.create_task_group() as group:
+            for node in self.nodes.nodes.values():
+                group.start_soon(ask, node)
+        return http.Examined(findings=dict(sorted(findings.items())))
+
     def drain(self, node: str | None, undo: bool) -> str | None:
         """Returns the node's whole name. One that is drained can be named even after it has left."""
         if node is not None and node not in self.configuration.drained:
@@ -149,6 +173,10 @@ class AdminService:
                 )
         for node in self.nodes.nodes.values():
             warnings += [f"on {node.name}, {warning}" for warning in node.facts.warnings]
+            warnings += [
+                f"GPU {node.facts.gpus[card].index} on {node.name} is out of service: {fault}"
+                for card, fault in node.failed.items()
+            ]
             if (
                 free := self._disk_free(node)
             ) is not None and free < self.settings().warn_free_disk:
@@ -180,7 +208,7 @@ class AdminService:
         else:
             how = NodeState.DRAINING if drained or health.leaving else NodeState.READY
         free = state.free.get(node.name, node.capacity().empty)
-        status = self._described(KnownNode.of(node), how, health.problem, free, node.occupied)
+        status = self._described(KnownNode.of(node), how, health.problem, free, node)
         return status.model_copy(update={"disk_free": self._disk_free(node)})
 
     def _absent_node(self, known: KnownNode) -> http.NodeStatus:
@@ -192,12 +220,13 @@ class AdminService:
         else:
             problem = "it is away"
         nothing = Room(0, 0, (0,) * len(known.gpus))
-        return self._described(known, NodeState.UNREACHABLE, problem, nothing, set())
+        return self._described(known, NodeState.UNREACHABLE, problem, nothing, None)
 
     def _described(
-        self, known: KnownNode, how: NodeState, problem: str | None, free: Room, occupied: set[int]
+        self, known: KnownNode, how: NodeState, problem: str | None, free: Room, node: Node | None
     ) -> http.NodeStatus:
         state = self.engine.state
+        occupied, failed = (node.occupied, node.failed) if node else (set(), {})
         return http.NodeStatus(
             **known.model_dump(include=set(http.NodeStatus.model_fields) - {"gpus"}),
             state=how,
@@ -207,7 +236,11 @@ class AdminService:
             cpus_free=free.cpus / WHOLE,
             memory_free=free.memory,
             gpus=[
-                http.GpuStatus(**asdict(gpu), free=free.gpus[at] / WHOLE, occupied=at in occupied)
+                http.GpuStatus(
+                    **asdict(gpu) | {"problem": failed.get(at)},
+                    free=free.gpus[at] / WHOLE,
+                    occupied=at in occupied,
+                )
                 for at, gpu in enumerate(known.gpus)
             ],
         )

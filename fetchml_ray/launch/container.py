@@ -1,7 +1,7 @@
 """Building the `podman run` command for a job. runner/docker.py accepts the same flags."""
 
-from fetchml_ray.launch.gpus import container_devices
-from fetchml_ray.launch.identity import identity
+from fetchml_ray.launch.gpus import gpu_flags
+from fetchml_ray.launch.identity import group_flags, identity
 from fetchml_ray.launch.view import View, attachments, borrowed, downloads_of
 from fetchml_ray.model.site import CA_IN_CONTAINER
 from fetchml_ray.protocol.facts import Engine, NodeFacts
@@ -22,7 +22,6 @@ def contain(
     # The folder makes this init process's command line unique, so that it can be found.
     init = ["sh", f"{CONTROL}/init.sh", launch.folder]
     image = request.provisioned.image or request.provisioned.root_image
-    through_cdi = bool(request.spec.image)
     argv = [
         *engine.command,
         "run",
@@ -33,7 +32,7 @@ def contain(
         "--http-proxy=false",
         *_sandbox_flags(request, facts, engine),
         *_limit_flags(request, facts, engine),
-        *(f"--device={device}" for device in container_devices(request.gpus, through_cdi)),
+        *gpu_flags(request.gpus, request.provisioned.gpu_access.way),
         *(f"--volume={':'.join(mount)}" for mount in _mounts(request, facts, view)),
         f"--workdir={launch.workdir}",
         *(f"--env={variable}={value}" for variable, value in launch.variables.items()),
@@ -75,8 +74,8 @@ def _sandbox_flags(request: LaunchRequest, facts: NodeFacts, engine: Engine) -> 
         flags.append("--read-only")
     if request.provisioned.seccomp:
         flags.append(f"--security-opt=seccomp={request.provisioned.seccomp}")
-    if engine.rootless and any(gpu.vendor == "amd" for gpu in request.gpus):
-        flags.append("--group-add=keep-groups")
+    if request.spec.mounts or any(gpu.devices for gpu in request.gpus):
+        flags += group_flags(request.spec, facts, engine) or ()
     return flags
 
 
@@ -121,4 +120,5 @@ def _mounts(request: LaunchRequest, facts: NodeFacts, view: View) -> list[tuple[
         (source, f"{view.workspace}/{at}", "rw" if writable else "ro")
         for source, at, writable in attachments(request)
     ]
+    mounts += [(source, at, "ro") for at, source in provisioned.gpu_access.files]
     return mounts + [(path, path, "ro") for path in borrowed(request, facts)]

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from fetchml_ray.protocol.facts import Gpu
+from fetchml_ray.protocol.facts import WSL_DEVICE, Gpu
+from fetchml_ray.protocol.launch_request import GpuWay
 
 
 def gpu_variables(gpus: Sequence[Gpu], in_container: bool) -> dict[str, str]:
     """Returns the variables that select the job's GPUs. Inside a container they count from 0."""
-    if in_container:
+    if in_container and not any(WSL_DEVICE in gpu.devices for gpu in gpus):
         ids = [str(position) for position in range(len(gpus))]
     else:
         # CUDA and NVML may order cards differently, and a UUID means the same to both.
@@ -16,18 +17,18 @@ def gpu_variables(gpus: Sequence[Gpu], in_container: bool) -> dict[str, str]:
         "CUDA_VISIBLE_DEVICES": ",".join(ids),
         "FETCH_ML_GPU_IDS": ",".join(str(gpu.index) for gpu in gpus),
     }
+    if in_container:
+        # CUDA images set it to `all`, on which an engine with NVIDIA's runtime adds every card.
+        variables["NVIDIA_VISIBLE_DEVICES"] = "void"
     if not gpus or gpus[0].vendor == "amd":
         variables["HIP_VISIBLE_DEVICES"] = ",".join(ids)
     return variables
 
 
-def container_devices(gpus: Sequence[Gpu], with_image: bool) -> list[str]:
-    """Returns the `--device` values for the job's GPUs.
-
-    A host root already has the node's driver libraries. An image gets NVIDIA's through CDI.
-    """
-    devices: list[str] = []
-    for gpu in gpus:
-        through_cdi = with_image and gpu.vendor == "nvidia" and not gpu.logical
-        devices += [f"nvidia.com/gpu={gpu.uuid}"] if through_cdi else gpu.devices
-    return list(dict.fromkeys(devices))
+def gpu_flags(gpus: Sequence[Gpu], way: GpuWay) -> list[str]:
+    """Returns the engine's flags for the job's GPUs."""
+    if gpus and way is GpuWay.HOOK:
+        return [f"--gpus={','.join(str(gpu.uuid) for gpu in gpus)}"]
+    if way is GpuWay.CDI:
+        return [f"--device=nvidia.com/gpu={gpu.uuid}" for gpu in gpus]
+    return [f"--device={path}" for path in dict.fromkeys(p for gpu in gpus for p in gpu.devices)]

@@ -38,6 +38,20 @@ def identity(spec: JobSpec, facts: NodeFacts, engine: Engine) -> Identity:
     return Identity(flags, None if (uid, gid) == (facts.uid, facts.gid) else (uid, gid))
 
 
+def group_flags(spec: JobSpec, facts: NodeFacts, engine: Engine) -> list[str] | None:
+    """Returns the flags that keep the user's other groups, or None if this engine cannot.
+
+    A job that runs as someone else gets none of them.
+    """
+    sandbox = spec.sandbox
+    is_other = sandbox.uid is not None or sandbox.gid is not None or sandbox.user_namespace
+    if is_other or not facts.groups:
+        return []
+    if not engine.rootless:
+        return [f"--group-add={group}" for group in facts.groups]
+    return ["--group-add=keep-groups"] if engine.oci_runtime.startswith("crun") else None
+
+
 def needs_root_image(spec: JobSpec, engine: Engine) -> bool:
     """Whether the job needs the host root as an image, because it cannot use the shared folder."""
     shifted = spec.sandbox.user_namespace and not engine.rootless

@@ -3,6 +3,7 @@
 import math
 
 from fetchml_ray.launch.container import contain
+from fetchml_ray.launch.identity import group_flags
 from fetchml_ray.launch.site import site_variables
 from fetchml_ray.launch.trackers import is_tunnelled
 from fetchml_ray.launch.view import job_command, job_variables, view_of
@@ -42,6 +43,10 @@ def choose_runtime(spec: JobSpec, facts: NodeFacts) -> tuple[str, list[str]]:
         runtime = "docker"
     elif runtime == "auto":
         runtime = "process"
+        if facts.docker_is_broken:
+            problem = f"{problem}, and {facts.docker_problem}"
+        elif facts.docker and not facts.podman:
+            problem = f"{problem}; docker works here, with `runtime: docker`"
         notices.append(f"the job is not isolated: it runs as a plain process because {problem}")
     engine = facts.engine(runtime)
     enforced = engine.controllers if engine else frozenset()
@@ -51,6 +56,11 @@ def choose_runtime(spec: JobSpec, facts: NodeFacts) -> tuple[str, list[str]]:
         notices.append("no cgroup caps the job's memory here, so it is checked four times a second")
     if not engine and any(not mount.writable for mount in spec.mounts):
         notices.append("without a container, nothing keeps the job from changing its mounts")
+    if engine and spec.mounts and group_flags(spec, facts, engine) is None:
+        notices.append(
+            f"the job cannot read what is open only to {facts.login}'s other groups; "
+            "rootless, only podman with crun keeps them"
+        )
     for key in ("processes", "open_files"):
         if (getattr(spec.sandbox, key) or 0) > getattr(facts, key):
             notices.append(

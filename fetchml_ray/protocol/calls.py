@@ -13,9 +13,9 @@ from fetchml_ray.dependencies.declare import Declaration
 from fetchml_ray.dependencies.lock import Lock, Resolution
 from fetchml_ray.model.outputs import Listing, Outputs
 from fetchml_ray.model.settings import Hardware
-from fetchml_ray.protocol.facts import Engine, Gpu, InImage, NodeFacts, Python
+from fetchml_ray.protocol.facts import Engine, Finding, Gpu, InImage, NodeFacts, Python
 from fetchml_ray.protocol.launch import Outcome
-from fetchml_ray.protocol.launch_request import LaunchRequest
+from fetchml_ray.protocol.launch_request import GpuAccess, LaunchRequest, Provisioned
 from fetchml_ray.protocol.report import NodeReport, TaskQuery
 from fetchml_ray.protocol.work_folder import WorkFolder
 from fetchml_ray.system.scan import PathInfo
@@ -106,6 +106,23 @@ class FindOccupiedGpus(Call[frozenset[int]]):
     deadline_s = _LOOKUP_S
     work: WorkFolder
     gpus: tuple[Gpu, ...]
+
+
+@dataclass(frozen=True)
+class FindFailedGpus(Call[dict[int, str]]):
+    """Returns why cards cannot be used, by position."""
+
+    deadline_s = _LOOKUP_S
+    gpus: tuple[Gpu, ...]
+
+
+@dataclass(frozen=True)
+class Examine(Call[list[Finding]]):
+    """Runs the checks of `fetchml doctor`."""
+
+    deadline_s = 300
+    facts: NodeFacts
+    min_free_disk: int
 
 
 @dataclass(frozen=True)
@@ -463,6 +480,16 @@ class ImportHostRoot(BuildStep[Made]):
     facts: NodeFacts
     engine: Engine
     entry: Path
+
+
+@dataclass(frozen=True)
+class ProveGpuAccess(BuildStep[GpuAccess]):
+    """Returns a way in which these GPUs answer from inside such a container."""
+
+    facts: NodeFacts
+    runtime: str
+    gpus: tuple[Gpu, ...]
+    provisioned: Provisioned
 
 
 @dataclass(frozen=True)

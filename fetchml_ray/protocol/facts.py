@@ -4,6 +4,10 @@ from dataclasses import dataclass, field
 
 from fetchml_ray.protocol.work_folder import WorkFolder
 
+NO_DOCKER = "docker is not installed"
+WSL_DEVICE = "/dev/dxg"
+"""Under WSL this one device opens every GPU."""
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -18,6 +22,14 @@ class Gpu:
     devices: tuple[str, ...] = ()
     logical: bool = False
     """Whether this is only a scheduling slot, with no hardware behind it."""
+    mig: bool = False
+    """It is a MIG instance of the card with this index."""
+    architecture: str | None = None
+    """NVIDIA's compute capability, such as `8.0`, or AMD's target, such as `gfx90a`."""
+    distances: tuple[int, ...] = ()
+    """To each card of the machine, by index. Less is closer."""
+    problem: str | None = None
+    """Why it could not be used when it was found."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +44,18 @@ class Engine:
     private_network: str
     controllers: frozenset[str]
     """The cgroup controllers that the engine can use. It ignores limits that need any other."""
-    nvidia_cdi: bool = False
+    oci_runtime: str = ""
+    """Such as `crun 1.8.1`."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One result of `fetchml doctor`."""
+
+    fine: bool
+    topic: str
+    text: str
+    fix: str | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +107,13 @@ class NodeFacts:
     has_loopback_proxy: bool = False
     warnings: tuple[str, ...] = ()
     """What may go wrong there, and how to avoid it."""
+    gpu_problem: str | None = None
+    groups: tuple[int, ...] = ()
+    """The user's groups, other than `gid`."""
+
+    @property
+    def docker_is_broken(self) -> bool:
+        return self.docker_problem not in (None, NO_DOCKER)
 
     def engine(self, runtime: str) -> Engine | None:
         return {"podman": self.podman, "docker": self.docker}.get(runtime)
@@ -91,9 +121,8 @@ class NodeFacts:
     @property
     def features(self) -> frozenset[str]:
         """The features that this node offers, to match against those that a job requires."""
-        if not (engine := self.podman or self.docker):
+        if not (self.podman or self.docker):
             return frozenset()
-        needs_cdi = any(gpu.vendor == "nvidia" and not gpu.logical for gpu in self.gpus)
         gpu_in_container = not any(gpu.vendor == "apple" for gpu in self.gpus)
         offered = {
             "container": True,
@@ -102,6 +131,6 @@ class NodeFacts:
             # Only root can take back the files of a docker container's other user.
             "docker-uid": self.docker and self.uid == 0,
             "container-gpu": gpu_in_container,
-            "image-gpu": gpu_in_container and (engine.nvidia_cdi or not needs_cdi),
+            "image-gpu": gpu_in_container,
         }
         return frozenset(name for name, works in offered.items() if works)

@@ -10,6 +10,7 @@ from fetchml_ray.model.spec.command import Param
 from fetchml_ray.model.spec.fields import Label, Text, Variable, Word
 from fetchml_ray.model.states import NodeState, Reason, State
 from fetchml_ray.model.strict import Document, Size
+from fetchml_ray.protocol.facts import Finding
 from fetchml_ray.protocol.submission import MAX_JOBS_PER_SUBMISSION, Submission
 
 # Requests
@@ -317,6 +318,8 @@ class GpuStatus(Answer):
     logical: bool
     free: float
     occupied: bool
+    problem: str | None = None
+    """Why it is out of service."""
 
 
 class NodeStatus(Answer):
@@ -339,6 +342,11 @@ class NodeStatus(Answer):
     podman: str | None
     docker: str | None
     podman_problem: str | None
+
+
+class Examined(Answer):
+    findings: dict[str, list[Finding]]
+    """By node."""
 
 
 class Status(Answer):

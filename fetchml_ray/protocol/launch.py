@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from fetchml_ray.model.states import Reason
 
 LEASE_OVER = "its node had not heard from the head for node_timeout, and stopped it"
+GPU_FAILED = "its GPU was taken out of service"
 TAKEN_AWAY = "it was stopped and queued again, since its node was about to be taken away"
 
 

@@ -1,6 +1,7 @@
 """The driver's request to run one attempt. The node turns it into a launch."""
 
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import NamedTuple
 
 from fetchml_ray.model.spec.job import JobSpec
@@ -15,6 +16,24 @@ class Relay(NamedTuple):
     key: str
     run_id: str | None
     experiment_id: str | None
+
+
+class GpuWay(str, Enum):
+    DEVICES = "its device nodes"
+    CDI = "the toolkit's CDI spec"
+    HOOK = "the toolkit's hook for Docker"
+    DRIVER_FILES = "its device nodes and the node's driver files"
+
+
+@dataclass(frozen=True)
+class GpuAccess:
+    """How a container gets its GPUs."""
+
+    way: GpuWay = GpuWay.DEVICES
+    files: tuple[tuple[str, str], ...] = ()
+    """Each place in the container, and the node's file that is mounted there."""
+    passed_over: tuple[str, ...] = ()
+    """The ways that were tried first, and what went wrong."""
 
 
 @dataclass
@@ -41,6 +60,7 @@ class Provisioned:
     """The node's address, on which a Jupyter job listens."""
     checkpoint: str | None = None
     """The checkpoint to resume from, as a path among the job's outputs."""
+    gpu_access: GpuAccess = GpuAccess()
 
 
 @dataclass(frozen=True)

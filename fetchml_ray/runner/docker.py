@@ -7,6 +7,7 @@ engines. An unknown flag is an error, and is never silently dropped.
 import json
 import os
 import sys
+import time
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ import docker
 from docker.errors import DockerException, NotFound
 from docker.types import DeviceRequest, Ulimit
 
+_PROGRESS_INTERVAL_S = 5
 _PODMAN_ONLY = ("pull", "http-proxy", "image-volume", "rm")
 _INT_OPTIONS = {
     "shm-size": "shm_size",
@@ -33,6 +35,7 @@ _STRING_OPTIONS = {
 _LIST_OPTIONS = {
     "cap-add": "cap_add",
     "cap-drop": "cap_drop",
+    "group-add": "group_add",
     "volume": "volumes",
     "entrypoint": "entrypoint",
 }
@@ -64,6 +67,9 @@ def _options(client: Any, flags: list[str]) -> dict[str, Any]:
             options["ulimits"].append(Ulimit(name=key, soft=limit, hard=limit))
         elif flag == "device" and key == "nvidia.com/gpu":
             options["device_requests"].append(DeviceRequest(driver="cdi", device_ids=[value]))
+        elif flag == "gpus":
+            request = DeviceRequest(device_ids=value.split(","), capabilities=[["gpu"]])
+            options["device_requests"].append(request)
         elif flag == "device":
             options["devices"].append(value)
         elif flag == "label":
@@ -99,7 +105,24 @@ def _run(client: Any, arguments: list[str]) -> int:
     return code
 
 
+def _pull(client: Any, reference: str) -> None:
+    """The engine answers 200 at once, and reports progress and errors in the body."""
+    if logins := os.environ.get("REGISTRY_AUTH_FILE"):
+        client.api.reload_config(logins)
+    shown: dict[tuple[str, str], float] = {}
+    for event in client.api.pull(reference, stream=True, decode=True):
+        if "error" in event:
+            sys.exit(event["error"])
+        step = event.get("id", ""), event.get("status", "")
+        if time.monotonic() >= shown.get(step, 0):
+            shown[step] = time.monotonic() + _PROGRESS_INTERVAL_S
+            amount = event.get("progress", "").rpartition("]")[2].strip()
+            print(*filter(None, (*step, amount)), flush=True)
+
+
 def main(arguments: list[str]) -> int:
+    if arguments[0].startswith("--host="):
+        os.environ["DOCKER_HOST"] = arguments.pop(0).removeprefix("--host=")
     client = docker.from_env(timeout=None if arguments[0] != "info" else 10)
     match arguments:
         case ["run", *rest]:
@@ -116,7 +139,7 @@ def main(arguments: list[str]) -> int:
         case ["image", "inspect", reference]:
             print(json.dumps([client.api.inspect_image(reference)]))
         case ["pull", reference]:
-            client.images.pull(reference)
+            _pull(client, reference)
         case ["commit", _, name, tag]:
             client.api.commit(name, *tag.rsplit(":", 1))
         case ["import", archive, tag]:
@@ -135,4 +158,4 @@ if __name__ == "__main__":
     try:
         sys.exit(main(sys.argv[1:]))
     except (DockerException, OSError) as error:
-        sys.exit(str(error))
+        sys.exit(str(getattr(error, "explanation", None) or error))

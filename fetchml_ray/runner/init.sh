@@ -29,6 +29,11 @@ _fetchml_count_kills() {
     done
 }
 
+if [ -d /fetchml/nvidia ]; then
+    export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/fetchml/nvidia/lib"
+    export PATH="$PATH:/fetchml/nvidia/bin"
+fi
+
 case $1 in
     */*) if [ ! -e "$1" ]; then _fetchml_fault=missing
          elif [ -d "$1" ] || [ ! -x "$1" ]; then _fetchml_fault=denied; fi ;;

@@ -1,73 +1,85 @@
-"""Detecting NVIDIA GPUs and reading their usage, through NVML."""
+"""Reading NVIDIA GPUs' usage and faults through NVML. A call that fails costs only its own figure."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pynvml
 
-from fetchml_ray.protocol.facts import Gpu
-
-_SHARED_DEVICES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
+_FATAL = {
+    pynvml.NVML_ERROR_GPU_IS_LOST: "it has fallen off the bus",
+    pynvml.NVML_ERROR_NOT_FOUND: "NVIDIA's driver no longer lists it",
+    pynvml.NVML_ERROR_RESET_REQUIRED: "it must be reset",
+}
 
 
 class Reading(NamedTuple):
     """One GPU's memory use in bytes, in total and by pid, and its utilisation."""
 
-    used: int
-    by_process: dict[int, int]
-    percent: int
+    used: int = 0
+    by_process: dict[int, int] = {}
+    percent: int | None = None
+    fault: str | None = None
+    """Why no job can use it now."""
 
 
 @contextmanager
-def _session() -> Iterator[None]:
+def session() -> Iterator[None]:
     pynvml.nvmlInit()
     try:
         yield
     finally:
-        pynvml.nvmlShutdown()
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlShutdown()
 
 
-def detect() -> list[Gpu]:
+def figure(call: Callable[..., Any], *arguments: Any) -> Any:
+    """Returns NVML's answer, or None if it has none. Raises if the card itself has failed."""
     try:
-        with _session():
-            return [_gpu(index) for index in range(pynvml.nvmlDeviceGetCount())]
-    except pynvml.NVMLError:
-        return []
+        return call(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED):
+            raise
+        return None
 
 
-def _gpu(index: int) -> Gpu:
-    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-    # The device's number is the minor number, which need not be the index.
-    own = f"/dev/nvidia{pynvml.nvmlDeviceGetMinorNumber(handle)}"
-    return Gpu(
-        index=index,
-        vendor="nvidia",
-        model=pynvml.nvmlDeviceGetName(handle),
-        ray_id=str(index),
-        found_by="NVML",
-        uuid=pynvml.nvmlDeviceGetUUID(handle),
-        memory=pynvml.nvmlDeviceGetMemoryInfo(handle).total,
-        devices=(own, *(device for device in _SHARED_DEVICES if Path(device).exists())),
-    )
+def fault_of(error: pynvml.NVMLError) -> str:
+    return _FATAL.get(error.value, f"NVML cannot open it ({error})")
 
 
 def read(uuids: list[str]) -> dict[str, Reading]:
-    """Returns each GPU's current usage by UUID, or nothing if NVML fails."""
+    """Returns each GPU's current reading by UUID, or nothing if NVML does not start."""
     try:
-        with _session():
+        with session():
             return {uuid: _reading(uuid) for uuid in uuids}
     except pynvml.NVMLError:
         return {}
 
 
 def _reading(uuid: str) -> Reading:
-    handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-    processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
-    by_process = {process.pid: process.usedGpuMemory or 0 for process in processes}
-    percent = 0
-    # A card that is split into instances does not say.
-    with suppress(pynvml.NVMLError):
-        percent = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
-    return Reading(pynvml.nvmlDeviceGetMemoryInfo(handle).used, by_process, percent)
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        by_process = {
+            process.pid: process.usedGpuMemory or 0
+            for listing in (
+                pynvml.nvmlDeviceGetGraphicsRunningProcesses,
+                pynvml.nvmlDeviceGetComputeRunningProcesses,
+            )
+            for process in figure(listing, handle) or ()
+        }
+        memory = figure(pynvml.nvmlDeviceGetMemoryInfo, handle)
+        rates = figure(pynvml.nvmlDeviceGetUtilizationRates, handle)
+        used = memory.used if memory else sum(by_process.values())
+        return Reading(used, by_process, rates and rates.gpu, _memory_fault(handle))
+    except pynvml.NVMLError as error:
+        return Reading(fault=fault_of(error)) if error.value in _FATAL else Reading()
+
+
+def _memory_fault(handle: Any) -> str | None:
+    """Bad memory is retired by page up to Turing, and by row since Ampere. Both wait for a reset."""
+    *_, pending, failed = figure(pynvml.nvmlDeviceGetRemappedRows, handle) or (0, 0)
+    if failed:
+        return "it has bad memory that it cannot replace"
+    if pending or figure(pynvml.nvmlDeviceGetRetiredPagesPendingStatus, handle):
+        return "it had a memory error, and must be reset"
+    return None

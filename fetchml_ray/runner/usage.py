@@ -4,6 +4,7 @@ import json
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -20,6 +21,7 @@ class Sampler:
         self._launch, self._file = launch, AttemptFolder(Path(launch.folder)).usage
         self._last = time.monotonic(), 0.0
         self._peak: dict[str, float] = {}
+        self.gpu_fault: str | None = None
 
     def sample(self, init: psutil.Process, processes: list[psutil.Process]) -> None:
         """Measures the processes, and writes the current and peak values to the usage file."""
@@ -32,8 +34,11 @@ class Sampler:
         now = {"cpus": round(max(0, cpu_time - last_cpu_time) / (at - last_at), 2)}
         now["memory"] = (self._launch.in_cgroup and _cgroup_memory(init.pid)) or resident(processes)
         if self._launch.gpu_uuids:
-            now["gpu_memory"], now["gpu_percent"] = gpu_use(self._launch.gpu_uuids, processes)
-        self._peak = {name: max(value, self._peak.get(name, 0)) for name, value in now.items()}
+            use = gpu_use(self._launch.gpu_uuids, processes)
+            now["gpu_memory"], self.gpu_fault = use.memory, use.fault
+            if use.percent is not None:
+                now["gpu_percent"] = use.percent
+        self._peak |= {name: max(value, self._peak.get(name, 0)) for name, value in now.items()}
         with suppress(OSError):
             write_whole(self._file, json.dumps({"now": now, "peak": self._peak}), durable=False)
 
@@ -47,13 +52,21 @@ def resident(processes: list[psutil.Process]) -> int:
     return total
 
 
-def gpu_use(uuids: list[str], processes: list[psutil.Process]) -> tuple[int, float]:
-    """Returns the job's GPU memory, and its GPUs' mean utilisation, which includes other jobs."""
+class GpuUse(NamedTuple):
+    memory: int
+    percent: float | None
+    """The mean utilisation of the job's GPUs, which includes other jobs."""
+    fault: str | None
+
+
+def gpu_use(uuids: list[str], processes: list[psutil.Process]) -> GpuUse:
     from fetchml_ray.runner import nvidia
 
     readings = nvidia.read(uuids).values()
     memory = sum(each.by_process.get(process.pid, 0) for each in readings for process in processes)
-    return memory, sum(each.percent for each in readings) / len(uuids)
+    percents = [each.percent for each in readings if each.percent is not None]
+    fault = next((each.fault for each in readings if each.fault), None)
+    return GpuUse(memory, sum(percents) / len(percents) if percents else None, fault)
 
 
 def _cgroup_memory(pid: int) -> int | None:

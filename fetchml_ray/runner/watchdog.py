@@ -9,7 +9,7 @@ import psutil
 
 from fetchml_ray.model.states import Reason
 from fetchml_ray.protocol.attempt_folder import AttemptFolder
-from fetchml_ray.protocol.launch import Launch
+from fetchml_ray.protocol.launch import GPU_FAILED, Launch
 from fetchml_ray.runner.stalling import StallWatch
 from fetchml_ray.runner.usage import Sampler, gpu_use, resident
 from fetchml_ray.system.processes import find_init
@@ -51,6 +51,8 @@ class Watchdog:
         if time.monotonic() >= self._sample_at:
             self._sample_at = time.monotonic() + _SAMPLE_INTERVAL_S
             self._sampler.sample(self._init, processes)
+        if fault := self._sampler.gpu_fault:
+            return Reason.NODE_LOST, f"{GPU_FAILED}: {fault}"
         # Some container runtimes reset the affinity that the keeper passed down.
         for process in processes if self._cores else ():
             with suppress(psutil.Error):
@@ -92,7 +94,7 @@ class Watchdog:
     def _check_gpu_memory(self, processes: list[psutil.Process]) -> str | None:
         if not self._launch.gpu_memory:
             return None
-        used, _ = gpu_use(self._launch.gpu_uuids, processes)
+        used = gpu_use(self._launch.gpu_uuids, processes).memory
         return _over_limit_message(used, self._launch.gpu_memory, "gpu_memory")
 
 

@@ -5,6 +5,8 @@ CPUs and GPUs are whole numbers of ten-thousandths, so that nothing is lost to r
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import combinations
 from typing import NamedTuple
 
 from fetchml_ray.system.units import WHOLE
@@ -16,6 +18,8 @@ class Card(NamedTuple):
     memory: int | None = None
     names: frozenset[str] = frozenset()
     """Lower-case words that `gpu_type` may use for it."""
+    alone: bool = False
+    """A job cannot use it together with another, as with a MIG instance."""
 
 
 class Demand(NamedTuple):
@@ -32,7 +36,7 @@ class Demand(NamedTuple):
 
     def share_of(self, card: Card) -> int | None:
         """How much of this card the job would take, or None if the card cannot serve it."""
-        if not self.gpu_names <= card.names:
+        if not self.gpu_names <= card.names or (card.alone and self.gpus > WHOLE):
             return None
         if not self.gpu_memory:
             return min(self.gpus, WHOLE)
@@ -89,6 +93,14 @@ class Node:
     """What Ray just failed to grant here, because other Ray work holds it."""
     problem: str | None = None
     """Why the node is set aside, if it is."""
+    failed: dict[int, str] = field(default_factory=dict)
+    """Why cards are out of service."""
+    distances: tuple[tuple[int, ...], ...] = ()
+    """Between each two cards, if that is known."""
+
+    @property
+    def unusable(self) -> frozenset[int]:
+        return self.occupied.union(self.failed) if self.failed else self.occupied
 
     @property
     def empty(self) -> Room:
@@ -105,19 +117,37 @@ class Node:
             return []
         if not demand.cards:
             return [Slot(demand.cpus, demand.memory)]
+        unusable = self.unusable if heed_occupied else ()
         fitting = [
             (index, share)
             for index, card in enumerate(self.cards)
             if (share := demand.share_of(card))
             and share <= room.gpus[index]
-            and not (heed_occupied and index in self.occupied)
+            and index not in unusable
         ]
         if demand.cards > 1:
-            cards = tuple(index for index, _ in fitting[: demand.cards])
-            enough = len(cards) == demand.cards
-            return [Slot(demand.cpus, demand.memory, cards, WHOLE)] if enough else []
+            if len(fitting) < demand.cards:
+                return []
+            cards = _closest(tuple(index for index, _ in fitting), demand.cards, self.distances)
+            return [Slot(demand.cpus, demand.memory, cards, WHOLE)]
         distinct: dict[tuple[int, Card], Slot] = {}
         for index, share in fitting:
             slot = Slot(demand.cpus, demand.memory, (index,), share)
             distinct.setdefault((room.gpus[index], self.cards[index]), slot)
         return list(distinct.values())
+
+
+@lru_cache(maxsize=4096)
+def _closest(
+    free: tuple[int, ...], count: int, distances: tuple[tuple[int, ...], ...]
+) -> tuple[int, ...]:
+    """Of each card with its nearest neighbours, the group whose longest path is shortest."""
+    if not distances:
+        return free[:count]
+
+    def spread(group: tuple[int, ...]) -> tuple[int, int]:
+        paths = [distances[one][other] for one, other in combinations(group, 2)]
+        return max(paths), sum(paths)
+
+    groups = (tuple(sorted(sorted(free, key=distances[card].__getitem__)[:count])) for card in free)
+    return min(groups, key=spread)

@@ -45,6 +45,12 @@ class CardsOccupied:
 
 
 @dataclass(frozen=True)
+class CardsFailed:
+    node: str
+    faults: dict[int, str]
+
+
+@dataclass(frozen=True)
 class FeaturesChanged:
     node: str
     features: frozenset[str]
@@ -158,6 +164,7 @@ Event = (
     | NodeHealthChanged
     | RefusalExpired
     | CardsOccupied
+    | CardsFailed
     | FeaturesChanged
     | Submitted
     | Adopted

@@ -67,6 +67,9 @@ def _held_elsewhere(state: SchedulerState, demand: Demand) -> str:
             return f" ({node.name} is set aside: {node.problem})"
         if demand in node.refusing:
             return f" (other Ray work holds resources on {node.name})"
+        if demand.cards and node.failed and node.could_run(demand):
+            card, fault = min(node.failed.items())
+            return f" (GPU {card} on {node.name} is out of service: {fault})"
         if demand.cards and node.occupied and node.could_run(demand):
             cards = ", ".join(map(str, sorted(node.occupied)))
             return f" (a process outside fetchml is using GPU {cards} on {node.name})"

@@ -50,7 +50,7 @@ class Packer:
         best: tuple[tuple[float, ...], Place] | None = None
         seen_states = set()
         for node, room in rooms:
-            if (state := (room, node.cards, node.features, node.occupied)) in seen_states:
+            if (state := (room, node.cards, node.features, node.unusable)) in seen_states:
                 continue
             seen_states.add(state)
             for slot in node.slots(demand, room):

@@ -124,7 +124,7 @@ def _nearest_to_free(job: Job, node: Node, free: Room, room: Room) -> Slot:
         for index, card in enumerate(node.cards)
         if (share := demand.share_of(card))
         and share <= room.gpus[index]
-        and index not in node.occupied
+        and index not in node.unusable
     }
     cards = sorted(shares, key=lambda index: shares[index] - free.gpus[index])[: demand.cards]
     return Slot(demand.cpus, demand.memory, tuple(cards), shares[cards[0]] if cards else 0)

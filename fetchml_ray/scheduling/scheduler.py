@@ -42,6 +42,8 @@ class Scheduler:
                 state.nodes[name].refusing.clear()
             case ev.CardsOccupied(name, cards) if name in state.nodes:
                 state.nodes[name].occupied = cards
+            case ev.CardsFailed(name, faults) if name in state.nodes:
+                state.nodes[name].failed = faults
             case ev.FeaturesChanged(name, features) if name in state.nodes:
                 state.nodes[name].features = features
             case ev.Submitted(new, failed_dependency):
@@ -174,7 +176,7 @@ class Scheduler:
                 room = room.minus(other.slot)
         return all(
             card < len(node.cards)
-            and card not in node.occupied
+            and card not in node.unusable
             and allocation.job.shape.demand.share_of(node.cards[card]) == allocation.slot.share
             and allocation.slot.share <= room.gpus[card]
             for card in cards

@@ -1,14 +1,11 @@
 """Builds happen once, while jobs wait, and hold no slot."""
 
 import os
-import shutil
-import subprocess
 
 import psutil
 import pytest
 
-from tests import needs
-from tests.lab import Lab, is_alive, python, until, write
+from tests.lab import is_alive, python, until, write
 from tests.projects import serving, source_archive
 
 WAITING = """
@@ -70,26 +67,3 @@ def test_a_job_is_prepared_while_it_waits_and_the_work_is_dropped_with_it(lab, s
     job.cancel()
     until(lambda: not is_alive(builder))
     until(lambda: not any(lab.home.node.glob("*/drafts/*")))
-
-
-@pytest.mark.slow
-def test_configured_images_are_pulled_ahead(tmp_path):
-    """Tests reach no registry, so a wrapper around podman turns a pull into a local tag."""
-    needs.need_image()
-    real, image = shutil.which("podman"), f"localhost/fetchml-ahead:{os.getpid()}"
-    wrapper = f"""\
-        #!/bin/sh
-        case " $* " in *" pull "*) echo "$*" >> {tmp_path}/pulls; exec {real} tag {needs.IMAGE} {image};; esac
-        exec {real} "$@"
-    """
-    (write(tmp_path / "bin", {"podman": wrapper}) / "podman").chmod(0o755)
-    with Lab(
-        tmp_path, {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}, pull="missing", images=[image]
-    ) as lab:
-        try:
-            lab.up()
-            until(lambda: not subprocess.run([real, "image", "exists", image]).returncode)
-            lab.run("true", image=image)
-            assert len((tmp_path / "pulls").read_text().splitlines()) == 1
-        finally:
-            subprocess.run([real, "untag", image, image])

@@ -1,49 +1,137 @@
-/* Stands in for NVIDIA's driver library: two cards of 16 GB, whose minor numbers are swapped.
- * A process "uses" a card while it lives and the folder STATE has a file CARD-PID-MEGABYTES. */
+/* Stands in for NVIDIA's management library: cards of 16 GB, whose minor numbers run backwards.
+ * Files in the folder STATE change how it acts:
+ *   cards                     holds their number, which is otherwise 2
+ *   CARD-PID-MEGABYTES        that process uses the card while it lives; with gfx- in front, for graphics
+ *   CALL-CARD, all-CARD       hold the error that one call or every call about the card gives
+ *   init-0                    holds the error at the start
+ *   mig-CARD, remap-CARD      it is split in two; it waits for a reset after a memory error
+ *   volta-CARD                its compute capability is 7.0
+ * A process named gpuCARD-MEGABYTES, as fake_cuda.c names it, uses the card too. */
 #include <dirent.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 typedef unsigned long long bytes;
 struct process { unsigned pid; bytes used; unsigned gpu_instance, compute_instance; };
 
-static unsigned users(long handle, struct process *found) {
+/* A card's handle is its index plus 1, and an instance's is that plus 100 or 200. */
+#define CARD (handle % 100 - 1)
+#define INSTANCE (handle / 100)
+#define MAY_FAIL(call) { int code = state("all", CARD) ?: state(call, CARD); if (code) return code; }
+
+static int number_in(const char *path) {
+    int value = 1;
+    FILE *file = fopen(path, "r");
+    if (!file) return 0;
+    if (fscanf(file, "%d", &value) != 1) value = 1;
+    fclose(file);
+    return value;
+}
+
+static int state(const char *name, long card) {
+    char path[999];
+    sprintf(path, STATE "/%s-%ld", name, card);
+    return number_in(path);
+}
+
+static int cards(void) { return number_in(STATE "/cards") ?: 2; }
+
+static unsigned users(long handle, int graphics, struct process *found) {
     unsigned count = 0, card, pid, megabytes;
+    char path[999];
     DIR *folder = opendir(STATE);
     for (struct dirent *file; folder && count < 16 && (file = readdir(folder));)
-        if (sscanf(file->d_name, "%u-%u-%u", &card, &pid, &megabytes) == 3
-            && card == handle - 1 && !kill(pid, 0))
+        if (sscanf(file->d_name, graphics ? "gfx-%u-%u-%u" : "%u-%u-%u", &card, &pid, &megabytes) == 3
+            && card == CARD && !kill(pid, 0))
             found[count++] = (struct process){pid, (bytes)megabytes << 20, 0, 0};
     if (folder) closedir(folder);
+    folder = opendir("/proc");
+    for (struct dirent *file; !graphics && count < 16 && (file = readdir(folder));) {
+        sprintf(path, "/proc/%s/comm", file->d_name);
+        FILE *name = atoi(file->d_name) ? fopen(path, "r") : NULL;
+        if (name && fscanf(name, "gpu%u-%u", &card, &megabytes) == 2 && card == CARD)
+            found[count++] = (struct process){atoi(file->d_name), (bytes)megabytes << 20, 0, 0};
+        if (name) fclose(name);
+    }
+    closedir(folder);
     return count;
 }
 
-int nvmlInitWithFlags(unsigned flags) { return 0; }
+static int listed(long handle, int graphics, unsigned *count, struct process *into) {
+    struct process found[16];
+    MAY_FAIL("processes");
+    *count = users(handle, graphics, into ? into : found);
+    return into || !*count ? 0 : 7; /* NVML_ERROR_INSUFFICIENT_SIZE */
+}
+
+int nvmlInitWithFlags(unsigned flags) { return state("init", 0); }
 int nvmlShutdown(void) { return 0; }
-int nvmlDeviceGetCount_v2(unsigned *count) { *count = 2; return 0; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *handle) { *handle = index + 1; return 0; }
-int nvmlDeviceGetHandleByUUID(char *uuid, long *handle) { *handle = uuid[9] - '0' + 1; return 0; }
-int nvmlDeviceGetMinorNumber(long handle, unsigned *minor) { *minor = 2 - handle; return 0; }
-int nvmlDeviceGetName(long handle, char *name, unsigned size) { sprintf(name, "NVIDIA Fake%ld", handle - 1); return 0; }
-int nvmlDeviceGetUUID(long handle, char *uuid, unsigned size) { sprintf(uuid, "GPU-fake-%ld", handle - 1); return 0; }
+int nvmlSystemGetDriverVersion(char *text, unsigned size) { sprintf(text, "580.65.06"); return 0; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = cards(); return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *handle) { *handle = index + 1; return state("all", index); }
+int nvmlDeviceGetMinorNumber(long handle, unsigned *minor) { MAY_FAIL("minor"); *minor = cards() - 1 - CARD; return 0; }
+int nvmlDeviceGetMaxMigDeviceCount(long handle, unsigned *count) { *count = 7; return 0; }
+int nvmlDeviceGetGpuInstanceId(long handle, unsigned *id) { *id = INSTANCE; return 0; }
+int nvmlDeviceGetComputeInstanceId(long handle, unsigned *id) { *id = 0; return 0; }
+int nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned *count, struct process *into) { return listed(handle, 0, count, into); }
+int nvmlDeviceGetGraphicsRunningProcesses_v3(long handle, unsigned *count, struct process *into) { return listed(handle, 1, count, into); }
+
+/* Cards are joined by NVLink to every second one, and else by the host's bridge. */
+int nvmlDeviceGetP2PStatus(long one, long other, int kind, int *status) { *status = (one - other) % 2 ? 5 : 0; return 0; }
+int nvmlDeviceGetTopologyCommonAncestor(long one, long other, int *level) { *level = 30; return 0; }
+
+int nvmlDeviceGetHandleByUUID(char *uuid, long *handle) {
+    *handle = (uuid[11] - '0') + 1 + 100 * (uuid[16] - '0');
+    return state("all", uuid[11] - '0');
+}
+
+int nvmlDeviceGetUUID(long handle, char *uuid, unsigned size) {
+    sprintf(uuid, "%s-%08ld-%04ld-0000-0000-000000000000", INSTANCE ? "MIG" : "GPU", CARD, INSTANCE);
+    return 0;
+}
+
+int nvmlDeviceGetName(long handle, char *name, unsigned size) {
+    sprintf(name, "NVIDIA Fake%ld%s", CARD, INSTANCE ? " MIG 3g.8gb" : "");
+    return 0;
+}
+
+int nvmlDeviceGetCudaComputeCapability(long handle, int *major, int *minor) {
+    *major = state("volta", CARD) ? 7 : 8;
+    *minor = 0;
+    return 0;
+}
+
+int nvmlDeviceGetMigMode(long handle, unsigned *now, unsigned *later) {
+    *now = *later = 1;
+    return state("mig", CARD) ? 0 : 3; /* NVML_ERROR_NOT_SUPPORTED */
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(long handle, unsigned place, long *instance) {
+    *instance = handle + 100 * (place + 1);
+    return place < 2 ? 0 : 6; /* NVML_ERROR_NOT_FOUND */
+}
+
+int nvmlDeviceGetRemappedRows(long handle, unsigned *corrected, unsigned *not, unsigned *pending, unsigned *failed) {
+    *corrected = *failed = 0;
+    *not = *pending = state("remap", CARD);
+    return 0;
+}
 
 int nvmlDeviceGetUtilizationRates(long handle, unsigned *rates) {
     struct process found[16];
-    rates[0] = rates[1] = users(handle, found) ? 75 : 0;
-    return 0;
+    MAY_FAIL("rates");
+    rates[0] = rates[1] = users(handle, 0, found) ? 75 : 0;
+    return INSTANCE ? 3 : 0;
 }
 
 int nvmlDeviceGetMemoryInfo(long handle, bytes *memory) {
     struct process found[16];
-    memory[0] = 16ull << 30;
+    MAY_FAIL("memory");
+    memory[0] = (INSTANCE ? 8ull : 16ull) << 30;
     memory[2] = 0;
-    for (unsigned i = users(handle, found); i--;) memory[2] += found[i].used;
+    for (int graphics = 0; graphics < 2; graphics++)
+        for (unsigned i = users(handle, graphics, found); i--;) memory[2] += found[i].used;
     memory[1] = memory[0] - memory[2];
     return 0;
-}
-
-int nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned *count, struct process *into) {
-    struct process found[16];
-    *count = users(handle, into ? into : found);
-    return into || !*count ? 0 : 7; /* NVML_ERROR_INSUFFICIENT_SIZE */
 }

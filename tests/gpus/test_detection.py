@@ -11,12 +11,13 @@ from fetchml_ray.agent.attempt.stage import stage_attempt
 from fetchml_ray.agent.probe import amd, apple
 from fetchml_ray.agent.probe import gpus as detect
 from fetchml_ray.agent.probe.machine import probe
-from fetchml_ray.launch.gpus import container_devices
+from fetchml_ray.launch.gpus import gpu_flags
 from fetchml_ray.launch.plan import choose_runtime, plan_launch
 from fetchml_ray.model.settings import Hardware, load_settings
 from fetchml_ray.protocol.facts import Gpu
-from fetchml_ray.protocol.launch_request import LaunchRequest
+from fetchml_ray.protocol.launch_request import GpuWay, LaunchRequest
 from fetchml_ray.protocol.work_folder import WorkFolder
+from fetchml_ray.runner import docker
 from fetchml_ray.runner.supervision import Supervision
 from fetchml_ray.system.units import GB, MB
 from tests import needs
@@ -37,7 +38,7 @@ def test_variables_override_settings_which_override_detection(monkeypatch, tmp_p
     assert (
         detect.find_gpus(Hardware(gpu_count=3), {})[1] == "NVML, limited by the setting gpu_count"
     )
-    gpus, how = detect.find_gpus(Hardware(gpu_count=3), {"gpu_count": 1})
+    gpus, how, _ = detect.find_gpus(Hardware(gpu_count=3), {"gpu_count": 1})
     assert (len(gpus), how) == (1, "NVML, limited by FETCH_ML_GPU_COUNT")
     assert detect.find_gpus(Hardware(), {"gpu_type": "none"})[0] == ()
     monkeypatch.setenv("FETCH_ML_TOTAL_CPU", "6")
@@ -55,13 +56,14 @@ def test_amd_gpus_come_from_the_kfd_topology(tmp_path):
     nodes, card = "class/kfd/kfd/topology/nodes", "class/drm/renderD129/device"
     files = {
         f"{nodes}/0/properties": "simd_count 0\n",
-        f"{nodes}/1/properties": "simd_count 416\ndrm_render_minor 129\nunique_id 255\n",
+        f"{nodes}/1/properties": "simd_count 416\ndrm_render_minor 129\nunique_id 255\n"
+        "gfx_target_version 90010\n",
         f"{card}/product_name": "Instinct MI210\n",
         f"{card}/mem_info_vram_total": str(64 * GB),
     }
     (gpu,) = amd.detect(write(tmp_path, files))
     assert (gpu.model, gpu.memory) == ("Instinct MI210", 64 * GB)
-    assert container_devices([gpu], with_image=True) == ["/dev/kfd", "/dev/dri/renderD129"]
+    assert (gpu.devices, gpu.architecture) == (("/dev/kfd", "/dev/dri/renderD129"), "gfx90a")
 
 
 def test_an_apple_gpu_uses_the_process_runtime(facts, monkeypatch):
@@ -74,9 +76,10 @@ def test_an_apple_gpu_uses_the_process_runtime(facts, monkeypatch):
     assert "Apple GPU" in notice
 
 
-def test_an_image_gets_an_nvidia_gpu_through_cdi():
-    gpu = Gpu(1, "nvidia", "A100", "1", "NVML", uuid="GPU-1", devices=("/dev/nvidia3",))
-    assert container_devices([gpu], with_image=True) == ["nvidia.com/gpu=GPU-1"]
+def test_h2_docker_is_asked_for_a_gpu_as_its_own_gpus_flag_asks():
+    gpus = [Gpu(i, "nvidia", "A100", str(i), "NVML", uuid=f"GPU-{i}") for i in (1, 3)]
+    (request,) = docker._options(None, gpu_flags(gpus, GpuWay.HOOK))["device_requests"]
+    assert (request["DeviceIDs"], request["Capabilities"]) == (["GPU-1", "GPU-3"], [["gpu"]])
 
 
 def test_a_real_container_holds_only_its_own_device_nodes(facts, tmp_path):

@@ -1,43 +1,58 @@
-"""NVIDIA GPUs, with real Ray and real NVML bindings over a fake driver library."""
+"""NVIDIA GPUs, with real Ray, podman and NVML bindings over a fake driver."""
 
+import json
 import os
-import shutil
 import subprocess
-from pathlib import Path
+import sys
 
+import pynvml
 import pytest
 
-from fetchml_ray.runner import nvidia
 from tests import needs
-from tests.lab import GATE, Lab, until
+from tests.gpus.machine import GpuMachine, uuid_of
+from tests.gpus.test_hardware import SEE
+from tests.lab import GATE, ROOT, Lab, python, until, write
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def faked(tmp_path_factory):
-    needs.need(shutil.which("gcc"), "gcc, to build a fake driver library")
-    folder = tmp_path_factory.mktemp("nvidia")
-    (folder / "use").mkdir()
-    source = Path(__file__).with_name("fake_nvml.c")
-    build = [
-        "gcc",
-        "-shared",
-        "-fPIC",
-        f'-DSTATE="{folder}/use"',
-        "-o",
-        folder / "libnvidia-ml.so.1",
-        source,
-    ]
-    subprocess.run(build, check=True)
-    with Lab(folder, {"LD_LIBRARY_PATH": str(folder)}) as lab:
+def machine(tmp_path_factory):
+    with GpuMachine(tmp_path_factory.mktemp("nvidia")) as made:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def faked(machine):
+    with Lab(machine.folder / "lab", prefix=machine.prefix) as lab:
         yield lab.up("--cpus", 4)
 
 
 @pytest.fixture
-def lab(faked):
+def lab(faked, machine):
     yield faked
     faked.clear()
+    machine.reset()
+    until(lambda: not any(gpu["problem"] for gpu in faked.client.status()["nodes"][0]["gpus"]))
+
+
+def cdi_spec(machine, version="0.5.0", **edits):
+    """As `nvidia-ctk cdi generate` lays it out."""
+    library = {"hostPath": "/usr/lib/libcuda.so.1", "containerPath": "/usr/lib/libcuda.so.1"}
+    shared = {
+        "deviceNodes": [{"path": f"/dev/nvidia{name}"} for name in ("ctl", "-uvm")],
+        "mounts": [{**library, "options": ["ro", "bind"]}],
+        "env": ["CAME_THROUGH=cdi"],
+    }
+    devices = [
+        {
+            "name": uuid_of(card),
+            "containerEdits": {"deviceNodes": [{"path": f"/dev/nvidia{1 - card}"}]},
+        }
+        for card in (0, 1)
+    ]
+    spec = {"cdiVersion": version, "kind": "nvidia.com/gpu", "devices": devices}
+    write(machine.cdi, {"nvidia.json": json.dumps({**spec, "containerEdits": shared | edits})})
 
 
 def test_a_job_sees_its_own_gpu_and_another_sees_none(lab):
@@ -46,9 +61,9 @@ def test_a_job_sees_its_own_gpu_and_another_sees_none(lab):
     job = lab.run(show, resources={"gpus": 1, "gpu_type": "Fake1"}, runtime="process")
     (gpu,) = job.manifest().attempts[0].gpus
     assert (job.logs(), gpu.index, gpu.uuid, gpu.found_by) == (
-        "[GPU-fake-1]\n",
+        f"[{uuid_of(1)}]\n",
         1,
-        "GPU-fake-1",
+        uuid_of(1),
         "NVML",
     )
     assert lab.run(show, runtime="process").logs() == "[]\n"
@@ -61,8 +76,8 @@ def test_the_device_node_goes_by_the_minor_number(lab, podman):
     assert "CUDA_VISIBLE_DEVICES=0" in said
 
 
-def test_no_job_starts_on_a_gpu_that_an_outsider_fills(lab):
-    outsider = lab.folder / f"use/0-{os.getpid()}-15000"
+def test_no_job_starts_on_a_gpu_that_an_outsider_fills(lab, machine):
+    outsider = machine.state / f"0-{os.getpid()}-15000"
     outsider.touch()
     first = lab.hold(resources={"gpus": 1}, runtime="process")
     assert first.manifest().attempts[0].gpus[0].index == 1
@@ -72,10 +87,10 @@ def test_no_job_starts_on_a_gpu_that_an_outsider_fills(lab):
     assert lab.succeeded(second).manifest().attempts[0].gpus[0].index == 0
 
 
-def test_a_job_over_its_gpu_memory_is_stopped_and_its_neighbour_is_not(lab):
+def test_a_job_over_its_gpu_memory_is_stopped_and_its_neighbour_is_not(lab, machine):
     keys = {"resources": {"gpu_memory": "4GB", "gpu_type": "fake0"}, "runtime": "process"}
-    modest = lab.printed(lab.submit(f"touch {lab.folder}/use/0-$$-4000; {GATE}", **keys), "waiting")
-    greedy = lab.submit(f"touch {lab.folder}/use/0-$$-5000; {GATE}", **keys).wait(60)
+    modest = lab.printed(lab.submit(f"touch {machine.state}/0-$$-4000; {GATE}", **keys), "waiting")
+    greedy = lab.submit(f"touch {machine.state}/0-$$-5000; {GATE}", **keys).wait(60)
     assert (greedy.reason, greedy.attempts[0].gpus[0].share) == ("out_of_memory", 0.25)
     assert "gpu_memory is 4 GB" in greedy.message
     until(lambda: not lab.client.status()["nodes"][0]["gpus"][0]["occupied"])
@@ -84,17 +99,68 @@ def test_a_job_over_its_gpu_memory_is_stopped_and_its_neighbour_is_not(lab):
     assert (peaks["gpu_memory"], peaks["gpu_percent"]) == (4000 * 2**20, 75)
 
 
-@pytest.mark.skipif(not nvidia.detect(), reason="a real NVIDIA GPU")
-def test_on_real_hardware_cuda_sees_exactly_the_granted_gpu(tmp_path):
-    count = """
-import ctypes, uuid
-cuda, count, raw = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
-if not cuda.cuInit(0):
-    cuda.cuDeviceGetCount(ctypes.byref(count))
-    cuda.cuDeviceGetUuid(raw, 0)
-print(count.value, f"GPU-{uuid.UUID(bytes=raw.raw)}")
-"""
-    with Lab(tmp_path).up() as lab:
-        job = lab.run(["python3", "-c", count], resources={"gpus": 1})
-        assert job.logs().split() == ["1", job.manifest().attempts[0].gpus[0].uuid]
-        assert lab.run(["python3", "-c", count]).logs().split()[0] == "0"
+HOOK_FAILS = {"hookName": "createContainer", "path": "/bin/sh", "args": ["sh", "-c", "exit 1"]}
+
+
+@pytest.mark.parametrize(
+    ("spec", "through_cdi"),
+    [
+        ({}, True),
+        ({"hooks": [HOOK_FAILS]}, False),
+        ({"version": "99.0.0", "additionalGids": [44]}, False),
+        (None, False),
+    ],
+    ids=["cdi", "h1-its-hook-fails", "h2-too-new-for-podman", "no-toolkit"],
+)
+def test_an_image_gets_its_card_in_a_way_that_was_proven(lab, machine, spec, through_cdi):
+    needs.need_image()
+    lab.cli("restart")  # The driver remembers what it has proven.
+    if spec is not None:
+        cdi_spec(machine, **spec)
+    script = python(f"{SEE}\nimport os; print(os.environ.get('CAME_THROUGH'))")
+    job = lab.run(script, image=needs.IMAGE, resources={"gpus": 1, "gpu_type": "fake1"})
+    assert job.logs().split() == [uuid_of(1)[4:], "cdi" if through_cdi else "None"]
+    told = [each for each in job.manifest().notices if "did not answer through the toolkit" in each]
+    assert len(told) == bool(spec)
+
+
+def test_h3_a_job_does_not_start_where_cuda_cannot(lab, machine, podman):
+    lab.cli("restart")
+    write(machine.state, {"no-modprobe": ""})
+    (machine.dev / "nvidia-uvm").unlink()
+    manifest = lab.submit("true", resources={"gpus": 1}).wait(60)
+    assert (manifest.state, manifest.attempts) == ("failed", [])
+    assert "/dev/nvidia-uvm" in manifest.message
+    assert "sudo nvidia-modprobe -u -c=0" in " ".join(lab.cli("doctor").stdout.split())
+    machine.reset()
+    assert lab.run(python(SEE), resources={"gpus": 1}).logs() == f"{uuid_of(0)[4:]}\n"
+    assert lab.cli("doctor").stdout.count("was opened from inside a container") == 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "then", "reason"),
+    [
+        (f"echo {pynvml.NVML_ERROR_GPU_IS_LOST} >all-0", "exit 1", "fallen off the bus"),
+        ("touch remap-0", "sleep 600", "must be reset"),
+    ],
+    ids=["the job fails", "the job hangs"],
+)
+def test_a_card_that_fails_leaves_service_and_costs_no_retry(lab, machine, fault, then, reason):
+    script = f"cd {machine.state}; [ $FETCH_ML_GPU_IDS = 1 ] || {{ {fault}; {then}; }}"
+    first, second = lab.run(script, resources={"gpus": 1}, runtime="process").manifest().attempts
+    assert (first.reason, reason in first.message, second.gpus[0].index) == ("node_lost", True, 1)
+    assert "out of service" in lab.cli("status").stdout
+    waiting = lab.submit("true", resources={"gpus": 2}, runtime="process")
+    lab.waits_for(waiting, reason)
+    machine.reset()
+    lab.succeeded(waiting)
+
+
+def test_the_check_for_real_hardware_passes_on_the_fake(machine, podman):
+    command = [sys.executable, "-m", "pytest", "-m", "hardware", "tests/gpus/test_hardware.py"]
+    variables = {k: v for k, v in os.environ.items() if not k.startswith(("FETCH_ML_", "PYTEST"))}
+    done = subprocess.run(
+        [*machine.prefix, *command], cwd=ROOT, env=variables, capture_output=True, text=True
+    )
+    assert (done.returncode, "7 passed" in done.stdout) == (0, True), done.stdout
+    assert "NOT TESTED: 2 in test_hardware need a working docker" in done.stdout

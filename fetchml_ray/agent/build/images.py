@@ -24,7 +24,15 @@ def find_image(engine: Engine, reference: str) -> Image | None:
 
 
 def pull_image(build: BuildFolder, engine: Engine, reference: str) -> Image:
-    build.run([*engine.command, "pull", reference], f"the image {reference} could not be pulled")
+    failure = f"the image {reference} could not be pulled"
+    try:
+        build.run([*engine.command, "pull", reference], failure)
+    except BuildFailed as error:
+        # Where the site has not told podman what a short name means, it means what it does to Docker.
+        if "short-name" not in str(error):
+            raise
+        reference = f"docker.io/{reference}"
+        build.run([*engine.command, "pull", reference], failure)
     return just_made(engine, reference)
 
 

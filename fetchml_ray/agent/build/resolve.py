@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,11 +16,11 @@ from fetchml_ray.agent.build.folder import Argv, BuildFolder
 from fetchml_ray.agent.build.installer import Installer
 from fetchml_ray.agent.build.pylock import Package, read_pylock
 from fetchml_ray.agent.build.sandbox import Sandbox, Step, sandbox
+from fetchml_ray.agent.build.torch import TorchBuild, torch_builds
 from fetchml_ray.agent.site import names_default_index
 from fetchml_ray.content.tree import read_tree
 from fetchml_ray.dependencies.declare import OWN_PYTHON, Declaration
 from fetchml_ray.dependencies.lock import Lock, Resolution
-from fetchml_ray.launch.environment import torch_backend
 from fetchml_ray.model.errors import BuildFailed
 from fetchml_ray.protocol.calls import BuildInputs
 from fetchml_ray.protocol.facts import InImage, Python
@@ -96,6 +97,8 @@ class _Resolver:
             no_build_isolation=wanted.no_build_isolation,
             first_indexes=wanted.wanted.indexes if wanted.kind not in _EXPORTING else (),
         )
+        self._torch_builds = torch_builds(wanted, box.facts, box.site)
+        self._torch_build = self._torch_builds[0]
         self.urls: list[str] = []
         self.notices: list[str] = []
 
@@ -105,6 +108,20 @@ class _Resolver:
             return self._with_conda()
         if kind in _EXPORTING:
             return self._with_more(self._by_poetry() if kind == "poetry" else self._by_uv())
+        *preferred, last = self._torch_builds
+        for build in preferred:
+            with suppress(BuildFailed):
+                return self._as_pip(build)
+        return self._as_pip(last)
+
+    def _as_pip(self, build: TorchBuild) -> Found:
+        self._torch_build = build
+        found = self._from_sources()
+        if build.notice and any(package["name"] == "torch" for package in found[0]):
+            self.notices.append(build.notice)
+        return found
+
+    def _from_sources(self) -> Found:
         if self._image:
             return self._on_top_of(replace(self._uv, image=self._image, reads=()), self._sources())
         return self._compile(self._with_build_needs(), [*self._flags(), *self._sources()])
@@ -256,6 +273,8 @@ class _Resolver:
         said = installer.uv(
             ["pip", "install", "--dry-run", *flags, *(f"--requirement={s}" for s in sources)],
             _FAILURE,
+            None,
+            **self._torch_build.variables,
         )
         pins = [
             re.sub(r"://[^/@\s]*\*\*\*\*@", "://", pin)
@@ -275,6 +294,7 @@ class _Resolver:
                 flags + installer.build_flags(),
                 {"PYTHONPATH": str(installer.build_tools({}))},
             )
+        variables |= self._torch_build.variables
         installer.uv(["pip", "compile", *flags, *arguments], _FAILURE, None, **variables)
         return self._read()
 
@@ -299,7 +319,7 @@ class _Resolver:
         ]
 
     def _torch(self) -> list[str]:
-        backend = torch_backend(self._wanted, self._box.facts)
+        backend = self._torch_build.backend
         return [f"--torch-backend={backend}"] * bool(backend)
 
     def _flags(self) -> list[str]:

@@ -25,10 +25,16 @@ def detect(sys: Path = Path("/sys")) -> list[Gpu]:
                 found_by="the kfd topology",
                 uuid=f"GPU-{unique:016x}" if unique else None,
                 memory=int(_text(device / "mem_info_vram_total") or 0) or None,
+                architecture=_architecture(int(properties.get("gfx_target_version", 0))),
                 devices=("/dev/kfd", f"/dev/dri/{render}"),
             )
         )
     return gpus
+
+
+def _architecture(version: int) -> str | None:
+    """90010 is gfx90a."""
+    return f"gfx{version // 10_000}{version // 100 % 100:x}{version % 100:x}" if version else None
 
 
 def _text(path: Path) -> str:

@@ -1,103 +1,160 @@
-"""The checks of `fetchml doctor`, which test what this machine can enforce."""
+"""The checks of `fetchml doctor`, which run jobs to see what this machine enforces."""
 
 import shutil
+import subprocess
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
+from fetchml_ray.agent.build.folder import BuildFolder
+from fetchml_ray.agent.build.images import import_host_root
+from fetchml_ray.agent.cache.entry import CacheEntry
+from fetchml_ray.agent.probe import remedies
+from fetchml_ray.agent.probe.cards import failed_cards
+from fetchml_ray.agent.probe.gpu_access import prove_gpu_access
 from fetchml_ray.agent.probe.machine import probe
-from fetchml_ray.model.errors import Refused
+from fetchml_ray.agent.probe.trial import python_job, run_trial
+from fetchml_ray.model.errors import FetchError, Refused
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.settings import Settings, load_settings
-from fetchml_ray.protocol.facts import Engine, NodeFacts
+from fetchml_ray.model.states import Reason
+from fetchml_ray.protocol.facts import Engine, Finding, NodeFacts
+from fetchml_ray.protocol.launch_request import Provisioned
 from fetchml_ray.protocol.work_folder import WorkFolder
 from fetchml_ray.system.units import counted, format_size
 
-_INSTALL_ADVICE = (
-    "install podman, runc, slirp4netns and uidmap, give your user a range in /etc/subuid and "
-    "/etc/subgid, and run `fetchml restart`"
-)
-_CGROUP_ADVICE = (
-    "boot with cgroup v2, and set `Delegate=cpu memory pids` for systemd's user@.service"
-)
 _FALLBACKS = {
-    "cpu": "no cgroup; a job is pinned to whole cores instead",
-    "memory": "no cgroup; a job is checked four times a second instead",
-    "pids": "no cgroup; only the limit for the whole user applies",
+    "cpu": ("cpu limit", "no cgroup; a job is pinned to whole cores instead"),
+    "pids": ("process limit", "no cgroup; only the limit for the whole user applies"),
 }
+_USE_TOO_MUCH = "import time; held = b'x' * 256 * 2**20; time.sleep(5)"
 
 
-class Finding(NamedTuple):
-    fine: bool
-    topic: str
-    text: str
-    fix: str | None = None
-
-
-def examine(home: Home) -> list[Finding]:
-    """Checks the settings, disk, sandbox, limits and GPUs."""
+def examine_home(home: Home) -> list[Finding]:
+    """Checks the settings, and then this machine as a cluster that is started now would find it."""
     home.create()
     try:
         settings = load_settings(home.settings)
-        found = Finding(True, "settings", str(home.settings))
+        found = [Finding(True, "settings", str(home.settings))]
     except Refused as error:
-        settings, found = Settings(), Finding(False, "settings", str(error), "correct that line")
+        settings, found = Settings(), [Finding(False, "settings", str(error), "correct that line")]
+    if home.network_warning:
+        found.append(Finding(False, "network disk", *home.network_warning.split("; ", 1)))
     with tempfile.TemporaryDirectory(prefix="doctor-", dir=home.path) as scratch:
         facts = probe(WorkFolder(Path(scratch), home.id), settings.hardware())
-    free = shutil.disk_usage(home.path).free
-    has_space = free >= settings.min_free_disk
-    disk = Finding(
-        has_space,
-        "disk",
-        f"{format_size(free)} free under {home.path}",
-        None if has_space else "free some space",
-    )
-    docker = [Finding(True, "docker", f"version {facts.docker.version}")] if facts.docker else []
-    warnings = filter(None, [home.network_warning, *facts.warnings])
-    shared = [Finding(False, "network disk", *text.split("; ", 1)) for text in warnings]
-    return [
-        found,
-        disk,
-        *shared,
-        *_isolation(facts.podman, facts.podman_problem),
-        *docker,
-        *_gpus(facts),
-    ]
+        return [*found, _disk(home.path, settings.min_free_disk), *_machine(facts)]
 
 
-def _isolation(podman: Engine | None, problem: str | None) -> Iterator[Finding]:
-    if podman:
-        how = "rootless" if podman.rootless else "as root"
-        yield Finding(
-            True, "sandbox", f"podman {podman.version}, {how}, ran a job in the default sandbox"
-        )
+def examine_node(facts: NodeFacts, min_free_disk: int) -> list[Finding]:
+    """Checks a node as the cluster runs jobs on it."""
+    return [_disk(facts.work.path, min_free_disk), *_machine(facts)]
+
+
+def _disk(path: Path, least: int) -> Finding:
+    free = shutil.disk_usage(path).free
+    fix = None if free >= least else "`fetchml gc`, or free some space"
+    return Finding(not fix, "disk", f"{format_size(free)} free under {path}", fix)
+
+
+def _machine(facts: NodeFacts) -> Iterator[Finding]:
+    yield Finding(True, "system", f"{remedies.distribution()['PRETTY_NAME']}, {facts.platform}")
+    yield from (Finding(False, "warning", *text.split("; ", 1)) for text in facts.warnings)
+    yield from _cards(facts)
+    if facts.podman:
+        yield from _engine(facts, facts.podman, "")
     else:
-        yield Finding(
-            False,
-            "sandbox",
-            f"jobs run as plain processes, not isolated: {problem}",
-            _INSTALL_ADVICE,
-        )
-    for controller, fallback in _FALLBACKS.items():
-        topic = "process limit" if controller == "pids" else f"{controller} limit"
-        if podman and controller in podman.controllers:
-            yield Finding(True, topic, "enforced by a cgroup")
-        else:
+        problem = f"jobs run as plain processes, not isolated: {facts.podman_problem}"
+        yield Finding(False, "sandbox", problem, remedies.for_podman(facts))
+        yield from _limits(facts, None, Provisioned(), "")
+    if facts.docker:
+        yield from _engine(facts, facts.docker, "docker ")
+    elif facts.docker_is_broken:
+        yield Finding(False, "docker", str(facts.docker_problem), remedies.for_docker(facts))
+
+
+def _engine(facts: NodeFacts, engine: Engine, prefix: str) -> Iterator[Finding]:
+    how = "rootless" if engine.rootless else "as root"
+    name = f"{engine.name} {engine.version}" + f" with {engine.oci_runtime}" * bool(
+        engine.oci_runtime
+    )
+    try:
+        with _host_root(facts, engine) as root:
+            if (trial := run_trial(facts, engine.name, python_job(facts, "pass"), root)).reason:
+                raise FetchError(trial.said)
             yield Finding(
-                False, topic, fallback, _CGROUP_ADVICE if podman else "get the sandbox to work"
+                True, f"{prefix}sandbox", f"{name}, {how}, ran a job in the default sandbox"
             )
+            yield from _limits(facts, engine, root, prefix)
+            yield from _gpu_access(facts, engine, root, prefix)
+    except FetchError as error:
+        broken = replace(facts, podman_problem=str(error), docker_problem=str(error))
+        fix = remedies.for_docker(broken) if prefix else remedies.for_podman(broken)
+        yield Finding(False, f"{prefix}sandbox", f"{name} cannot run a job: {error}", fix)
 
 
-def _gpus(facts: NodeFacts) -> Iterator[Finding]:
+@contextmanager
+def _host_root(facts: NodeFacts, engine: Engine) -> Iterator[Provisioned]:
+    """Docker needs it as an image, which is removed afterwards."""
+    if engine.name != "docker":
+        yield Provisioned()
+        return
+    facts.work.drafts.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="doctor-", dir=facts.work.drafts) as folder:
+        build, entry = BuildFolder(facts.work, Path(folder).name), Path(folder, Path(folder).name)
+        image = import_host_root(build, facts, engine, CacheEntry(entry))["image"]
+        try:
+            yield Provisioned(root_image=image)
+        finally:
+            subprocess.run([*engine.command, "rmi", "--no-prune", image], capture_output=True)
+
+
+def _limits(
+    facts: NodeFacts, engine: Engine | None, root: Provisioned, prefix: str
+) -> Iterator[Finding]:
+    enforced = engine.controllers if engine else frozenset()
+    fix = remedies.for_limits(facts) if engine else "get the sandbox to work"
+    spec = python_job(facts, _USE_TOO_MUCH, resources={"memory": "64MB"})
+    trial = run_trial(facts, engine.name if engine else "process", spec, root)
+    topic, job = f"{prefix}memory limit", "a job that passed its 64 MB"
+    if trial.reason is not Reason.OUT_OF_MEMORY:
+        yield Finding(False, topic, f"{job} was not stopped for it. {trial.said}".strip(), fix)
+    elif "memory" in enforced:
+        yield Finding(True, topic, f"{job} was stopped by a cgroup")
+    else:
+        text = f"no cgroup; {job} was stopped by the check that runs four times a second"
+        yield Finding(False, topic, text, fix)
+    for controller, (topic, fallback) in _FALLBACKS.items():
+        if controller in enforced:
+            yield Finding(True, prefix + topic, "enforced by a cgroup")
+        else:
+            yield Finding(False, prefix + topic, fallback, fix)
+
+
+def _cards(facts: NodeFacts) -> Iterator[Finding]:
+    if problem := facts.gpu_problem:
+        yield Finding(False, "GPUs", problem, remedies.for_gpu(facts, problem))
+        return
     models = ", ".join(sorted({gpu.model for gpu in facts.gpus}))
     found = f"{counted(len(facts.gpus), 'GPU')} ({models}): " if facts.gpus else ""
     yield Finding(True, "GPUs", found + facts.gpus_found_by)
-    if facts.podman and "container-gpu" in facts.features and "image-gpu" not in facts.features:
-        fix = "with the NVIDIA Container Toolkit, `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
-        yield Finding(
-            False,
-            "GPUs in images",
-            "there is no CDI spec, so only jobs with no image get a GPU",
-            fix,
-        )
+    for position, fault in failed_cards(facts.gpus).items():
+        index = facts.gpus[position].index
+        fix = remedies.for_gpu(facts, fault).replace("INDEX", str(index))
+        yield Finding(False, f"GPU {index}", fault, fix)
+
+
+def _gpu_access(
+    facts: NodeFacts, engine: Engine, root: Provisioned, prefix: str
+) -> Iterator[Finding]:
+    failed = failed_cards(facts.gpus)
+    for position, gpu in enumerate(facts.gpus):
+        if gpu.devices and position not in failed:
+            topic = f"{prefix}GPU {gpu.index}"
+            try:
+                prove_gpu_access(facts, engine.name, (gpu,), root)
+                yield Finding(True, topic, f"{gpu.model} was opened from inside a container")
+            except FetchError as error:
+                problem = str(error).partition(". `fetchml doctor`")[0]
+                yield Finding(False, topic, problem, remedies.for_gpu(facts, problem))

@@ -1,33 +1,49 @@
-"""Which container engines work on this node. podman must run a job in the default sandbox."""
+"""Which container engines work on this node, and what they really enforce."""
 
 import json
 import os
+import re
 import shutil
 import subprocess
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fetchml_ray.agent.attempt.stage import stage_attempt
 from fetchml_ray.agent.probe.host_root import make_host_root
-from fetchml_ray.launch.plan import plan_launch
+from fetchml_ray.agent.probe.trial import TrialHung, python_job, run_trial
 from fetchml_ray.model.errors import FetchError
-from fetchml_ray.model.spec.job import JobSpec
-from fetchml_ray.protocol.facts import Engine, NodeFacts
-from fetchml_ray.protocol.launch_request import LaunchRequest
-from fetchml_ray.runner.supervision import Supervision
-from fetchml_ray.system.files import remove_tree
+from fetchml_ray.protocol.facts import NO_DOCKER, Engine, NodeFacts
+from fetchml_ray.runner.docker_address import docker_address
 from fetchml_ray.system.machine import network_file_system
 from fetchml_ray.system.text import last_lines
 from fetchml_ray.system.units import MB
 
 _TIMEOUT_S = 60
-CHECK_PREFIX = "check"
-"""Starts the id of the trivial job, which no real job's id does."""
+_OLDEST = {"podman": (4, 3), "docker": (20, 10)}
+_CPUS, _MEMORY, _PROCESSES = 0.97, 192 * MB, 321
+_LOOK_AROUND = f"""
+import _signal, _socket, os
+_socket.socket().bind(("127.0.0.1", 0))
+near, far = _socket.socketpair()
+if not (child := os.fork()):
+    os._exit(len(far.recv(1)))
+os.kill(child, _signal.SIGTERM)
+for name, value, *files in (
+    ("cpu", {round(_CPUS * 100_000)}, "cpu.max", "cpu/cpu.cfs_quota_us"),
+    ("memory", {_MEMORY}, "memory.max", "memory/memory.limit_in_bytes"),
+    ("pids", {_PROCESSES}, "pids.max", "pids/pids.max"),
+):
+    paths = ["/sys/fs/cgroup/" + file for file in files]
+    if any(os.path.exists(path) and open(path).read().split()[0] == str(value) for path in paths):
+        print(name, end=" ")
+"""
+"""Uses a socket and a signal, which AppArmor may deny, and names the limits that the kernel has."""
 
 
 def check_podman(facts: NodeFacts) -> Engine:
+    """Returns the first way of running podman that runs a job. Raises with what the first one said."""
     program = shutil.which("podman")
     if not program:
         raise FetchError("podman is not installed")
@@ -36,13 +52,57 @@ def check_podman(facts: NodeFacts) -> Engine:
     if ":" in str(facts.work.path):
         raise FetchError(f"podman cannot mount a path with a colon, such as {facts.work.path}")
     make_host_root(facts, facts.work.host_root)
-    try:
-        return _tried(facts, (program,))
-    except FetchError:
-        # crun, the usual default, refuses machines that mix both versions of cgroups.
-        if not (runc := shutil.which("runc")):
+    # crun, the usual default, refuses machines that mix both versions of cgroups.
+    runc = shutil.which("runc")
+    errors = []
+    for command in [(program,), *[(program, f"--runtime={runc}")] * bool(runc)]:
+        try:
+            return _first_that_works(facts, _described(command))
+        except TrialHung:
             raise
-        return _tried(facts, (program, f"--runtime={runc}"))
+        except FetchError as error:
+            errors.append(str(error))
+    if len(set(errors)) == 1:
+        raise FetchError(errors[0])
+    raise FetchError(", nor with runc: ".join(errors))
+
+
+def _first_that_works(facts: NodeFacts, podman: Engine) -> Engine:
+    spec = python_job(
+        facts,
+        _LOOK_AROUND,
+        resources={"cpus": _CPUS, "memory": f"{_MEMORY // MB}MB"},
+        sandbox={"processes": _PROCESSES},
+    )
+    said = []
+    for variant in _variants(podman):
+        # Without a cgroup the limit on processes would count all of the user's.
+        asked = (
+            spec
+            if "pids" in variant.controllers
+            else python_job(facts, _LOOK_AROUND, resources=spec.resources)
+        )
+        trial = run_trial(replace(facts, podman=variant), "podman", asked)
+        if not trial.reason:
+            # Rootless with no systemd session, podman lists controllers and then applies no limit.
+            return replace(variant, controllers=variant.controllers & set(trial.said.split()))
+        said.append(trial.said)
+        if "cgroups in hybrid mode" in trial.said:
+            break
+    raise FetchError(f"podman cannot run the sandbox ({said[0]})")
+
+
+def _variants(podman: Engine) -> Iterator[Engine]:
+    """Each network that it may have, with limits by cgroup and then without."""
+    usable = {
+        "slirp4netns": shutil.which("slirp4netns") and _release(podman.version) < (6,),
+        "pasta": shutil.which("pasta") and podman.rootless and _release(podman.version) >= (4, 4),
+        # The last choice, as it changes the node's firewall, and lets jobs reach each other.
+        "bridge": not podman.rootless,
+    }
+    for network in [name for name, works in usable.items() if works] or ["slirp4netns"]:
+        for controllers in dict.fromkeys([podman.controllers, frozenset[str]()]):
+            yield replace(podman, private_network=network, controllers=controllers)
 
 
 def podman_store_warning() -> str | None:
@@ -62,32 +122,20 @@ def podman_store_warning() -> str | None:
     )
 
 
-def _tried(facts: NodeFacts, command: tuple[str, ...]) -> Engine:
-    podman = _described(command)
-    try_sandbox(replace(facts, podman=podman))
-    return podman
-
-
-def try_sandbox(facts: NodeFacts) -> None:
-    """Runs a trivial job under podman, or without it as a plain process. Raises if that fails."""
-    runtime, what = ("podman", "podman") if facts.podman else ("process", "this node")
-    spec = JobSpec(command=[facts.python.executable, "-S", "-c", "pass"], cache=False)
-    request = LaunchRequest(f"{CHECK_PREFIX}{os.urandom(4).hex()}", 1, "", spec, runtime, MB)
-    folder, supervision = facts.work.attempt(request.job, 1), Supervision()
-    try:
-        stage_attempt(request, facts, facts.work.content, None)
-        supervision.start(plan_launch(request, facts), {})
-        outcome = supervision.wait(_TIMEOUT_S)
-        if outcome is None:
-            raise FetchError(f"{what} did not run a trivial job within {_TIMEOUT_S} s")
-        if outcome.reason:
-            said = outcome.detail or last_lines(folder.log.read_bytes(), 3)
-            raise FetchError(
-                f"{what} cannot run {'the sandbox' if facts.podman else 'a job'} ({said})"
-            )
-    finally:
-        supervision.abandon()
-        remove_tree(folder.path)
+def podman_warnings(facts: NodeFacts, podman: Engine) -> Iterator[str]:
+    """What holds less than a user would expect, each with its remedy after a semicolon."""
+    if podman.private_network == "bridge":
+        yield (
+            "jobs share podman's bridge, on which they can reach each other; "
+            "run fetchml as an ordinary user, or install slirp4netns for podman before version 6"
+        )
+    has_session = Path(f"/run/user/{facts.uid}/systemd").exists()
+    if (
+        podman.rootless
+        and has_session
+        and not Path("/var/lib/systemd/linger", facts.login).exists()
+    ):
+        yield f"jobs may be killed when {facts.login} logs out; run `loginctl enable-linger`"
 
 
 def _info(name: str, command: list[str]) -> Any:
@@ -100,33 +148,54 @@ def _info(name: str, command: list[str]) -> Any:
     return json.loads(done.stdout)
 
 
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def _require_supported(name: str, version: str) -> None:
+    if _release(version) < _OLDEST[name]:
+        oldest = "{}.{}".format(*_OLDEST[name])
+        newer = "conda-forge has a newer podman" if name == "podman" else "upgrade it"
+        raise FetchError(
+            f"{name} {version} is too old, as fetchml needs {oldest} ({newer}, or use the other engine)"
+        )
+
+
 def _described(command: tuple[str, ...]) -> Engine:
     info = _info("podman", [*command, "info", "--format=json"])
+    _require_supported("podman", info["version"]["Version"])
     host = info["host"]
     rootless = host["security"]["rootless"]
     ignored = rootless and host["cgroupVersion"] == "v1"
-    # A bridge would change the node's firewall, and would let jobs reach each other.
-    has_pasta = not shutil.which("slirp4netns") and shutil.which("pasta")
     return Engine(
         name="podman",
         command=command,
         version=info["version"]["Version"],
         rootless=rootless,
-        private_network="pasta" if has_pasta else "slirp4netns",
+        private_network="slirp4netns",
         controllers=frozenset(() if ignored else host["cgroupControllers"] or ()),
-        nvidia_cdi=_has_cdi(),
+        oci_runtime=host["ociRuntime"]["version"].partition("\n")[0].replace(" version", ""),
     )
 
 
 def check_docker(facts: NodeFacts) -> Engine:
-    address = os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock"
+    address = docker_address()
     if not address.startswith("unix://") or not facts.platform.startswith("linux"):
         raise FetchError("docker's containers do not run on this machine itself")
-    if not Path(address.removeprefix("unix://")).exists():
+    if not os.access(address.removeprefix("unix://"), os.F_OK):
+        if not shutil.which("docker"):
+            raise FetchError(NO_DOCKER)
         raise FetchError(f"docker does not listen at {address}")
-    command = (facts.python.executable, "-I", "-m", "fetchml_ray.runner.docker")
+    command = (
+        facts.python.executable,
+        "-I",
+        "-m",
+        "fetchml_ray.runner.docker",
+        f"--host={address}",
+    )
     info = _info("docker", [*command, "info"])
     is_podman = info["IsPodman"]
+    _require_supported("podman" if is_podman else "docker", info["ServerVersion"])
     limits = {"cpu": "CpuCfsQuota", "memory": "MemoryLimit", "pids": "PidsLimit"}
     return Engine(
         name="docker",
@@ -135,9 +204,4 @@ def check_docker(facts: NodeFacts) -> Engine:
         rootless="name=rootless" in (info["SecurityOptions"] or ()),
         private_network="slirp4netns" if is_podman else "bridge",
         controllers=frozenset(name for name, key in limits.items() if info.get(key)),
-        nvidia_cdi=_has_cdi() and not is_podman,
     )
-
-
-def _has_cdi() -> bool:
-    return any(any(Path(at).glob("nvidia*")) for at in ("/etc/cdi", "/var/run/cdi"))

@@ -3,13 +3,12 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from fetchml_ray.agent.probe import amd, apple
+from fetchml_ray.agent.probe import amd, apple, nvidia
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.settings import Hardware
 from fetchml_ray.protocol.facts import Gpu
-from fetchml_ray.runner import nvidia
 
 _DETECTORS: dict[str, Callable[[], list[Gpu]]] = {
     "nvidia": nvidia.detect,
@@ -19,11 +18,29 @@ _DETECTORS: dict[str, Callable[[], list[Gpu]]] = {
 VISIBLE = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "HIP_VISIBLE_DEVICES"}
 
 
-def find_gpus(
-    settings: Hardware, variables: dict[str, Any], ray_gpus: int | None = None
-) -> tuple[tuple[Gpu, ...], str]:
-    """Returns the node's GPUs in Ray's order, and a description of how they were found."""
+class Found(NamedTuple):
+    gpus: tuple[Gpu, ...]
+    """In Ray's order."""
+    how: str
+    problem: str | None = None
 
+
+def find_gpus(settings: Hardware, variables: dict[str, Any], ray_gpus: int | None = None) -> Found:
+    """Returns the node's GPUs. Under a broken driver, the slots that Ray has are out of service."""
+    try:
+        return Found(*_find(settings, variables, ray_gpus))
+    except nvidia.DriverBroken as error:
+        problem = str(error)
+    ids = _ids_in_variable(VISIBLE["nvidia"]) or list(map(str, range(ray_gpus or 0)))
+    slots = (
+        Gpu(at, "nvidia", "unknown", id, problem, problem=problem) for at, id in enumerate(ids)
+    )
+    return Found(tuple(slots)[: ray_gpus or 0], problem, problem)
+
+
+def _find(
+    settings: Hardware, variables: dict[str, Any], ray_gpus: int | None
+) -> tuple[tuple[Gpu, ...], str]:
     def source(key: str) -> str:
         return f"FETCH_ML_{key.upper()}" if key in variables else f"the setting {key}"
 
@@ -67,9 +84,9 @@ def _visible(gpus: list[Gpu]) -> list[Gpu]:
     ids = _ids_in_variable(VISIBLE.get(gpus[0].vendor, "")) if gpus else None
     if ids is None:
         return gpus
-    return [
-        replace(gpu, ray_id=id)
+    # As for CUDA, the index of a card that is split names its first instance.
+    named = {
+        id: [gpu for gpu in gpus if id == str(gpu.index) or (gpu.uuid or "").startswith(id)]
         for id in ids
-        for gpu in gpus
-        if id == str(gpu.index) or (gpu.uuid or "").startswith(id)
-    ]
+    }
+    return [replace(fitting[0], ray_id=id) for id, fitting in named.items() if fitting]

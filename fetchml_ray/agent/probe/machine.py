@@ -13,7 +13,12 @@ from pathlib import Path
 import psutil
 
 from fetchml_ray.agent.probe.claim import claim_work_folder
-from fetchml_ray.agent.probe.engines import check_docker, check_podman, podman_store_warning
+from fetchml_ray.agent.probe.engines import (
+    check_docker,
+    check_podman,
+    podman_store_warning,
+    podman_warnings,
+)
 from fetchml_ray.agent.probe.gpus import find_gpus
 from fetchml_ray.agent.probe.host_root import host_files
 from fetchml_ray.agent.site import Site, variables_for_jobs
@@ -40,7 +45,7 @@ def probe_for_home(
 def probe(work: WorkFolder, hardware: Hardware, ray_gpus: int | None = None) -> NodeFacts:
     """`ray_gpus` is how many GPUs Ray offers on this node, once it runs."""
     hostname = socket.gethostname()
-    gpus, found_by = find_gpus(hardware, hardware_overrides(), ray_gpus)
+    gpus, found_by, gpu_problem = find_gpus(hardware, hardware_overrides(), ray_gpus)
     facts = NodeFacts(
         name=f"{hostname.partition('.')[0]}-{token_in(work.path / 'id', size=2)}",
         hostname=hostname,
@@ -63,6 +68,8 @@ def probe(work: WorkFolder, hardware: Hardware, ray_gpus: int | None = None) -> 
         has_loopback_proxy=any(is_loopback_proxy(*each) for each in os.environ.items()),
         gpus=gpus,
         gpus_found_by=found_by,
+        gpu_problem=gpu_problem,
+        groups=tuple(sorted(set(os.getgroups()) - {os.getgid()})),
     )
     try:
         facts = replace(facts, docker=check_docker(facts))
@@ -71,9 +78,12 @@ def probe(work: WorkFolder, hardware: Hardware, ray_gpus: int | None = None) -> 
     warning = podman_store_warning()
     facts = replace(facts, warnings=(warning,) if warning else ())
     try:
-        return replace(facts, podman=check_podman(facts))
+        podman = check_podman(facts)
     except FetchError as error:
         return replace(facts, podman_problem=f"{error}; {warning}" if warning else str(error))
+    return replace(
+        facts, podman=podman, warnings=(*facts.warnings, *podman_warnings(facts, podman))
+    )
 
 
 def _python(executable: str, *prefixes: str) -> Python:

@@ -131,7 +131,9 @@ def _start(home: Home, options: Options, saving: bool) -> Embedded:
     settings, variables = load_settings(home.settings), hardware_overrides()
     given = {"total_cpu": options.cpus, "gpu_count": options.gpus}
     variables |= {key: value for key, value in given.items() if value is not None}
-    gpus, _ = find_gpus(settings.hardware(), variables)
+    gpus, _, problem = find_gpus(settings.hardware(), variables)
+    if problem:
+        tell(f"no GPU is offered: {problem}. `fetchml doctor` says how to mend it")
     cpus = variables.get("total_cpu", settings.total_cpu)
     ip = _own_address(options)
     halt(home)

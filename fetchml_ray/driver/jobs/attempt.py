@@ -34,7 +34,7 @@ from fetchml_ray.protocol.cluster import (
     SlotRequest,
     SupervisorLost,
 )
-from fetchml_ray.protocol.launch import TAKEN_AWAY, Launch, Outcome
+from fetchml_ray.protocol.launch import GPU_FAILED, TAKEN_AWAY, Launch, Outcome
 from fetchml_ray.scheduling import events, instructions
 from fetchml_ray.scheduling.capacity import Slot
 from fetchml_ray.store.ledger import Ledger
@@ -45,6 +45,7 @@ from fetchml_ray.system.text import cell
 _REFUSAL_BACKOFF_S = 5
 """Before a node that did not grant a slot is asked for the like again."""
 _SUPERVISOR_TRIES = 3
+_WHAT_A_FAILED_GPU_CAUSES = Reason.EXIT_CODE, Reason.START_FAILED, Reason.NODE_LOST
 _ONCE_MORE = "its container did not start, so it is tried once more"
 
 
@@ -293,6 +294,11 @@ class Attempts:
                 await self.nodes.refresh()
         if outcome.reason is Reason.PREEMPTED and node.health.leaving:
             return outcome._replace(detail=outcome.detail or TAKEN_AWAY)
+        if outcome.reason in _WHAT_A_FAILED_GPU_CAUSES and attempt.gpus:
+            await self.nodes.check_gpus(node)
+            faults = {node.facts.gpus[card].uuid: why for card, why in node.failed.items()}
+            if fault := next(filter(None, (faults.get(gpu.uuid) for gpu in attempt.gpus)), None):
+                return outcome._replace(reason=Reason.NODE_LOST, detail=f"{GPU_FAILED}: {fault}")
         if outcome.reason not in (Reason.START_FAILED, Reason.SUPERVISOR_LOST):
             return outcome
         if node.machine.id != attempt.node_id and outcome.reason is Reason.SUPERVISOR_LOST:

@@ -146,7 +146,7 @@ class Autoscaling:
         offers = [Offer.of(type) for type in growth.types] if growth else []
         for node in self._workers():
             if len(alike := [each for each in offers if each.is_like(node)]) == 1:
-                self._seen[alike[0].type.name] = replace(node, occupied=frozenset())
+                self._seen[alike[0].type.name] = replace(node, occupied=frozenset(), failed={})
         seen = ((each, self._seen.get(each.type.name)) for each in offers)
         return [Offer(o.type, node, True) if node and o.is_like(node) else o for o, node in seen]
 

@@ -85,7 +85,7 @@ def _cause(facts: NodeFacts, feature: str) -> str | None:
         "docker": facts.docker_problem,
         "docker-uid": "docker can run a job as another user only if the node runs as root",
         "container-gpu": "an Apple GPU cannot enter a container",
-        "image-gpu": "an image needs a CDI spec to get an NVIDIA GPU, and there is none",
+        "image-gpu": "an Apple GPU cannot enter a container",
     }
     if feature.startswith("mount:"):
         return f"{feature.removeprefix('mount:')} is missing, leads outside mount_roots, or overlaps the home"

@@ -13,6 +13,7 @@ from fetchml_ray.driver.nodes.reports import Reports
 from fetchml_ray.protocol.calls import Call
 from fetchml_ray.protocol.cluster import Machine
 from fetchml_ray.protocol.facts import Gpu, NodeFacts
+from fetchml_ray.protocol.launch_request import GpuAccess
 from fetchml_ray.scheduling import capacity
 from fetchml_ray.system.units import to_units
 
@@ -34,6 +35,10 @@ class Node:
     """Those of the paths that jobs have asked for which it can offer."""
     occupied: set[int] = field(default_factory=set)
     """The positions of the cards that someone else is using."""
+    failed: dict[int, str] = field(default_factory=dict)
+    """Why cards are out of service, by position."""
+    gpu_access: dict[tuple[str, str | None], GpuAccess] = field(default_factory=dict)
+    """The way that was proven for each engine and image."""
     leftovers: set[tuple[str, int]] = field(default_factory=set)
     """Attempts, by job and number, whose folders it keeps until the driver lets them go."""
 
@@ -55,16 +60,24 @@ class Node:
         """The node as the scheduler is to see it now."""
         found = capacity_of(self.facts, self.machine.cpus, self.machine.memory)
         found.features, found.occupied = self.features, frozenset(self.occupied)
-        found.problem = self.health.problem
+        found.problem, found.failed = self.health.problem, dict(self.failed)
         return found
 
 
 def capacity_of(facts: NodeFacts, cpus: float, memory: int) -> capacity.Node:
-    return capacity.Node(facts.name, to_units(cpus), memory, cards_of(facts.gpus), facts.features)
+    node = capacity.Node(facts.name, to_units(cpus), memory, cards_of(facts.gpus), facts.features)
+    if any(gpu.distances for gpu in facts.gpus):
+        node.distances = tuple(
+            tuple(gpu.distances[other.index] if gpu.distances else 0 for other in facts.gpus)
+            for gpu in facts.gpus
+        )
+    return node
 
 
 def cards_of(gpus: Iterable[Gpu]) -> tuple[capacity.Card, ...]:
-    return tuple(capacity.Card(gpu.memory, name_words(f"{gpu.vendor} {gpu.model}")) for gpu in gpus)
+    return tuple(
+        capacity.Card(gpu.memory, name_words(f"{gpu.vendor} {gpu.model}"), gpu.mig) for gpu in gpus
+    )
 
 
 def without_mounts(demand: capacity.Demand) -> capacity.Demand:

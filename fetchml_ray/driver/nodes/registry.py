@@ -200,13 +200,21 @@ class NodeRegistry:
         await self.check_mounts(name for shape in lines for name in shape.demand.features)
 
     async def check_gpus(self, node: Node) -> None:
-        """Finds out which of the node's cards someone else is using."""
-        if any(gpu.vendor == "nvidia" and gpu.uuid for gpu in node.facts.gpus):
-            with suppress(ClusterError):
-                found = await node.call(calls.FindOccupiedGpus(node.facts.work, node.facts.gpus))
-                if found != node.occupied:
-                    node.occupied.symmetric_difference_update(found ^ node.occupied)
-                    self._tell(node, events.CardsOccupied(node.name, found))
+        """Finds out which of the node's cards have failed, and which someone else is using."""
+        gpus = node.facts.gpus
+        if not any(gpu.problem or (gpu.vendor == "nvidia" and gpu.uuid) for gpu in gpus):
+            return
+        with suppress(ClusterError):
+            failed = await node.call(calls.FindFailedGpus(gpus))
+            if failed != node.failed:
+                about(node=node.name).warning("GPUs out of service: %s", failed or "none")
+                node.failed.clear()
+                node.failed.update(failed)
+                self._tell(node, events.CardsFailed(node.name, failed))
+            found = await node.call(calls.FindOccupiedGpus(node.facts.work, gpus))
+            if found != node.occupied:
+                node.occupied.symmetric_difference_update(found ^ node.occupied)
+                self._tell(node, events.CardsOccupied(node.name, found))
 
     async def _watch_gpus(self, node: Node) -> None:
         while not node.agent.lost:

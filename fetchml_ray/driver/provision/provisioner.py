@@ -11,6 +11,7 @@ from fetchml_ray.driver.nodes.node import Node
 from fetchml_ray.driver.nodes.registry import NodeRegistry
 from fetchml_ray.driver.provision.builds import Builds, Waiter
 from fetchml_ray.driver.provision.environments import provide_environment
+from fetchml_ray.driver.provision.gpus import provide_gpu_access
 from fetchml_ray.driver.provision.images import provide_image, provide_root_image
 from fetchml_ray.driver.provision.request import ProvisionRequest, RecentResults
 from fetchml_ray.driver.provision.trees import provide_snapshot, provide_tree
@@ -77,6 +78,8 @@ class Provisioner:
             provisioned.image = await provide_image(request, engine, manifest.image, pull)
         elif engine and needs_root_image(spec, engine):
             provisioned.root_image = await provide_root_image(request, engine)
+        if engine and spec.resources.any_gpu:
+            provisioned.gpu_access = await provide_gpu_access(request, engine, provisioned)
         if manifest.environment.inputs:
             image = InImage(engine, provisioned.image) if engine and provisioned.image else None
             inputs = await self._build_inputs(request, engine)

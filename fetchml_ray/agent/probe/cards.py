@@ -1,4 +1,4 @@
-"""Detecting GPUs that are in use by processes other than our jobs."""
+"""Which GPUs can take no job now: those that have failed, and those that others are using."""
 
 from collections.abc import Sequence
 
@@ -10,12 +10,29 @@ from fetchml_ray.runner import nvidia
 from fetchml_ray.system.units import GB
 
 
+def failed_cards(gpus: Sequence[Gpu]) -> dict[int, str]:
+    """Returns why GPUs cannot be used, by position."""
+    watched = _watched(gpus)
+    silent = nvidia.Reading(fault="NVIDIA's driver no longer answers")
+    readings = nvidia.read(watched) if watched else {}
+    faults = {uuid: readings.get(uuid, silent).fault for uuid in watched}
+    return {
+        position: fault
+        for position, gpu in enumerate(gpus)
+        if (fault := gpu.problem or faults.get(gpu.uuid or ""))
+    }
+
+
+def _watched(gpus: Sequence[Gpu]) -> list[str]:
+    return [gpu.uuid for gpu in gpus if gpu.vendor == "nvidia" and gpu.uuid]
+
+
 def occupied_cards(work: WorkFolder, gpus: Sequence[Gpu]) -> frozenset[int]:
     """Returns the positions of the GPUs on which other processes use significant memory.
 
     The threshold allows for what a desktop and the GPU driver use.
     """
-    readings = nvidia.read([gpu.uuid for gpu in gpus if gpu.vendor == "nvidia" and gpu.uuid])
+    readings = nvidia.read(_watched(gpus))
     occupied = set()
     for position, gpu in enumerate(gpus):
         if reading := readings.get(gpu.uuid or ""):

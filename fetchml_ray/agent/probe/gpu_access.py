@@ -1,0 +1,93 @@
+"""Finding a way to give a container its GPUs, by trying each until a GPU answers from inside."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from fetchml_ray.agent.probe.nvidia import make_device_nodes
+from fetchml_ray.agent.probe.trial import run_trial
+from fetchml_ray.model.errors import BuildFailed
+from fetchml_ray.model.spec.job import JobSpec
+from fetchml_ray.protocol.facts import Gpu, NodeFacts
+from fetchml_ray.protocol.launch_request import GpuAccess, GpuWay, Provisioned
+from fetchml_ray.system.text import cell
+
+_CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
+_WSL_DRIVERS = "/usr/lib/wsl"
+_DRIVER_FOLDER = "/fetchml/nvidia"
+"""runner/init.sh adds it to the job's search paths."""
+_DRIVER_LIBRARY = re.compile(
+    r"\s*(lib(?:cuda|cudadebugger|dxcore|nvcuvid|nvoptix|nvidia-(?!container|gtk)[\w-]+)\.so[\d.]*)"
+    r" \(.*64.*\) => (.+)"
+)
+_START_CUDA = """
+import ctypes, sys
+try:
+    cuda, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+except OSError as error:
+    sys.exit(str(error))
+code = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
+if code or not count.value:
+    sys.exit("CUDA finds no GPU, with error %d" % code)
+"""
+"""It makes no context, and so takes nothing from jobs that are on the card."""
+_ASK_NVIDIA = """
+for python in python3 python; do
+    "$python" -c 'import ctypes' 2>/dev/null && exec "$python" -c "$0"
+done
+nvidia-smi -L
+"""
+_OPEN_DEVICES = 'for device; do : <>"$device" || exit; done'
+
+
+def prove_gpu_access(
+    facts: NodeFacts, runtime: str, gpus: tuple[Gpu, ...], provisioned: Provisioned
+) -> GpuAccess:
+    """Returns the first way that works for this image, or the host root. Raises if none does."""
+    if gpus[0].vendor == "nvidia":
+        make_device_nodes()
+        command = ["sh", "-c", _ASK_NVIDIA, _START_CUDA]
+    else:
+        command = ["sh", "-c", _OPEN_DEVICES, "sh", *(path for g in gpus for path in g.devices)]
+    image = provisioned.image
+    spec = JobSpec.model_validate({"command": command, "cache": False, "image": image})
+    failures: list[str] = []
+    for access in _ways(runtime, bool(image) and gpus[0].vendor == "nvidia"):
+        trial = run_trial(facts, runtime, spec, replace(provisioned, gpu_access=access), gpus)
+        if not trial.reason:
+            return replace(access, passed_over=tuple(failures))
+        failures.append(f"through {access.way.value}: {cell(trial.said)}")
+    raise BuildFailed(
+        f"no GPU answers in a {runtime} container on {facts.name} ({'; '.join(failures)}). "
+        "`fetchml doctor` there says how to mend it"
+    )
+
+
+def _ways(runtime: str, needs_driver: bool) -> Iterator[GpuAccess]:
+    """NVIDIA's toolkit goes first, since it also brings what graphics need."""
+    if not needs_driver:
+        yield GpuAccess(GpuWay.DEVICES)
+        return
+    if any(any(Path(folder).glob("*nvidia*")) for folder in _CDI_FOLDERS):
+        yield GpuAccess(GpuWay.CDI)
+    if runtime == "docker" and shutil.which("nvidia-container-runtime-hook"):
+        yield GpuAccess(GpuWay.HOOK)
+    yield GpuAccess(GpuWay.DRIVER_FILES, tuple(_driver_files().items()))
+
+
+def _driver_files() -> dict[str, str]:
+    """The node's files that CUDA and nvidia-smi need, by their place in the container."""
+    ldconfig = shutil.which("ldconfig") or "/sbin/ldconfig"
+    listing = subprocess.run([ldconfig, "-p"], capture_output=True, text=True, timeout=30).stdout
+    # The loader takes the first of a name.
+    libraries = filter(None, map(_DRIVER_LIBRARY.fullmatch, reversed(listing.splitlines())))
+    files = {f"{_DRIVER_FOLDER}/lib/{found[1]}": found[2] for found in libraries}
+    files[f"{_DRIVER_FOLDER}/bin/nvidia-smi"] = shutil.which("nvidia-smi") or ""
+    files[_WSL_DRIVERS] = _WSL_DRIVERS
+    return {
+        at: os.path.realpath(path) for at, path in files.items() if path and Path(path).exists()
+    }

@@ -1,0 +1,139 @@
+"""Detecting NVIDIA GPUs, their MIG instances, their device nodes and how close they are."""
+
+import subprocess
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+from fetchml_ray.model.errors import FetchError
+from fetchml_ray.protocol.facts import WSL_DEVICE, Gpu
+from fetchml_ray.runner.nvidia import fault_of, figure, session
+
+_UVM = "/dev/nvidia-uvm"
+_PROC = Path("/proc/driver/nvidia")
+_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+_ACROSS_SOCKETS = 50
+
+
+class DriverBroken(FetchError):
+    """The machine has NVIDIA's driver, and it does not work."""
+
+
+def detect() -> list[Gpu]:
+    try:
+        with session():
+            make_device_nodes()
+            slots = [gpu for index in range(pynvml.nvmlDeviceGetCount()) for gpu in _slots(index)]
+            return [replace(gpu, ray_id=str(position)) for position, gpu in enumerate(slots)]
+    except pynvml.NVMLError as error:
+        # One disk image often serves machines with and without a card.
+        is_idle = error.value == pynvml.NVML_ERROR_DRIVER_NOT_LOADED and not _has_card()
+        if is_idle or error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
+            return []
+        raise DriverBroken(f"NVIDIA's driver does not work ({error})") from None
+
+
+def make_device_nodes() -> None:
+    """The first CUDA program after a boot makes /dev/nvidia-uvm, which it cannot do in a sandbox."""
+    if not Path(_UVM).exists() and not Path(WSL_DEVICE).exists():
+        _modprobe("-u", "-c=0")
+
+
+def driver_version() -> str | None:
+    with suppress(pynvml.NVMLError), session():
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    return None
+
+
+def _modprobe(*arguments: str) -> None:
+    """If this fails, the check before a job names the device that is missing."""
+    with suppress(OSError, subprocess.TimeoutExpired):
+        subprocess.run(["nvidia-modprobe", *arguments], capture_output=True, timeout=30)
+
+
+def _has_card() -> bool:
+    return any(
+        (device / "vendor").read_text().startswith(_NVIDIA)
+        and (device / "class").read_text().startswith(_DISPLAY_CLASS)
+        for device in Path("/sys/bus/pci/devices").glob("*")
+    )
+
+
+def _slots(index: int) -> list[Gpu]:
+    """The card, or its MIG instances. A card that fails keeps its place, since Ray counts it."""
+    card = Gpu(index, "nvidia", "unknown", "", "NVML")
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        capability = figure(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+        card = replace(
+            _identified(card, handle), architecture=capability and "{}.{}".format(*capability)
+        )
+        if Path(WSL_DEVICE).exists():
+            return [replace(card, devices=(WSL_DEVICE,))]
+        # The device's number is the minor number, which need not be the index.
+        minor = pynvml.nvmlDeviceGetMinorNumber(handle)
+        tools = [f"{_UVM}-tools"] * Path(f"{_UVM}-tools").exists()
+        card = replace(card, devices=(f"/dev/nvidia{minor}", "/dev/nvidiactl", _UVM, *tools))
+        if (figure(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
+            empty = replace(card, problem="it is in MIG mode, and has no instances")
+            return list(_instances(card, handle, minor)) or [empty]
+        return [replace(card, distances=_distances(handle, index))]
+    except pynvml.NVMLError as error:
+        return [replace(card, problem=fault_of(error))]
+
+
+def _identified(gpu: Gpu, handle: Any) -> Gpu:
+    memory = figure(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    return replace(
+        gpu,
+        model=figure(pynvml.nvmlDeviceGetName, handle) or gpu.model,
+        uuid=pynvml.nvmlDeviceGetUUID(handle),
+        memory=memory and memory.total,
+    )
+
+
+def _instances(card: Gpu, parent: Any, minor: int) -> Iterator[Gpu]:
+    for place in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(parent)):
+        if handle := figure(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, parent, place):
+            gpu = replace(_identified(card, handle), mig=True)
+            outer = (
+                _PROC / f"capabilities/gpu{minor}/mig/gi{pynvml.nvmlDeviceGetGpuInstanceId(handle)}"
+            )
+            inner = outer / f"ci{pynvml.nvmlDeviceGetComputeInstanceId(handle)}"
+            try:
+                keys = _capability_device(outer / "access"), _capability_device(inner / "access")
+                yield replace(gpu, devices=(*card.devices, *keys))
+            except (OSError, KeyError) as error:
+                yield replace(gpu, problem=f"its device nodes cannot be found ({error})")
+
+
+def _capability_device(access: Path) -> str:
+    """A process may use a MIG instance only if it can read the devices that these files name."""
+    fields = dict(line.split(": ", 1) for line in access.read_text().splitlines())
+    device = f"/dev/nvidia-caps/nvidia-cap{fields['DeviceFileMinor']}"
+    if not Path(device).exists():
+        _modprobe("-f", str(access))
+    return device
+
+
+def _distances(handle: Any, own: int) -> tuple[int, ...]:
+    """To each card by index: 0 over NVLink, and else NVML's level of the path, from 10 to 50."""
+    found = [_ACROSS_SOCKETS] * pynvml.nvmlDeviceGetCount()
+    for index in range(len(found)):
+        with suppress(pynvml.NVMLError):
+            other = pynvml.nvmlDeviceGetHandleByIndex(index)
+            is_linked = (
+                index == own
+                or figure(
+                    pynvml.nvmlDeviceGetP2PStatus, handle, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK
+                )
+                == pynvml.NVML_P2P_STATUS_OK
+            )
+            found[index] = (
+                0 if is_linked else pynvml.nvmlDeviceGetTopologyCommonAncestor(handle, other)
+            )
+    return tuple(found)

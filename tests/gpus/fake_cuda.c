@@ -1,0 +1,35 @@
+/* Stands in for libcuda beside fake_nvml.c's two cards. Like the real one, it sees the cards whose
+ * device nodes are there, less those that CUDA_VISIBLE_DEVICES leaves out, and needs nvidia-uvm. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+static int visible[2], count;
+
+int cuInit(unsigned flags) {
+    char *chosen = getenv("CUDA_VISIBLE_DEVICES"), name[99];
+    if (access("/dev/nvidiactl", W_OK)) return 100; /* CUDA_ERROR_NO_DEVICE */
+    if (access("/dev/nvidia-uvm", W_OK)) return 999; /* CUDA_ERROR_UNKNOWN */
+    for (int card = 0, place = 0; card < 2; card++) {
+        sprintf(name, "/dev/nvidia%d", 1 - card);
+        if (access(name, W_OK)) continue;
+        if (chosen && strstr(chosen, "GPU-")) sprintf(name, "GPU-%08d", card);
+        else sprintf(name, "%d", place++);
+        if (!chosen || strstr(chosen, name)) visible[count++] = card;
+    }
+    return count ? 0 : 100;
+}
+
+int cuDeviceGetCount(int *into) { *into = count; return 0; }
+int cuDeviceGetUuid_v2(char *into, int device) { memset(into, 0, 16); into[3] = visible[device]; return 0; }
+int cuCtxCreate_v2(void **context, unsigned flags, int device) { return device < count ? 0 : 101; }
+int cuMemsetD8_v2(unsigned long long at, unsigned char value, size_t size) { return 0; }
+int cuCtxSynchronize(void) { return usleep(10000); }
+
+int cuMemAlloc_v2(unsigned long long *at, size_t size) {
+    char name[16];
+    snprintf(name, sizeof name, "gpu%d-%zu", visible[0], size >> 20);
+    return prctl(PR_SET_NAME, name);
+}
