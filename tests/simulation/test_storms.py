@@ -76,6 +76,8 @@ GUARDS = {
     "a waiting job says why": (5, "queries.JobQueries._live", lambda _, record: record.manifest),
     "a sick node costs a job no retry": (6, "attempt.Attempts._whose_fault", blame_the_job),
 }
+_KNOWN_TO_SHOW = {"a lost node's files are fetched before they go": [60]}
+"""Seeds to try first, where the first that shows the guard's absence comes late."""
 
 
 @pytest.mark.parametrize("guard", GUARDS)
@@ -84,7 +86,8 @@ def test_the_checker_fails_without_a_guard(monkeypatch, guard):
     promise, target, replacement = GUARDS[guard]
     package = "data" if target.startswith("changes") else "jobs"
     monkeypatch.setattr(f"fetchml_ray.driver.{package}.{target}", replacement)
-    found = (each for seed in range(200) for each in storm(seed).promises.violations)
+    seeds = dict.fromkeys([*_KNOWN_TO_SHOW.get(guard, ()), *range(200)])
+    found = (each for seed in seeds for each in storm(seed).promises.violations)
     assert any(each.startswith(f"promise {promise}:") for each in found)
 
 
