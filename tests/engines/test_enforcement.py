@@ -7,6 +7,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -37,9 +38,11 @@ supervision.wait(600)
 @pytest.fixture(scope="module")
 def facts(tmp_path_factory):
     needs.need_podman()
-    found = probe(WorkFolder(tmp_path_factory.mktemp("node"), "test"), Hardware())
-    assert found.podman, found.podman_problem
-    return found
+    # An emulated machine on a busy host takes minutes for its first container.
+    with mock.patch("fetchml_ray.agent.probe.trial._TIMEOUT_S", 280):
+        found = probe(WorkFolder(tmp_path_factory.mktemp("node"), "test"), Hardware())
+        assert found.podman, found.podman_problem
+        yield found
 
 
 def staged(facts, command, **keys):

@@ -78,6 +78,7 @@ def test_h9_an_old_podman_is_refused_with_the_way_out(probed):
     [
         ("4.3.1", True, "slirp4netns pasta", ["slirp4netns"]),
         ("5.4.2", True, "slirp4netns pasta", ["slirp4netns", "pasta"]),
+        ("5.4.2", False, "slirp4netns", ["slirp4netns"]),
         ("5.4.2", False, "pasta", ["bridge"]),
         ("6.0.0", True, "slirp4netns pasta", ["pasta"]),
         ("6.0.0", False, "slirp4netns pasta", ["bridge"]),
@@ -96,7 +97,6 @@ def test_h13_a_sandbox_that_denies_sockets_is_not_used_in_silence(probed, tmp_pa
     profile = {"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [rule]}
     write(tmp_path, {"deny.json": json.dumps(profile)})
     facts = probed(
-        "arguments = [a.replace('=bridge', '=none') for a in arguments]\n"
         f"'run' in arguments and arguments.insert(arguments.index('run') + 1, "
         f"'--security-opt=seccomp={tmp_path}/deny.json')"
     )

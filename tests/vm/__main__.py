@@ -15,7 +15,7 @@ from tests.vm.disk import USER, make_disk
 
 FOLDER = Path("/var/tmp/fetchml-vm")
 SHARES = {"checkout": ROOT, "packages": sysconfig.get_path("purelib")}
-PYTEST = "/opt/venv/bin/python -m pytest -q -p no:cacheprovider -p pytest_timeout --noconftest"
+PYTEST = "/opt/venv/bin/python -m pytest -q -p no:cacheprovider -p pytest_timeout --timeout=900 --noconftest"
 SERVICE = "systemd-run --quiet --wait --pipe"
 WAYS = {
     "root-service": ("root", f"{SERVICE} -p Delegate=yes", "cpu memory pids"),

@@ -97,10 +97,10 @@ def _variants(podman: Engine) -> Iterator[Engine]:
     usable = {
         "slirp4netns": shutil.which("slirp4netns") and _release(podman.version) < (6,),
         "pasta": shutil.which("pasta") and podman.rootless and _release(podman.version) >= (4, 4),
-        # The last choice, as it changes the node's firewall, and lets jobs reach each other.
-        "bridge": not podman.rootless,
     }
-    for network in [name for name, works in usable.items() if works] or ["slirp4netns"]:
+    # Only where there is no other, as a bridge changes the firewall and lets jobs reach each other.
+    last = "slirp4netns" if podman.rootless else "bridge"
+    for network in [name for name, works in usable.items() if works] or [last]:
         for controllers in dict.fromkeys([podman.controllers, frozenset[str]()]):
             yield replace(podman, private_network=network, controllers=controllers)
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from fetchml_ray.agent.probe.nvidia import make_device_nodes
 from fetchml_ray.agent.probe.trial import run_trial
-from fetchml_ray.model.errors import BuildFailed
 from fetchml_ray.model.spec.job import JobSpec
+from fetchml_ray.protocol.cluster import NodeError
 from fetchml_ray.protocol.facts import Gpu, NodeFacts
 from fetchml_ray.protocol.launch_request import GpuAccess, GpuWay, Provisioned
 from fetchml_ray.system.text import cell
@@ -61,7 +61,8 @@ def prove_gpu_access(
         if not trial.reason:
             return replace(access, passed_over=tuple(failures))
         failures.append(f"through {access.way.value}: {cell(trial.said)}")
-    raise BuildFailed(
+    # As the node's error, so that the job is tried on other nodes before it fails.
+    raise NodeError(
         f"no GPU answers in a {runtime} container on {facts.name} ({'; '.join(failures)}). "
         "`fetchml doctor` there says how to mend it"
     )
