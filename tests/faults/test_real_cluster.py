@@ -92,6 +92,7 @@ def test_a_worker_whose_disk_is_full_is_set_aside_and_returns(tmp_path):
             Lab(tmp_path / "worker", token) as worker,
         ):
             worker.up("--cpus", 2, "--join", head.up("--cpus", 1).client.status()["ray_address"])
+            until(lambda: len(head.client.status()["nodes"]) == 2)
             head.run("true", resources={"cpus": 2})
             with suppress(OSError), (disk / "filler").open("wb", buffering=0) as stream:
                 while True:
