@@ -22,12 +22,12 @@ from fetchml_ray.agent.cache.eviction import trim_caches
 from fetchml_ray.agent.cache.receiving import fetch_blobs, forget_trees, receive_pieces
 from fetchml_ray.agent.cache.snapshots import find_snapshot, lay_out_snapshot
 from fetchml_ray.agent.probe.cards import failed_cards, occupied_cards
+from fetchml_ray.agent.probe.check_job import CHECK_PREFIX, try_sandbox
 from fetchml_ray.agent.probe.disk import check_disk, require_free
 from fetchml_ray.agent.probe.doctor import examine_node
 from fetchml_ray.agent.probe.gpu_access import prove_gpu_access
 from fetchml_ray.agent.probe.machine import probe_for_home
 from fetchml_ray.agent.probe.mounts import offered_paths
-from fetchml_ray.agent.probe.trial import CHECK_PREFIX, try_sandbox
 from fetchml_ray.agent.site import Site
 from fetchml_ray.content.blobs import WrongHash
 from fetchml_ray.model.errors import NotFound
@@ -120,10 +120,8 @@ def _on_node(call: calls.Call[Any]) -> Any:
             return check_disk(work)
         case calls.TrySandbox(facts):
             return try_sandbox(facts)
-        case calls.FindOccupiedGpus(work, cards):
-            return occupied_cards(work, cards)
-        case calls.FindFailedGpus(cards):
-            return failed_cards(cards)
+        case calls.CheckGpus(work, cards):
+            return failed_cards(cards), occupied_cards(work, cards)
         case calls.Examine(facts, min_free_disk):
             return examine_node(facts, min_free_disk)
         case calls.FindCached(entry, job):

@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
@@ -20,6 +21,8 @@ from fetchml_ray.system.files import write_whole
 app = typer.Typer()
 
 _LIBRARIES = ("ray", "uv", "docker", "nvidia-ml-py", "mlflow", "pydantic")
+_LOGIN = re.compile(r"(?<=://)[^/\s\"]*@")
+"""An engine's error may quote the address of a proxy or a registry."""
 _PLAIN_STATUS = ("version", "jobs", "nodes")
 
 
@@ -92,7 +95,7 @@ def _write_report(file: Path, machines: dict[str, list[dict[str, Any]]]) -> None
         status = driver().get("status")
         report["cluster"] = {key: status[key] for key in _PLAIN_STATUS}
     try:
-        write_whole(file, json.dumps(report, indent=1) + "\n")
+        write_whole(file, _LOGIN.sub("", json.dumps(report, indent=1)) + "\n")
     except OSError as error:
         raise Refused(
             f"{file} cannot be written ({error.strerror}); run it in another folder"

@@ -40,9 +40,8 @@ def usage(peaks: Data) -> str:
         return ""
     parts = [counted(peaks["cpus"], "CPU"), f"{format_size(peaks['memory'])} of memory"]
     if "gpu_memory" in peaks:
-        parts.append(
-            f"GPU {peaks['gpu_percent']:.0f}% busy with {format_size(peaks['gpu_memory'])}"
-        )
+        busy = f" {peaks['gpu_percent']:.0f}% busy" if "gpu_percent" in peaks else ""
+        parts.append(f"GPU{busy} with {format_size(peaks['gpu_memory'])}")
     return ", ".join(parts)
 
 

@@ -100,19 +100,11 @@ class CheckMount(Call[bool]):
 
 
 @dataclass(frozen=True)
-class FindOccupiedGpus(Call[frozenset[int]]):
-    """Returns the positions of the cards that processes other than ours are using."""
+class CheckGpus(Call[tuple[dict[int, str], frozenset[int]]]):
+    """Returns why cards cannot be used, and which ones others are using, by position."""
 
     deadline_s = _LOOKUP_S
     work: WorkFolder
-    gpus: tuple[Gpu, ...]
-
-
-@dataclass(frozen=True)
-class FindFailedGpus(Call[dict[int, str]]):
-    """Returns why cards cannot be used, by position."""
-
-    deadline_s = _LOOKUP_S
     gpus: tuple[Gpu, ...]
 
 

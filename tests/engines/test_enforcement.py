@@ -39,7 +39,7 @@ supervision.wait(600)
 def facts(tmp_path_factory):
     needs.need_podman()
     # An emulated machine on a busy host takes minutes for its first container.
-    with mock.patch("fetchml_ray.agent.probe.trial._TIMEOUT_S", 280):
+    with mock.patch("fetchml_ray.agent.probe.check_job._TIMEOUT_S", 280):
         found = probe(WorkFolder(tmp_path_factory.mktemp("node"), "test"), Hardware())
         assert found.podman, found.podman_problem
         yield found

@@ -154,6 +154,14 @@ def test_doctor_tests_every_node_of_a_cluster(lab, podman):
     assert said.count("a job that passed its 64 MB was stopped") == 2  # It has both engines.
 
 
+def test_a_report_leaves_out_a_login_that_an_engine_quotes(tmp_path):
+    script = "#!/bin/sh\necho 'cannot use http://me:s3cr3t@127.0.0.1:1' >&2; exit 1"
+    (write(tmp_path / "bin", {"podman": script}) / "podman").chmod(0o755)
+    path = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
+    Lab(tmp_path).cli("doctor", "--report", cwd=tmp_path, variables=path)
+    assert "cannot use http://127.0.0.1:1" in (tmp_path / "fetchml-report.json").read_text()
+
+
 def test_a_report_holds_no_secret(lab, tmp_path):
     secret = "s3cr3t-of-the-lab"
     lab.configure(env={"PIP_INDEX_URL": f"https://me:{secret}@127.0.0.1/simple", "KEY": secret})

@@ -11,6 +11,7 @@ from fetchml_ray.agent.attempt.stage import stage_attempt
 from fetchml_ray.agent.probe import amd, apple
 from fetchml_ray.agent.probe import gpus as detect
 from fetchml_ray.agent.probe.machine import probe
+from fetchml_ray.agent.probe.nvidia import DriverBroken
 from fetchml_ray.launch.gpus import gpu_flags
 from fetchml_ray.launch.plan import choose_runtime, plan_launch
 from fetchml_ray.model.settings import Hardware, load_settings
@@ -43,6 +44,16 @@ def test_variables_override_settings_which_override_detection(monkeypatch, tmp_p
     assert detect.find_gpus(Hardware(), {"gpu_type": "none"})[0] == ()
     monkeypatch.setenv("FETCH_ML_TOTAL_CPU", "6")
     assert load_settings(write(tmp_path, {"c": "total_cpu: 2"}) / "c").total_cpu == 6
+
+
+def test_a_broken_nvidia_driver_does_not_hide_amds_cards(monkeypatch):
+    def broken():
+        raise DriverBroken("NVIDIA's driver does not work")
+
+    monkeypatch.setitem(detect._DETECTORS, "nvidia", broken)
+    monkeypatch.setitem(detect._DETECTORS, "amd", lambda: [Gpu(0, "amd", "MI210", "0", "kfd")])
+    (gpu,), _, problem = detect.find_gpus(Hardware(), {}, 1)
+    assert (gpu.vendor, gpu.problem, problem) == ("amd", None, "NVIDIA's driver does not work")
 
 
 @pytest.mark.parametrize("name", ["FETCH_ML_GPU_TYPE", "FETCH_ML_GPU_COUNT", "FETCH_ML_TOTAL_CPU"])

@@ -3,7 +3,9 @@
 import os
 import shutil
 import subprocess
+from contextlib import closing
 
+import docker
 import pytest
 
 from fetchml_ray.agent.probe.nvidia import detect
@@ -37,8 +39,8 @@ while not os.path.exists(os.environ["TMPDIR"] + "/go"):
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     needs.need(detect(), "an NVIDIA GPU", "make gpu-check on a machine that has one")
-    docker = {"DOCKER_HOST": os.environ["FETCH_ML_TEST_OWN_DOCKER_HOST"]}
-    with Lab(tmp_path_factory.mktemp("gpu"), docker, max_losses=1) as lab:
+    engine = {"DOCKER_HOST": os.environ["FETCH_ML_TEST_OWN_DOCKER_HOST"]}
+    with Lab(tmp_path_factory.mktemp("gpu"), engine, max_losses=1) as lab:
         yield lab.up("--cpus", 4)
 
 
@@ -70,6 +72,13 @@ def pids_of(job):
     return {process.pid for process in processes_of(job.id)}
 
 
+def has_image(lab, runtime, name):
+    if runtime == "podman":
+        return not subprocess.run(["podman", "image", "exists", name]).returncode
+    with closing(docker.from_env(environment=lab.variables)) as engine:
+        return bool(engine.images.list(name))
+
+
 def test_every_card_is_found_and_in_service(lab):
     gpus = lab.client.status()["nodes"][0]["gpus"]
     assert [(gpu["problem"], gpu["logical"]) for gpu in gpus] == [(None, False)] * len(gpus)
@@ -87,11 +96,8 @@ def test_cuda_sees_exactly_the_granted_card(lab, way):
     keys = {"runtime": runtime}
     if in_image:
         keys["image"] = os.environ.get("FETCH_ML_TEST_GPU_IMAGE", needs.IMAGE)
-        there = subprocess.run(
-            [runtime, "image", "inspect", keys["image"]], env=lab.variables, capture_output=True
-        )
         needs.need(
-            not there.returncode,
+            has_image(lab, runtime, keys["image"]),
             f"an image with Python in {runtime}",
             "FETCH_ML_TEST_GPU_IMAGE=NAME",
         )

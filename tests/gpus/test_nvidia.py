@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -122,6 +123,15 @@ def test_an_image_gets_its_card_in_a_way_that_was_proven(lab, machine, spec, thr
     assert job.logs().split() == [uuid_of(1)[4:], "cdi" if through_cdi else "None"]
     told = [each for each in job.manifest().notices if "did not answer through the toolkit" in each]
     assert len(told) == bool(spec)
+
+
+def test_a_driver_that_only_the_library_path_names_reaches_the_sandbox(machine, podman, tmp_path):
+    (own := tmp_path / "driver").mkdir()
+    shutil.copy(machine.folder / "usr/lib/libcuda.so.1", own)
+    with Lab(tmp_path, {"LD_LIBRARY_PATH": str(own)}, machine.prefix) as lab:
+        script = python(f"{SEE}\nprint(open('/proc/self/maps').read())")
+        said = lab.up("--cpus", 1).run(script, resources={"gpus": 1}).logs()
+    assert (said.split()[0], "/fetchml/nvidia/lib/libcuda.so.1" in said) == (uuid_of(0)[4:], True)
 
 
 def test_h3_a_job_does_not_start_where_cuda_cannot(lab, machine, podman):

@@ -13,9 +13,9 @@ from fetchml_ray.agent.build.images import import_host_root
 from fetchml_ray.agent.cache.entry import CacheEntry
 from fetchml_ray.agent.probe import remedies
 from fetchml_ray.agent.probe.cards import failed_cards
+from fetchml_ray.agent.probe.check_job import python_job, run_check
 from fetchml_ray.agent.probe.gpu_access import prove_gpu_access
 from fetchml_ray.agent.probe.machine import probe
-from fetchml_ray.agent.probe.trial import python_job, run_trial
 from fetchml_ray.model.errors import FetchError, Refused
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.settings import Settings, load_settings
@@ -81,8 +81,8 @@ def _engine(facts: NodeFacts, engine: Engine, prefix: str) -> Iterator[Finding]:
     )
     try:
         with _host_root(facts, engine) as root:
-            if (trial := run_trial(facts, engine.name, python_job(facts, "pass"), root)).reason:
-                raise FetchError(trial.said)
+            if (check := run_check(facts, engine.name, python_job(facts, "pass"), root)).reason:
+                raise FetchError(check.said)
             yield Finding(
                 True, f"{prefix}sandbox", f"{name}, {how}, ran a job in the default sandbox"
             )
@@ -116,10 +116,10 @@ def _limits(
     enforced = engine.controllers if engine else frozenset()
     fix = remedies.for_limits(facts) if engine else "get the sandbox to work"
     spec = python_job(facts, _USE_TOO_MUCH, resources={"memory": "64MB"})
-    trial = run_trial(facts, engine.name if engine else "process", spec, root)
+    check = run_check(facts, engine.name if engine else "process", spec, root)
     topic, job = f"{prefix}memory limit", "a job that passed its 64 MB"
-    if trial.reason is not Reason.OUT_OF_MEMORY:
-        yield Finding(False, topic, f"{job} was not stopped for it. {trial.said}".strip(), fix)
+    if check.reason is not Reason.OUT_OF_MEMORY:
+        yield Finding(False, topic, f"{job} was not stopped for it. {check.said}".strip(), fix)
     elif "memory" in enforced:
         yield Finding(True, topic, f"{job} was stopped by a cgroup")
     else:
@@ -135,7 +135,8 @@ def _limits(
 def _cards(facts: NodeFacts) -> Iterator[Finding]:
     if problem := facts.gpu_problem:
         yield Finding(False, "GPUs", problem, remedies.for_gpu(facts, problem))
-        return
+        if all(gpu.problem for gpu in facts.gpus):
+            return
     models = ", ".join(sorted({gpu.model for gpu in facts.gpus}))
     found = f"{counted(len(facts.gpus), 'GPU')} ({models}): " if facts.gpus else ""
     yield Finding(True, "GPUs", found + facts.gpus_found_by)

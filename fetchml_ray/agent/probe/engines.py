@@ -11,8 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from fetchml_ray.agent.probe.check_job import CheckHung, python_job, run_check
 from fetchml_ray.agent.probe.host_root import make_host_root
-from fetchml_ray.agent.probe.trial import TrialHung, python_job, run_trial
 from fetchml_ray.model.errors import FetchError
 from fetchml_ray.protocol.facts import NO_DOCKER, Engine, NodeFacts
 from fetchml_ray.runner.docker_address import docker_address
@@ -58,7 +58,7 @@ def check_podman(facts: NodeFacts) -> Engine:
     for command in [(program,), *[(program, f"--runtime={runc}")] * bool(runc)]:
         try:
             return _first_that_works(facts, _described(command))
-        except TrialHung:
+        except CheckHung:
             raise
         except FetchError as error:
             errors.append(str(error))
@@ -82,12 +82,12 @@ def _first_that_works(facts: NodeFacts, podman: Engine) -> Engine:
             if "pids" in variant.controllers
             else python_job(facts, _LOOK_AROUND, resources=spec.resources)
         )
-        trial = run_trial(replace(facts, podman=variant), "podman", asked)
-        if not trial.reason:
+        check = run_check(replace(facts, podman=variant), "podman", asked)
+        if not check.reason:
             # Rootless with no systemd session, podman lists controllers and then applies no limit.
-            return replace(variant, controllers=variant.controllers & set(trial.said.split()))
-        said.append(trial.said)
-        if "cgroups in hybrid mode" in trial.said:
+            return replace(variant, controllers=variant.controllers & set(check.said.split()))
+        said.append(check.said)
+        if "cgroups in hybrid mode" in check.said:
             break
     raise FetchError(f"podman cannot run the sandbox ({said[0]})")
 

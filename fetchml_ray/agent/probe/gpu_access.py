@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from fetchml_ray.agent.probe.check_job import CheckHung, run_check
 from fetchml_ray.agent.probe.nvidia import make_device_nodes
-from fetchml_ray.agent.probe.trial import run_trial
 from fetchml_ray.model.spec.job import JobSpec
 from fetchml_ray.protocol.cluster import NodeError
 from fetchml_ray.protocol.facts import Gpu, NodeFacts
@@ -21,8 +21,7 @@ _WSL_DRIVERS = "/usr/lib/wsl"
 _DRIVER_FOLDER = "/fetchml/nvidia"
 """runner/init.sh adds it to the job's search paths."""
 _DRIVER_LIBRARY = re.compile(
-    r"\s*(lib(?:cuda|cudadebugger|dxcore|nvcuvid|nvoptix|nvidia-(?!container|gtk)[\w-]+)\.so[\d.]*)"
-    r" \(.*64.*\) => (.+)"
+    r"lib(cuda|cudadebugger|dxcore|nvcuvid|nvoptix|nvidia-(?!container|gtk)[\w-]+)\.so[\d.]*"
 )
 _START_CUDA = """
 import ctypes, sys
@@ -56,11 +55,15 @@ def prove_gpu_access(
     image = provisioned.image
     spec = JobSpec.model_validate({"command": command, "cache": False, "image": image})
     failures: list[str] = []
-    for access in _ways(runtime, bool(image) and gpus[0].vendor == "nvidia"):
-        trial = run_trial(facts, runtime, spec, replace(provisioned, gpu_access=access), gpus)
-        if not trial.reason:
-            return replace(access, passed_over=tuple(failures))
-        failures.append(f"through {access.way.value}: {cell(trial.said)}")
+    for access in _ways(facts, runtime, bool(image), gpus[0].vendor):
+        try:
+            check = run_check(facts, runtime, spec, replace(provisioned, gpu_access=access), gpus)
+            if not check.reason:
+                return replace(access, passed_over=tuple(failures))
+            said = check.said
+        except CheckHung as error:
+            said = str(error)
+        failures.append(f"through {access.way.value}: {cell(said)}")
     # As the node's error, so that the job is tried on other nodes before it fails.
     raise NodeError(
         f"no GPU answers in a {runtime} container on {facts.name} ({'; '.join(failures)}). "
@@ -68,25 +71,42 @@ def prove_gpu_access(
     )
 
 
-def _ways(runtime: str, needs_driver: bool) -> Iterator[GpuAccess]:
-    """NVIDIA's toolkit goes first, since it also brings what graphics need."""
-    if not needs_driver:
+def _ways(facts: NodeFacts, runtime: str, in_image: bool, vendor: str) -> Iterator[GpuAccess]:
+    """For an image NVIDIA's toolkit goes first, since it also brings what graphics need."""
+    by_path = _libraries_on(facts.library_path)
+    # The host root has the node's libraries, but not its LD_LIBRARY_PATH.
+    if vendor != "nvidia" or not (in_image or "libcuda.so.1" in by_path):
         yield GpuAccess(GpuWay.DEVICES)
         return
-    if any(any(Path(folder).glob("*nvidia*")) for folder in _CDI_FOLDERS):
+    if in_image and any(any(Path(folder).glob("*nvidia*")) for folder in _CDI_FOLDERS):
         yield GpuAccess(GpuWay.CDI)
-    if runtime == "docker" and shutil.which("nvidia-container-runtime-hook"):
+    if in_image and runtime == "docker" and shutil.which("nvidia-container-runtime-hook"):
         yield GpuAccess(GpuWay.HOOK)
-    yield GpuAccess(GpuWay.DRIVER_FILES, tuple(_driver_files().items()))
+    yield GpuAccess(GpuWay.DRIVER_FILES, tuple(_driver_files(by_path).items()))
 
 
-def _driver_files() -> dict[str, str]:
-    """The node's files that CUDA and nvidia-smi need, by their place in the container."""
+def _libraries_on(search_path: str | None) -> dict[str, str]:
+    """The driver's libraries in these folders, by name. The loader takes the first of a name."""
+    folders = [Path(folder) for folder in (search_path or "").split(":") if folder]
+    return {
+        file.name: str(file)
+        for folder in reversed(folders)
+        for file in folder.glob("lib*")
+        if _DRIVER_LIBRARY.fullmatch(file.name)
+    }
+
+
+def _installed_libraries() -> dict[str, str]:
     ldconfig = shutil.which("ldconfig") or "/sbin/ldconfig"
     listing = subprocess.run([ldconfig, "-p"], capture_output=True, text=True, timeout=30).stdout
-    # The loader takes the first of a name.
-    libraries = filter(None, map(_DRIVER_LIBRARY.fullmatch, reversed(listing.splitlines())))
-    files = {f"{_DRIVER_FOLDER}/lib/{found[1]}": found[2] for found in libraries}
+    known = re.findall(r"(\S+) \(.*64.*\) => (.+)", listing)
+    return {name: path for name, path in reversed(known) if _DRIVER_LIBRARY.fullmatch(name)}
+
+
+def _driver_files(by_path: dict[str, str]) -> dict[str, str]:
+    """The node's files that CUDA and nvidia-smi need, by their place in the container."""
+    libraries = _installed_libraries() | by_path
+    files = {f"{_DRIVER_FOLDER}/lib/{name}": path for name, path in libraries.items()}
     files[f"{_DRIVER_FOLDER}/bin/nvidia-smi"] = shutil.which("nvidia-smi") or ""
     files[_WSL_DRIVERS] = _WSL_DRIVERS
     return {

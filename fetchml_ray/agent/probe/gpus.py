@@ -26,11 +26,16 @@ class Found(NamedTuple):
 
 
 def find_gpus(settings: Hardware, variables: dict[str, Any], ray_gpus: int | None = None) -> Found:
-    """Returns the node's GPUs. Under a broken driver, the slots that Ray has are out of service."""
+    """Returns the node's GPUs.
+
+    Under a broken NVIDIA driver those are AMD's, or else the slots that Ray has, out of service.
+    """
     try:
         return Found(*_find(settings, variables, ray_gpus))
     except nvidia.DriverBroken as error:
         problem = str(error)
+    if not variables.get("gpu_type", settings.gpu_type) and _DETECTORS["amd"]():
+        return Found(*_find(settings, variables | {"gpu_type": "amd"}, ray_gpus), problem)
     ids = _ids_in_variable(VISIBLE["nvidia"]) or list(map(str, range(ray_gpus or 0)))
     slots = (
         Gpu(at, "nvidia", "unknown", id, problem, problem=problem) for at, id in enumerate(ids)

@@ -133,7 +133,7 @@ def _start(home: Home, options: Options, saving: bool) -> Embedded:
     variables |= {key: value for key, value in given.items() if value is not None}
     gpus, _, problem = find_gpus(settings.hardware(), variables)
     if problem:
-        tell(f"no GPU is offered: {problem}. `fetchml doctor` says how to mend it")
+        tell(f"no NVIDIA GPU is offered: {problem}. `fetchml doctor` says how to mend it")
     cpus = variables.get("total_cpu", settings.total_cpu)
     ip = _own_address(options)
     halt(home)

@@ -205,7 +205,7 @@ class Attempts:
         if not (outcome and gone):
             confirmed = await self._confirm_gone(job, attempt.number, node)
             outcome = outcome._replace(cleanup_problem=None) if outcome else confirmed
-        return await self._whose_fault(outcome, record.manifest, node, began)
+        return await self._whose_fault(outcome, record.manifest, node, running.slot[2], began)
 
     async def _start(self, job: str, task: Task, encoded: str, lease: Lease) -> bool:
         """Returns whether it worked at the first try. If not, the node's report tells whether it runs."""
@@ -285,7 +285,7 @@ class Attempts:
             node.health.slot_stuck(job, None)
 
     async def _whose_fault(
-        self, outcome: Outcome, manifest: Manifest, node: Node, began: float
+        self, outcome: Outcome, manifest: Manifest, node: Node, cards: tuple[int, ...], began: float
     ) -> Outcome:
         """An attempt that a sick node could not start or keep costs the job no retry."""
         *earlier, attempt = manifest.attempts
@@ -294,10 +294,9 @@ class Attempts:
                 await self.nodes.refresh()
         if outcome.reason is Reason.PREEMPTED and node.health.leaving:
             return outcome._replace(detail=outcome.detail or TAKEN_AWAY)
-        if outcome.reason in _WHAT_A_FAILED_GPU_CAUSES and attempt.gpus:
+        if outcome.reason in _WHAT_A_FAILED_GPU_CAUSES and cards:
             await self.nodes.check_gpus(node)
-            faults = {node.facts.gpus[card].uuid: why for card, why in node.failed.items()}
-            if fault := next(filter(None, (faults.get(gpu.uuid) for gpu in attempt.gpus)), None):
+            if fault := next(filter(None, map(node.failed.get, cards)), None):
                 return outcome._replace(reason=Reason.NODE_LOST, detail=f"{GPU_FAILED}: {fault}")
         if outcome.reason not in (Reason.START_FAILED, Reason.SUPERVISOR_LOST):
             return outcome

@@ -41,7 +41,7 @@ class Feasibility:
         if not (nodes := self.known_nodes()):
             return None
         offers, absent = self._autoscaling.offers(), self._nodes.absent()
-        if self._nodes.growth and not offers:
+        if (self._nodes.growth and not offers) or self._nodes.has_slow_newcomer():
             return None
         for demand in demands:
             may_come = any(each.could_run(demand) for each in offers) or any(

@@ -130,6 +130,11 @@ class NodeRegistry:
     def has_settled(self) -> bool:
         return all(each.problem for each in self.joining.values())
 
+    def has_slow_newcomer(self) -> bool:
+        """Whether a machine of which nothing is known yet has not answered in time."""
+        known = {each.node_id for each in self.known.by_name.values()}
+        return any(each.silent and id not in known for id, each in self.joining.items())
+
     def long_silent(self) -> set[str]:
         """The ids of the machines that the cluster lists, and that have not joined for `node_timeout`."""
         timeout = self._settings().node_timeout
@@ -205,13 +210,12 @@ class NodeRegistry:
         if not any(gpu.problem or (gpu.vendor == "nvidia" and gpu.uuid) for gpu in gpus):
             return
         with suppress(ClusterError):
-            failed = await node.call(calls.FindFailedGpus(gpus))
+            failed, found = await node.call(calls.CheckGpus(node.facts.work, gpus))
             if failed != node.failed:
                 about(node=node.name).warning("GPUs out of service: %s", failed or "none")
                 node.failed.clear()
                 node.failed.update(failed)
                 self._tell(node, events.CardsFailed(node.name, failed))
-            found = await node.call(calls.FindOccupiedGpus(node.facts.work, gpus))
             if found != node.occupied:
                 node.occupied.symmetric_difference_update(found ^ node.occupied)
                 self._tell(node, events.CardsOccupied(node.name, found))

@@ -21,7 +21,7 @@ async def provide_gpu_access(
     if key not in node.gpu_access:
         base = replace(provisioned)
         node.gpu_access[key] = await request.build(
-            None,
+            "trying a GPU from inside a container",
             (node.name, "gpu", *key),
             lambda build: node.call(
                 calls.ProveGpuAccess(build, node.facts, engine.name, gpus, base)

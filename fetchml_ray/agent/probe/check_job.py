@@ -17,14 +17,14 @@ from fetchml_ray.system.units import MB
 
 _TIMEOUT_S = 60
 CHECK_PREFIX = "check"
-"""Starts the id of a trial, which no real job's id does."""
+"""Starts the id of a check, which no real job's id does."""
 
 
-class TrialHung(FetchError):
-    """A trial did not end in time."""
+class CheckHung(FetchError):
+    """A check did not end in time."""
 
 
-class Trial(NamedTuple):
+class Check(NamedTuple):
     reason: Reason | None
     """Why it failed, or None."""
     said: str
@@ -36,13 +36,13 @@ def python_job(facts: NodeFacts, source: str, **keys: object) -> JobSpec:
     return JobSpec.model_validate({"command": command, "cache": False, **keys})
 
 
-def run_trial(
+def run_check(
     facts: NodeFacts,
     runtime: str,
     spec: JobSpec,
     provisioned: Provisioned | None = None,
     gpus: tuple[Gpu, ...] = (),
-) -> Trial:
+) -> Check:
     job = f"{CHECK_PREFIX}{os.urandom(4).hex()}"
     request = LaunchRequest(job, 1, "", spec, runtime, MB, gpus, provisioned or Provisioned())
     folder, supervision = facts.work.attempt(job, 1), Supervision()
@@ -51,8 +51,8 @@ def run_trial(
         supervision.start(plan_launch(request, facts), {})
         if not (outcome := supervision.wait(_TIMEOUT_S)):
             what = "this node" if runtime == "process" else runtime
-            raise TrialHung(f"{what} did not run a trivial job within {_TIMEOUT_S} s")
-        return Trial(outcome.reason, outcome.detail or last_lines(folder.log.read_bytes(), 3))
+            raise CheckHung(f"{what} did not run a trivial job within {_TIMEOUT_S} s")
+        return Check(outcome.reason, outcome.detail or last_lines(folder.log.read_bytes(), 3))
     finally:
         supervision.abandon()
         remove_tree(folder.path)
@@ -60,7 +60,7 @@ def run_trial(
 
 def try_sandbox(facts: NodeFacts) -> None:
     """Runs a trivial job under podman, or without it as a plain process. Raises if that fails."""
-    trial = run_trial(facts, "podman" if facts.podman else "process", python_job(facts, "pass"))
-    if trial.reason:
+    check = run_check(facts, "podman" if facts.podman else "process", python_job(facts, "pass"))
+    if check.reason:
         what = "podman cannot run the sandbox" if facts.podman else "this node cannot run a job"
-        raise FetchError(f"{what} ({trial.said})")
+        raise FetchError(f"{what} ({check.said})")
