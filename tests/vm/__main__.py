@@ -1,4 +1,7 @@
-"""Boots a virtual machine with cgroup v2, and runs the tests of enforcement there in four ways."""
+"""Boots a virtual machine with cgroup v2, and runs the tests of enforcement there in four ways.
+
+Then it starts a whole cluster there, and runs one job.
+"""
 
 import argparse
 import shlex
@@ -68,7 +71,7 @@ def booted():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--way", choices=WAYS, action="append")
+    parser.add_argument("--way", choices=[*WAYS, "cluster"], action="append")
     asked, for_pytest = parser.parse_known_args()
     if not all(map(shutil.which, ("qemu-system-x86_64", "mmdebstrap", "ssh", "mke2fs"))):
         sys.exit("first run: apt install qemu-system-x86 mmdebstrap openssh-client e2fsprogs")
@@ -77,9 +80,12 @@ def main():
     make_disk(FOLDER)
     failed = []
     with booted() as run:
-        for way in asked.way or WAYS:
-            user, starter, controllers = WAYS[way]
+        for way in asked.way or [*WAYS, "cluster"]:
             print(f"== {way}", flush=True)
+            if way == "cluster":
+                failed += [way] * bool(run(USER, "sh /opt/checkout/tests/vm/one_job.sh"))
+                continue
+            user, starter, controllers = WAYS[way]
             variables = "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 FETCH_ML_TEST_REQUIRE_ALL=1"
             variables += f" FETCH_ML_TEST_CONTROLLERS='{controllers}' FETCH_ML_TEST_GROUP_FILE=/srv/staff/file"
             tests = "/opt/checkout/tests/engines/test_enforcement.py"
