@@ -62,8 +62,8 @@ def allocated(nodes: list[Node], tasks: list[Demand]) -> float:
             match instruction:
                 case do.Prepare(job, attempt, node):
                     tell(ev.Preparing(job, attempt, node, Preparation(ready=True)))
-                case do.Start(job, attempt, _, slot):
-                    tell(ev.Granted(job, attempt, slot.cards))
+                case do.Start(job, attempt, slots):
+                    tell(ev.Granted(job, attempt, {at: each.cards for at, each in slots.items()}))
                 case do.Finalize(job, state):
                     tell(ev.Finalized(job, state))
 
@@ -73,7 +73,7 @@ def allocated(nodes: list[Node], tasks: list[Demand]) -> float:
         tell(ev.Submitted(job))
         if job.phase is not Phase.RUNNING:
             tell(ev.StopAsked(job.id, Reason.CANCELLED))
-    held = sum(allocation.slot.gpus for allocation in scheduler.state.allocations.values())
+    held = sum(allocation.gpus for allocation in scheduler.state.allocations.values())
     return 100 * held / WHOLE / sum(len(node.cards) for node in nodes)
 
 
@@ -101,7 +101,7 @@ def best_fit(nodes: list[Node], tasks: list[Demand]) -> float:
 
 
 def measure(folder: Path) -> Iterator[Figure]:
-    for name, place, target in (("best fit", best_fit, None), ("fetchml", allocated, 94.2)):
+    for name, place, target in (("best fit", best_fit, None), ("fetchml", allocated, 95.4)):
         shares = [place(*workload(folder, seed)) for seed in range(3)]
         seeds = ", ".join(f"{share:.2f}" for share in shares)
         yield Figure(

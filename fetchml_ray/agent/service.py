@@ -10,6 +10,7 @@ from typing import Any
 from fetchml_ray.agent.attempt import outputs, restoring, sending
 from fetchml_ray.agent.attempt.leftovers import clear_builds_and_containers, discard
 from fetchml_ray.agent.attempt.ordering import Ordering, Superseded
+from fetchml_ray.agent.attempt.ports import claim_port
 from fetchml_ray.agent.attempt.reports import Reporter
 from fetchml_ray.agent.attempt.stage import hand_over, stage_attempt
 from fetchml_ray.agent.build import images, interpreter
@@ -36,7 +37,8 @@ from fetchml_ray.protocol import calls, wire
 from fetchml_ray.protocol.attempt_folder import AttemptFolder
 from fetchml_ray.protocol.cluster import NodeError
 from fetchml_ray.runner.reaper import confirm_gone, has_keeper
-from fetchml_ray.system.files import read_range
+from fetchml_ray.system.files import read_end, read_range
+from fetchml_ray.system.units import KB
 
 
 class Agent:
@@ -159,7 +161,13 @@ def _on_attempt(call: calls.AttemptCall[Any]) -> Any:
                 raise NodeError(f"the attempt {folder.path.name} is already running")
             require_free(call.facts.work, call.min_free_disk)
             return stage_attempt(call.request, call.facts, call.content, call.tree, call.repository)
+        case calls.ClaimPort():
+            return claim_port(folder)
+        case calls.ReadLogEnd():
+            return read_end(folder.log, 64 * KB), time.time()
         case calls.RestoreLayout():
+            if call.ranks is not None:
+                restoring.note_inherited(folder, call.outputs, call.ranks)
             return restoring.restore_layout(folder, call.outputs, call.copy_from)
         case calls.RestoreBytes():
             return restoring.restore_bytes(folder, call.parts)

@@ -20,7 +20,7 @@ router = APIRouter(route_class=JsonRoute)
 @router.get("/v1/jobs/{id}/log", response_class=StreamingResponse)
 async def log(job: JobId, asked: Annotated[http.LogRange, Query()], driver: Driver) -> Response:
     """Bytes of the log of all attempts, or of the build."""
-    read, size = driver.queries.log(job, build=asked.stream == "build")
+    read, size = driver.queries.log(job, asked.stream == "build", asked.rank)
     start, end, _ = slice(asked.offset, asked.end).indices(size)
     return _send(read, start, end)
 

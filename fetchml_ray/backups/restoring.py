@@ -15,7 +15,7 @@ from fetchml_ray.model.errors import NotFound, Refused
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.outputs import set_metadata
 from fetchml_ray.store.ledger import NODES_NOTE
-from fetchml_ray.store.runs import Index, RunFolder
+from fetchml_ray.store.runs import RunFolder
 from fetchml_ray.system.files import make_durable, replacing, write_whole
 from fetchml_ray.system.scan import FILE, FOLDER, LINK, described
 from fetchml_ray.system.units import counted
@@ -133,7 +133,7 @@ def _make_local(run: RunFolder, moved: _Paths) -> None:
     """Its files are all on this disk now, and its objects remain the old home's."""
     for folder in run.with_recovered():
         if (index := folder.read_index()).objects:
-            folder.write_index(Index(index.outputs))
+            folder.write_index(index._replace(objects={}))
     run.log_index.unlink(missing_ok=True)
     if (manifest := run.path / "manifest.json").exists():
         write_whole(manifest, manifest.read_text().replace(moved.old, moved.new), durable=False)

@@ -16,9 +16,8 @@ from fetchml_ray.client.connection import Connection
 from fetchml_ray.client.launcher import launch
 from fetchml_ray.model.errors import Refused, Unreachable
 from fetchml_ray.model.home import Home
-from fetchml_ray.model.wording import some
 from fetchml_ray.system.files import write_whole
-from fetchml_ray.system.units import counted
+from fetchml_ray.system.units import counted, some
 
 app = typer.Typer()
 

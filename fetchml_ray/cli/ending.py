@@ -11,6 +11,7 @@ from fetchml_ray.client.following import job_path, sweep_path
 from fetchml_ray.model import wording
 from fetchml_ray.model.errors import FetchError
 from fetchml_ray.model.states import State, is_sweep
+from fetchml_ray.system.units import some
 
 app = typer.Typer()
 _MAX_EXPLAINED = 10
@@ -51,7 +52,7 @@ def cancel(
     """Cancel jobs. Returns once the request is stored."""
     connection = driver()
     asked = connection.post("cancel", ids=ids, user=user_name(), force=force)
-    say(f"cancelling {wording.some(asked)}" if asked else "nothing to cancel: it has already ended")
+    say(f"cancelling {some(asked)}" if asked else "nothing to cancel: it has already ended")
     for id in [id for id in asked[:_MAX_EXPLAINED] if not is_sweep(id)]:
         if (job := connection.get(job_path(id))).get("node_unreachable"):
             say(f"job {id}: {job['message']}")

@@ -29,26 +29,29 @@ def logs(
     build: Annotated[
         bool, typer.Option("--build", help="The output of building its environment.")
     ] = False,
+    rank: Annotated[
+        int | None, typer.Option(min=0, help="Only this task's output, of a job on several nodes.")
+    ] = None,
 ) -> None:
     """Print a job's output, or that of each trial of a sweep."""
     connection = driver()
     for job in each_job(connection, id, follow):
         if is_sweep(id):
             say(f"job {job}:")
-        _print_log(connection, job, follow, tail, build)
+        _print_log(connection, job, follow, tail, build, rank)
 
 
 def _print_log(
-    connection: Connection, id: str, follow: bool, tail: int | None, build: bool
+    connection: Connection, id: str, follow: bool, tail: int | None, build: bool, rank: int | None
 ) -> None:
     path, name = job_path(id), "build" if build else "job"
-    end = connection.get(f"{path}/watch")["build_bytes" if build else "log_bytes"]
+    end = connection.get(f"{path}/watch", rank=rank)["build_bytes" if build else "log_bytes"]
     chunks = connection.download(
-        f"{path}/log", stream=name, offset=max(0, end - MB) if tail else 0, end=end
+        f"{path}/log", stream=name, offset=max(0, end - MB) if tail else 0, end=end, rank=rank
     )
     sys.stdout.buffer.writelines(
         b"".join(chunks).splitlines(keepends=True)[-tail:] if tail else chunks
     )
     sys.stdout.buffer.flush()
     if follow and not build:
-        stream(connection, id, [], end)
+        stream(connection, id, [], end, rank=rank)

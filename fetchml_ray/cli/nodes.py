@@ -6,7 +6,7 @@ import typer
 
 from fetchml_ray.cli.connecting import driver
 from fetchml_ray.cli.terminal import say
-from fetchml_ray.model import wording
+from fetchml_ray.system.units import some
 
 app = typer.Typer(help="Deal with a machine that does not answer.", no_args_is_help=True)
 
@@ -22,7 +22,7 @@ def lost(name: Name) -> None:
     If it is only cut off, they then run twice until node_timeout has passed.
     """
     done = driver().post("nodes/lost", node=name)
-    moved = f"; no longer waiting for it: {wording.some(done['jobs'])}" if done["jobs"] else ""
+    moved = f"; no longer waiting for it: {some(done['jobs'])}" if done["jobs"] else ""
     say(f"{done['node']} is taken to be off until it joins again{moved}")
 
 
@@ -35,5 +35,5 @@ def rm(
 ) -> None:
     """Forget a machine that is gone, so that no job waits for it."""
     done = driver().post("nodes/remove", node=name, force=force)
-    given_up = f"; results given up: {wording.some(done['jobs'])}" if done["jobs"] else ""
+    given_up = f"; results given up: {some(done['jobs'])}" if done["jobs"] else ""
     say(f"forgot {done['node']}{given_up}")

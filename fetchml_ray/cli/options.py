@@ -23,6 +23,7 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan, and que
 
 _ONE = {
     "name": ("name", "TEXT", "The job's name."),
+    "nodes": ("nodes", "N", "Run on this many nodes at once, with the resources on each."),
     "cpus": ("resources.cpus", "N", "CPUs to reserve and cap at."),
     "memory": ("resources.memory", "SIZE", "Memory to reserve and cap at, like 8GB."),
     "disk": ("resources.disk", "SIZE", "Stop the job if its files take more than this."),
@@ -60,6 +61,8 @@ _MANY = {
     "group": ("environment.groups", "NAME", "Install this dependency group."),
     "set": ("set", "KEY=VALUE", "Set any key of the job file, like stop.signal=SIGINT."),
     "after": ("after", "ID", "Start only once this job has succeeded."),
+    "node": ("only_nodes", "NAME", "Run only on the nodes that are named so."),
+    "exclude_node": ("exclude_nodes", "NAME", "Do not run on this node."),
 }
 _FLAGS = {
     "preemptible": ("preemptible", None, "Let a higher priority stop and requeue it."),

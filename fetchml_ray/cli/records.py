@@ -13,7 +13,7 @@ from fetchml_ray.client.following import job_path
 from fetchml_ray.client.listing import each_job
 from fetchml_ray.model import wording
 from fetchml_ray.model.states import is_sweep
-from fetchml_ray.system.units import counted
+from fetchml_ray.system.units import counted, some
 
 app = typer.Typer()
 
@@ -77,4 +77,4 @@ def rm(
     force: Annotated[bool, typer.Option("--force", help="Also another user's job.")] = False,
 ) -> None:
     """Remove ended jobs, with their logs and results. `gc` then frees their code and data."""
-    say(f"removed {wording.some(driver().post('remove', ids=ids, user=user_name(), force=force))}")
+    say(f"removed {some(driver().post('remove', ids=ids, user=user_name(), force=force))}")

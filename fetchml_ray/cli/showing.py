@@ -85,14 +85,7 @@ def _fields(job: wording.Data) -> Iterator[tuple[str, object]]:
         (key, wording.clock(job[f"{key}_at"])) for key in ("submitted", "started", "finished")
     )
     for attempt in job["attempts"]:
-        gpus = "".join(
-            f", {g['share']:g} of GPU {g['index']} ({g['model']})" for g in attempt["gpus"]
-        )
-        took = wording.since(attempt["started_at"], attempt["finished_at"])
-        ended = f": {attempt['message']}" if attempt["message"] else ""
-        yield f"attempt {attempt['number']}", f"{took} on {attempt['node']}{gpus}{ended}"
-        if attempt.get("owed"):
-            yield "", f"what was not synced is in {attempt['folder']} there, until the node returns"
+        yield from _attempt(attempt)
     yield (
         "phases",
         ", ".join(
@@ -110,6 +103,27 @@ def _fields(job: wording.Data) -> Iterator[tuple[str, object]]:
             yield kind, "\n".join(f"{path}: {why}" for path, why in kept[kind].items())
     yield "run folder", job["run_dir"]
     yield from (("note", notice) for notice in job["notices"])
+
+
+def _attempt(attempt: wording.Data) -> Iterator[tuple[str, object]]:
+    def place(task: wording.Data) -> str:
+        gpus = (f", {g['share']:g} of GPU {g['index']} ({g['model']})" for g in task["gpus"])
+        return f"on {task['node']}{''.join(gpus)}"
+
+    took = wording.since(attempt["started_at"], attempt["finished_at"])
+    ended = f": {attempt['message']}" if attempt["message"] else ""
+    tasks = attempt["tasks"] if len(attempt.get("tasks", ())) > 1 else []
+    where = f"on {len(tasks)} nodes" if tasks else place(attempt)
+    yield f"attempt {attempt['number']}", f"{took} {where}{ended}"
+    for task in tasks:
+        code = None if task["exit_code"] is None else f"exit code {task['exit_code']}"
+        reason = None if task["reason"] == "exit_code" else task["reason"]
+        facts = place(task), reason, code, wording.usage(task["usage"])
+        yield f"  rank {task['rank']}", "; ".join(filter(None, facts))
+    for task in tasks or [attempt]:
+        if task.get("owed"):
+            where = f"{task['folder']} on {task['node']}"
+            yield "", f"what was not synced is in {where}, until the node returns"
 
 
 def _links(job: wording.Data, dashboard: str | None) -> Iterator[tuple[str, object]]:

@@ -15,10 +15,11 @@ def stream(
     told: list[str],
     log_bytes: int = 0,
     log_to: TextIO | None = None,
+    rank: int | None = None,
 ) -> None:
     """The job's output goes to standard output, and all else to standard error."""
     attempts, outage = None, ""
-    for news in follow(connection, id, log_bytes):
+    for news in follow(connection, id, log_bytes, rank):
         if isinstance(news, Output):
             end_progress()
             target = (log_to or sys.stdout) if news.stream == "job" else sys.stderr

@@ -48,7 +48,8 @@ def _row(job: dict[str, Any]) -> tuple[object, ...]:
         return format_size(now[key]) + limit if key in now else ""
 
     return (
-        *(job[key] for key in ("id", "name", "node")),
+        *(job[key] for key in ("id", "name")),
+        job["node"] + (f" (rank {job['rank']})" if granted.get("nodes", 1) > 1 else ""),
         wording.since(job["started_at"]),
         f"{now['cpus']:g} of {granted['cpus']:g}" if now else "",
         of_limit("memory"),

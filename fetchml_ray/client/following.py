@@ -36,11 +36,13 @@ def sweep_path(id: str) -> str:
     return f"sweeps/{quote(id)}"
 
 
-def follow(connection: Connection, id: str, log_bytes: int = 0) -> Iterator[Output | Update]:
+def follow(
+    connection: Connection, id: str, log_bytes: int = 0, rank: int | None = None
+) -> Iterator[Output | Update]:
     path = job_path(id)
     seen: dict[str, Any] = {"log_bytes": log_bytes, "build_bytes": 0, "mark": ""}
     while True:
-        news = connection.get(f"{path}/watch", True, timeout=30, **seen)
+        news = connection.get(f"{path}/watch", True, timeout=30, rank=rank, **seen)
         update = Update(
             State(news["state"]),
             news["message"],
@@ -55,7 +57,7 @@ def follow(connection: Connection, id: str, log_bytes: int = 0) -> Iterator[Outp
                     yield update
                 if news[key] > seen[key]:
                     for data in connection.download(
-                        f"{path}/log", stream=stream, offset=seen[key], end=news[key]
+                        f"{path}/log", stream=stream, offset=seen[key], end=news[key], rank=rank
                     ):
                         seen[key] += len(data)
                         yield Output(stream, data)

@@ -92,14 +92,16 @@ class Job:
             cause = f" {manifest.message}"
         raise JobFailed(f"job {self.id} {manifest.state}:{cause}")
 
-    def logs(self, tail_bytes: int | None = None) -> str:
-        """The output so far, of all attempts."""
-        chunks = self._connection.download(f"{job_path(self.id)}/log", offset=-(tail_bytes or 0))
+    def logs(self, tail_bytes: int | None = None, rank: int | None = None) -> str:
+        """The output so far, of all attempts, and of all ranks or only this one."""
+        chunks = self._connection.download(
+            f"{job_path(self.id)}/log", offset=-(tail_bytes or 0), rank=rank
+        )
         return b"".join(chunks).decode(errors="replace")
 
-    def follow(self) -> Iterator[bytes]:
+    def follow(self, rank: int | None = None) -> Iterator[bytes]:
         """The output as it comes, until the job is final."""
-        news = follow(self._connection, self.id)
+        news = follow(self._connection, self.id, rank=rank)
         return (each.data for each in news if isinstance(each, Output) and each.stream == "job")
 
     def cancel(self, force: bool = False) -> None:

@@ -134,9 +134,10 @@ class AdminService:
 
         def is_out_of_reach(job: str) -> bool:
             attempt = self.ledger.get(job).uncollected_attempt
-            return bool(
-                attempt and self.nodes.has_settled() and self.nodes.is_unreachable(attempt.node)
-            )
+            if not (attempt and self.nodes.has_settled() and self.nodes.out_of_reach(attempt)):
+                return False
+            held = self.engine.state.allocations.get(job)
+            return all(map(self.nodes.is_unreachable, held.slots if held else ()))
 
         with self.configuration.shutting_down():
             self.engine.feed(*(StopAsked(id, Reason.PREEMPTED) for id in running))

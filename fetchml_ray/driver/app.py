@@ -24,6 +24,7 @@ from fetchml_ray.driver.jobs.prepare import Preparer
 from fetchml_ray.driver.jobs.queries import JobQueries
 from fetchml_ray.driver.jobs.runner import JobRunner, Steps
 from fetchml_ray.driver.jobs.service import JobService
+from fetchml_ray.driver.jobs.task import TaskSteps
 from fetchml_ray.driver.jobs.transitions import Transitions
 from fetchml_ray.driver.log import log
 from fetchml_ray.driver.membership import Membership
@@ -101,6 +102,7 @@ class Driver:
         )
         trackers = Trackers(home, ledger, engine, transitions, secrets, settings)
         relay = TrackerRelay(home.token, cluster, ledger, engine, transitions, trackers, secrets)
+        task_steps = TaskSteps(cluster, ledger, transitions, nodes, secrets, tasks, settings)
         steps = Steps(
             Preparer(
                 ledger,
@@ -116,10 +118,11 @@ class Driver:
                 settings,
             ),
             Attempts(
-                cluster, ledger, engine, transitions, nodes, secrets, tasks, metrics, settings
+                cluster, engine, transitions, nodes, task_steps, secrets, tasks, metrics, settings
             ),
             Monitors(
                 artifacts,
+                nodes,
                 trackers,
                 tasks,
                 settings,

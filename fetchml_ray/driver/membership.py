@@ -12,6 +12,7 @@ from fetchml_ray.driver.log import about
 from fetchml_ray.driver.nodes.autoscale import Autoscaling
 from fetchml_ray.driver.nodes.registry import NodeRegistry
 from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.manifest import Attempt
 from fetchml_ray.model.states import Reason
 from fetchml_ray.protocol import http
 from fetchml_ray.protocol.calls import Ping
@@ -34,8 +35,8 @@ class Membership:
     nodes: NodeRegistry
     autoscaling: Autoscaling
     jobs: JobService
-    _out_of_reach: set[tuple[str, int]] = field(default_factory=set)
-    """The attempts, by job and number, whose events say so."""
+    _out_of_reach: set[tuple[str, int, str]] = field(default_factory=set)
+    """The tasks, by job, attempt and node, whose events say so."""
     _nodes_have_had_time: anyio.Event = field(default_factory=anyio.Event)
     """To join this driver. Until then none counts as unreachable."""
     _expelled: set[str] = field(default_factory=set)
@@ -104,29 +105,29 @@ class Membership:
         last = ((id, self.ledger.get(id).uncollected_attempt) for id in ending)
         return [
             *state.allocations_on[name],
-            *(id for id, each in last if each and each.node == name),
+            *(id for id, each in last if each and _is_on(each, name)),
         ]
 
     def _owed_by(self, name: str) -> list[str]:
         owing = filter(self.ledger.owes_results, self.ledger.cleanup_pending())
-        return [id for id in owing if self.ledger.get(id).manifest.attempts[-1].node == name]
+        return [id for id in owing if _is_on(self.ledger.get(id).manifest.attempts[-1], name)]
 
     def _note_changes_of_reach(self) -> None:
         if self.nodes.has_settled():
             self._nodes_have_had_time.set()
-        held = self.engine.state.allocations
-        self._out_of_reach.intersection_update(
-            (job, each.job.attempt) for job, each in held.items()
-        )
-        for job, allocation in list(held.items()) if self._nodes_have_had_time.is_set() else ():
-            is_out, key = self.nodes.is_unreachable(allocation.node), (job, allocation.job.attempt)
+        allocations = self.engine.state.allocations.items()
+        held = [(job, each.job.attempt, name) for job, each in allocations for name in each.slots]
+        self._out_of_reach.intersection_update(held)
+        for key in held if self._nodes_have_had_time.is_set() else ():
+            job, number, name = key
+            is_out = self.nodes.is_unreachable(name)
             if is_out != (key in self._out_of_reach):
                 kind, text = (
                     ("unreachable", "its node does not answer, and may still run it")
                     if is_out
                     else ("reachable", "its node answers again")
                 )
-                self.transitions.note(job, kind, text, allocation.job.attempt, allocation.node)
+                self.transitions.note(job, kind, text, number, name)
                 self._out_of_reach.symmetric_difference_update({key})
 
     def _stop_jobs_on_leaving_nodes(self) -> None:
@@ -166,3 +167,7 @@ class Membership:
         for id in self.nodes.long_silent() - in_use - self._expelled:
             self._expelled.add(id)
             await self.nodes.expel(id)
+
+
+def _is_on(attempt: Attempt, node: str) -> bool:
+    return any(task.node == node for task in attempt.tasks)

@@ -8,6 +8,7 @@ from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.queries import JobQueries
 from fetchml_ray.scheduling.jobs import Phase
 from fetchml_ray.system.text import cell
+from fetchml_ray.system.units import some
 
 _HEADINGS = ("ID", "NAME", "STATE", "USER", "QUEUE", "DETAIL")
 _MAX_ROWS = 30
@@ -40,7 +41,7 @@ class QueuePage:
                 job.state,
                 job.user,
                 job.queue,
-                job.message or f"on {job.attempts[-1].node}",
+                job.message or f"on {some([task.node for task in job.attempts[-1].tasks])}",
             )
             for job in map(self._queries.manifest, ids)
         ]

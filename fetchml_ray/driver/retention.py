@@ -118,9 +118,9 @@ class Retention:
             run = self.artifacts.run_folder(job.id)
             _, *recovered = run.with_recovered()
             aside = sum(info.size for each in recovered for info in each.outputs().values())
-            return (
-                (job.results.bytes if job.results else 0) + run.log(len(job.attempts)).size + aside
-            )
+            # A gang's log is kept twice: for each rank, and for all together.
+            logs = run.log(len(job.attempts)).size * min(2, job.resources.nodes)
+            return (job.results.bytes if job.results else 0) + logs + aside
 
         return list(map(size, jobs))
 

@@ -1,6 +1,6 @@
 """Background tasks, deadlines and retries. An error in one task never reaches another."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Generic, TypeVar, cast
 
@@ -85,6 +85,29 @@ class Tasks:
                 await anyio.sleep(seconds)
 
         self.spawn(repeat)
+
+
+async def together(works: Iterable[Callable[[], Awaitable[T]]]) -> list[T]:
+    """Runs them at once, and returns their values in order. The first error cancels the rest."""
+    if len(works := list(works)) == 1:
+        return [await works[0]()]
+    values: dict[int, T] = {}
+    errors: list[Exception] = []
+
+    async def run(at: int, work: Callable[[], Awaitable[T]]) -> None:
+        try:
+            values[at] = await work()
+        except Exception as error:
+            errors.append(error)
+            group.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as group:
+        for at, work in enumerate(works):
+            group.start_soon(run, at, work)
+    if errors:
+        raise errors[0]
+    await anyio.lowlevel.checkpoint_if_cancelled()
+    return [values[at] for at in range(len(works))]
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Building the `podman run` command for a job. runner/docker.py accepts the same flags."""
 
+from fetchml_ray.launch.gangs import rdma_flags
 from fetchml_ray.launch.gpus import gpu_flags
 from fetchml_ray.launch.identity import group_flags, identity
 from fetchml_ray.launch.view import View, attachments, borrowed, downloads_of
@@ -33,6 +34,7 @@ def contain(
         *_sandbox_flags(request, facts, engine),
         *_limit_flags(request, facts, engine),
         *gpu_flags(request.gpus, request.provisioned.gpu_access.way),
+        *rdma_flags(request.spec, facts),
         *(f"--volume={':'.join(mount)}" for mount in _mounts(request, facts, view)),
         f"--workdir={launch.workdir}",
         *(f"--env={variable}={value}" for variable, value in launch.variables.items()),
@@ -60,7 +62,7 @@ def ulimits(open_files: int, processes: int) -> list[str]:
 
 def _sandbox_flags(request: LaunchRequest, facts: NodeFacts, engine: Engine) -> list[str]:
     sandbox = request.spec.sandbox
-    network = sandbox.network or "private"
+    network = request.spec.network
     flags = [
         "--cap-drop=all",
         *(f"--cap-add={name}" for name in sandbox.capabilities or ()),
@@ -74,7 +76,8 @@ def _sandbox_flags(request: LaunchRequest, facts: NodeFacts, engine: Engine) -> 
         flags.append("--read-only")
     if request.provisioned.seccomp:
         flags.append(f"--security-opt=seccomp={request.provisioned.seccomp}")
-    if request.spec.mounts or any(gpu.devices for gpu in request.gpus):
+    has_devices = any(gpu.devices for gpu in request.gpus) or rdma_flags(request.spec, facts)
+    if request.spec.mounts or has_devices:
         flags += group_flags(request.spec, facts, engine) or ()
     return flags
 

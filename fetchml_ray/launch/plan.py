@@ -3,6 +3,7 @@
 import math
 
 from fetchml_ray.launch.container import contain
+from fetchml_ray.launch.gangs import gang_notices
 from fetchml_ray.launch.identity import group_flags
 from fetchml_ray.launch.site import site_variables
 from fetchml_ray.launch.trackers import is_tunnelled
@@ -27,6 +28,8 @@ def required_features(spec: JobSpec) -> list[str]:
         return features
     if sandbox.uid is not None or sandbox.gid is not None:
         features.append("docker-uid" if spec.runtime == "docker" else "podman")
+    if spec.is_gang:
+        features.append("docker-host-network" if spec.runtime == "docker" else "host-network")
     if spec.resources.any_gpu:
         features.append("image-gpu" if spec.image else "container-gpu")
     return features
@@ -61,6 +64,8 @@ def choose_runtime(spec: JobSpec, facts: NodeFacts) -> tuple[str, list[str]]:
             f"the job cannot read what is open only to {facts.login}'s other groups; "
             "rootless, only podman with crun keeps them"
         )
+    if spec.is_gang:
+        notices += gang_notices(spec, facts, bool(engine))
     for key in ("processes", "open_files"):
         if (getattr(spec.sandbox, key) or 0) > getattr(facts, key):
             notices.append(
@@ -95,7 +100,9 @@ def plan_launch(request: LaunchRequest, facts: NodeFacts) -> Launch:
         watch_memory=bool(spec.resources.memory) and "memory" not in enforced,
         cores=math.ceil(cpus) if cpus and "cpu" not in enforced else None,
         in_cgroup="memory" in enforced,
-        stall_timeout=spec.stall_timeout,
+        # Most scripts print only on rank 0.
+        stall_timeout=None if request.rank else spec.stall_timeout,
+        rank=request.rank,
         relay=request.provisioned.relay[:2]
         if request.provisioned.relay and is_tunnelled(request)
         else None,

@@ -59,4 +59,4 @@ def site_notices(request: LaunchRequest, facts: NodeFacts) -> list[str]:
 
 
 def _has_own_network(request: LaunchRequest) -> bool:
-    return request.runtime != "process" and request.spec.sandbox.network != "host"
+    return request.runtime != "process" and request.spec.network != "host"

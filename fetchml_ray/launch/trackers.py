@@ -11,15 +11,20 @@ def is_tunnelled(request: LaunchRequest) -> bool:
     return (
         bool(request.provisioned.relay)
         and request.runtime != "process"
-        and request.spec.sandbox.network != "host"
+        and request.spec.network != "host"
     )
 
 
 def tracker_variables(request: LaunchRequest, folder: str) -> dict[str, str]:
-    """Returns the trackers' variables. `folder` is their files' folder, as the job sees it."""
+    """Returns the trackers' variables. `folder` is their files' folder, as the job sees it.
+
+    Only rank 0 gets the tracker's run.
+    """
     tracking = request.spec.tracking
     variables: dict[str, str | None] = {}
-    if relay := request.provisioned.relay:
+    if request.rank and request.provisioned.relay:
+        variables["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    elif relay := request.provisioned.relay:
         host, port = (
             ("127.0.0.1", _FORWARDED_PORT) if is_tunnelled(request) else (relay.host, relay.port)
         )
@@ -33,7 +38,9 @@ def tracker_variables(request: LaunchRequest, folder: str) -> dict[str, str]:
         }
     if tracking.tensorboard:
         variables["TENSORBOARD_LOG_DIR"] = f"{folder}/tensorboard"
-    if wandb := tracking.wandb:
+    if request.rank and tracking.wandb:
+        variables["WANDB_MODE"] = "disabled"
+    elif wandb := tracking.wandb:
         variables |= {
             "WANDB_MODE": "offline" if wandb.mode == "offline" else "online",
             "WANDB_PROJECT": wandb.project or request.name,

@@ -5,6 +5,7 @@ import posixpath
 from dataclasses import dataclass
 from pathlib import Path
 
+from fetchml_ray.launch.gangs import peer_defaults, rank_variables
 from fetchml_ray.launch.gpus import gpu_variables
 from fetchml_ray.launch.identity import identity
 from fetchml_ray.launch.site import bypassing_proxies, site_variables
@@ -136,8 +137,8 @@ def _thread_variables(request: LaunchRequest) -> dict[str, str]:
 def job_variables(request: LaunchRequest, facts: NodeFacts, view: View) -> dict[str, str]:
     """Returns the job's environment variables.
 
-    The job's `env` overrides the defaults, but not its parameters, GPUs, id, attempt, results
-    folder or metrics file.
+    The job's `env` overrides the defaults, but not its parameters, GPUs, id, attempt, rank,
+    results folder or metrics file.
     """
     spec = request.spec
     defaults = {
@@ -166,7 +167,7 @@ def job_variables(request: LaunchRequest, facts: NodeFacts, view: View) -> dict[
             del defaults["HF_DATASETS_CACHE"]
     defaults |= request.provisioned.variables
     site = site_variables(request, facts)
-    defaults |= _thread_variables(request) | site.plain
+    defaults |= _thread_variables(request) | peer_defaults(request, facts) | site.plain
     defaults |= tracker_variables(request, f"{view.job}/tracking")
     values = _placeholders(request, view)
     variables = {
@@ -174,14 +175,16 @@ def job_variables(request: LaunchRequest, facts: NodeFacts, view: View) -> dict[
         **{name: fill(value, values) for name, value in spec.env.items()},
         **{param_variable(name): text for name, text in spec.param_text().items()},
         **gpu_variables(request.gpus, view.in_container),
+        **rank_variables(request),
         "FETCH_ML_JOB_ID": request.job,
         "FETCH_ML_ATTEMPT": str(request.attempt),
         "FETCH_ML_RESULTS_DIR": view.results,
         "FETCH_ML_METRICS_FILE": f"{view.job}/metrics.jsonl",
     }
-    relay = [request.provisioned.relay.host] if request.provisioned.relay else []
+    direct = [request.provisioned.relay.host] if request.provisioned.relay else []
+    direct += request.peers.addresses if request.peers else ()
     variables |= bypassing_proxies(
-        variables, [*site.secrets, *site.inherited, *spec.run_secrets], relay
+        variables, [*site.secrets, *site.inherited, *spec.run_secrets], direct
     )
     if request.provisioned.projects:
         variables["PYTHONPATH"] = ":".join(

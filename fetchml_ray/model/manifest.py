@@ -1,6 +1,7 @@
 """The record of a job. Stored records keep keys that this version does not know."""
 
 import time
+from collections.abc import Iterable
 from datetime import datetime, timezone
 from typing import Any
 
@@ -15,6 +16,12 @@ FORMAT_VERSION = 1
 
 def now() -> datetime:
     return datetime.fromtimestamp(time.time(), timezone.utc)
+
+
+def highest(usages: list[dict[str, float]]) -> dict[str, float]:
+    """The greatest of each figure."""
+    names = dict.fromkeys(name for usage in usages for name in usage)
+    return {name: max(usage.get(name, 0) for usage in usages) for name in names}
 
 
 class Stored(BaseModel):
@@ -83,6 +90,9 @@ class ImageRecord(Stored):
 
 
 class Granted(Stored):
+    """What the job gets on each of its nodes."""
+
+    nodes: int = 1
     cpus: float = 1
     cpus_capped: bool = False
     memory: int | None = None
@@ -113,12 +123,22 @@ class _OnNode(Stored):
     supervisor_pid: int | None = None
     gpus: list[GpuRecord] = []
     exit_code: int | None = None
+    folder: str | None = None
+    """Where its node keeps its files."""
 
 
 class Task(_OnNode):
     """The part of an attempt that runs on one node."""
 
     rank: int = 0
+    reason: Reason | None = None
+    usage: dict[str, float] = {}
+    """Its peaks, as in the manifest's `usage`."""
+    owed: bool = False
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self.exit_code == 0 and not self.reason
 
 
 class Attempt(_OnNode):
@@ -128,10 +148,10 @@ class Attempt(_OnNode):
     tasks: list[Task] = []
     reason: Reason | None = None
     message: str | None = None
-    folder: str | None = None
-    """Where its node keeps its files."""
+    failed_rank: int = 0
+    """If it failed, the task that its reason and message are about."""
     owed: bool = False
-    """Its node was lost, and may have files that were not synced. They are fetched if it returns."""
+    """A node was lost, and may have files that were not synced. They are fetched if it returns."""
     prepared_in: float = 0
     placed_at: datetime
     started_at: datetime | None = None
@@ -144,6 +164,28 @@ class Attempt(_OnNode):
             Task(**{key: getattr(self, key) for key in _OnNode.model_fields})
         ]
         return self
+
+    @classmethod
+    def of(cls, number: int, tasks: list[Task]) -> "Attempt":
+        """One that is placed now."""
+        shared = {key: getattr(tasks[0], key) for key in _OnNode.model_fields}
+        return cls(number=number, tasks=tasks, placed_at=now(), **shared)
+
+    @property
+    def deciding_task(self) -> Task:
+        """The one whose end is the attempt's."""
+        return self.tasks[self.failed_rank]
+
+    def owing_task(self, node: str) -> Task | None:
+        """The task on this node, if that may have files which were not synced."""
+        if len(self.tasks) == 1:  # Earlier releases marked only the attempt.
+            return self.tasks[0] if self.owed else None
+        return next((each for each in self.tasks if each.owed and each.node == node), None)
+
+    def set_owed(self, ranks: Iterable[int], owed: bool) -> None:
+        for rank in ranks:
+            self.tasks[rank].owed = owed
+        self.owed = any(each.owed for each in self.tasks)
 
     def update_task(self, rank: int, **fields: Any) -> None:
         """Sets fields of one task, and for rank 0 those of the attempt as well."""
@@ -168,6 +210,8 @@ class Results(Stored):
     complete: bool = True
     owed: bool = False
     """The last attempt's node still has some of them, and collection goes on."""
+    owed_by: list[int] = []
+    """The ranks whose nodes were away at the last try."""
     partial: dict[str, str] = {}
     """Files that should be in the run folder and are missing or out of date, and why."""
     skipped: dict[str, str] = {}
@@ -221,7 +265,7 @@ class Manifest(Stored):
     metrics: dict[str, float | None] = {}
     """The last value of each. None stands for NaN or infinity."""
     usage: dict[str, float] = {}
-    """Peaks of `cpus`, `memory`, `gpu_percent` and `gpu_memory`."""
+    """Peaks of `cpus`, `memory`, `gpu_percent` and `gpu_memory`, on any one node."""
     tracking: dict[str, Any] = {}
     results: Results | None = None
     sync: Sync | None = None
@@ -242,6 +286,12 @@ class Manifest(Stored):
     attempts: list[Attempt] = []
     spec: dict[str, Any]
     """The job's keys, where they are not the defaults."""
+
+    @property
+    def owing_tasks(self) -> list[Task]:
+        """If its results are owed, the tasks whose nodes have them."""
+        tasks = self.attempts[-1].tasks
+        return [tasks[rank] for rank in self.results.owed_by] or tasks if self.results else tasks
 
     def job_spec(self) -> JobSpec:
         return JobSpec.model_validate(self.spec, extra="ignore")

@@ -11,7 +11,10 @@ from pathlib import Path
 
 from fetchml_ray.system.scan import PathInfo
 
-AREAS = ("results", "workspace", "tracking")
+TASK_AREAS = ("results", "workspace", "tracking")
+RANKS = "ranks"
+"""`ranks/N/PATH` is rank N's own version of a path that another rank has too."""
+AREAS = (*TASK_AREAS, RANKS)
 DELETED = "deleted"
 """The kind of an output that the job removed from its workspace."""
 
@@ -37,6 +40,22 @@ class Listing:
     """The ended job has files that this lacks, so the node keeps its folder."""
     elsewhere: list[str] = field(default_factory=list)
     """What an ended job wrote outside the folders that are kept."""
+    inherited: dict[str, int] = field(default_factory=dict)
+    """For a gang's task, the paths that are as it was given them, and the rank that each is of."""
+    now_ns: int = 0
+    """The node's time as it answered."""
+
+
+def of_rank(rank: int, path: str) -> str:
+    """Where a rank's own version of a path is kept."""
+    return f"{RANKS}/{rank}/{path}"
+
+
+def split_rank(path: str) -> tuple[int | None, str]:
+    """The reverse of `of_rank`. A path that is not under `ranks/` has no rank."""
+    area, _, rest = path.partition("/")
+    number, _, inner = rest.partition("/")
+    return (int(number), inner) if area == RANKS and number.isdecimal() else (None, path)
 
 
 def version_name(path: str, info: PathInfo) -> str:

@@ -45,6 +45,8 @@ class Reason(_Word):
     SUPERVISOR_LOST = "supervisor_lost"
     NODE_LOST = "node_lost"
     INTERNAL_ERROR = "internal_error"
+    RANK_FAILED = "rank_failed"
+    """Only of a task: it was stopped because another of its attempt had failed."""
 
 
 class NodeState(_Word):

@@ -3,7 +3,7 @@
 from datetime import datetime, timezone
 from typing import Any
 
-from fetchml_ray.system.units import counted, format_duration, format_size
+from fetchml_ray.system.units import counted, format_duration, format_size, some
 
 Data = dict[str, Any]
 
@@ -18,7 +18,8 @@ def resources(granted: Data) -> str:
     memory = (
         f"{format_size(granted['memory'])} of memory" if granted["memory"] else "no memory limit"
     )
-    return f"{cpus}, {memory}, {gpus}"
+    nodes: int = granted.get("nodes", 1)
+    return f"{cpus}, {memory}, {gpus}" + f", on each of {nodes} nodes" * (nodes > 1)
 
 
 def environment(record: Data, host: str = "the node or image") -> str:
@@ -70,6 +71,11 @@ def owed(job: Data) -> str | None:
     if not (job["results"] or {}).get("owed"):
         return None
     attempt = job["attempts"][-1]
+    if len(tasks := attempt.get("tasks", ())) > 1:
+        names = some(
+            [tasks[rank]["node"] for rank in job["results"]["owed_by"] or range(len(tasks))]
+        )
+        return f"results are still owed: they stay on {names} until they are collected"
     place = f" in {attempt['folder']}" if attempt.get("folder") else ""
     return f"results are still owed: {attempt['node']} keeps them{place} until they are collected"
 
@@ -99,7 +105,3 @@ def pairs(values: Data) -> str:
         f"{name}={value:.5g}" if isinstance(value, float) else f"{name}={value}"
         for name, value in values.items()
     )
-
-
-def some(ids: list[str]) -> str:
-    return ", ".join(ids[:5]) + (f" and {len(ids) - 5} more" if len(ids) > 5 else "")

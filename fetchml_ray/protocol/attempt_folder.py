@@ -47,6 +47,21 @@ class AttemptFolder(NamedTuple):
         return self.path / "baseline.json"
 
     @property
+    def inherited(self) -> Path:
+        """For a gang's task, the list of what it was given of an earlier attempt."""
+        return self.path / "inherited.json"
+
+    @property
+    def ranks(self) -> Path:
+        """Until it starts, each rank's own versions of files, since its rank is not known yet."""
+        return self.job / "ranks"
+
+    @property
+    def port(self) -> Path:
+        """The port that no other attempt on the node may claim."""
+        return self.path / "port"
+
+    @property
     def launch(self) -> Path:
         """The launch, saved before anything starts so that the reaper knows what to clean up."""
         return self.path / "launch.json"

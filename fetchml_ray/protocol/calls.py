@@ -174,6 +174,8 @@ class RestoreLayout(AttemptChange[list[str]]):
     outputs: Outputs
     copy_from: Path | None
     """On the head, the run folder, from which the node copies the files itself."""
+    ranks: dict[str, int] | None = None
+    """For a gang, which rank each path is of, if not of rank 0."""
 
 
 @dataclass(frozen=True)
@@ -197,6 +199,18 @@ class HandOver(AttemptChange[None]):
     deadline_s = _FOLDER_S
     request: LaunchRequest
     facts: NodeFacts
+
+
+@dataclass(frozen=True)
+class ClaimPort(AttemptChange[int]):
+    """Returns a free port, which no other attempt there gets while this one's folder exists."""
+
+
+@dataclass(frozen=True)
+class ReadLogEnd(AttemptCall[tuple[bytes, float]]):
+    """Returns the end of the task's log, and the node's time."""
+
+    deadline_s = _LOOKUP_S
 
 
 @dataclass(frozen=True)

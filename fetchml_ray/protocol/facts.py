@@ -46,6 +46,8 @@ class Engine:
     """The cgroup controllers that the engine can use. It ignores limits that need any other."""
     oci_runtime: str = ""
     """Such as `crun 1.8.1`."""
+    has_host_network: bool = True
+    """Under rootless Docker before 29.5, `host` is a network that no other machine reaches."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,11 @@ class NodeFacts:
     gpu_problem: str | None = None
     groups: tuple[int, ...] = ()
     """The user's groups, other than `gid`."""
+    interfaces: dict[str, str] = field(default_factory=dict)
+    """The name of the network interface that has each of its addresses."""
+    rdma_devices: tuple[str, ...] = ()
+    locked_memory: int = -1
+    """The most that a process may lock, in bytes. -1 is no limit."""
 
     @property
     def docker_is_broken(self) -> bool:
@@ -130,6 +137,8 @@ class NodeFacts:
             "docker": self.docker,
             # Only root can take back the files of a docker container's other user.
             "docker-uid": self.docker and self.uid == 0,
+            "docker-host-network": self.docker and self.docker.has_host_network,
+            "host-network": self.podman or (self.docker and self.docker.has_host_network),
             "container-gpu": gpu_in_container,
             "image-gpu": gpu_in_container,
         }

@@ -26,6 +26,7 @@ class Watch(LongPoll):
     log_bytes: int = Field(0, ge=0)
     build_bytes: int = Field(0, ge=0)
     mark: str = ""
+    rank: int | None = Field(None, ge=0, description="Whose log `log_bytes` is about.")
 
 
 class Wait(LongPoll):
@@ -56,6 +57,7 @@ class LogRange(Document):
     stream: Literal["job", "build"] = "job"
     offset: int = Field(0, description="Below zero, it counts from the end.")
     end: int | None = Field(None, ge=0)
+    rank: int | None = Field(None, ge=0, description="Only this task's output, unmarked.")
 
 
 class FilePath(Document):
@@ -166,6 +168,9 @@ class JobSummary(_Named):
 
 
 class JobUsage(JobSummary):
+    """What one task of a job uses."""
+
+    rank: int = 0
     node: str
     usage: dict[str, int | float]
 

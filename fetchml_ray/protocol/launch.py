@@ -47,6 +47,7 @@ class Launch(NamedTuple):
     """Names of the node's own variables that the job gets, and that no record may have."""
     lease_until: float | None = None
     """When the job is stopped unless the head renews its lease, by the node's `boot_clock`."""
+    rank: int = 0
 
     def encode(self) -> str:
         return json.dumps(self._asdict())
@@ -70,6 +71,8 @@ class Outcome(NamedTuple):
     """Why the container could not be removed. Until it is, the slot is not free."""
     engine_failed: bool = False
     """The container engine gave up before anything of the job ran."""
+    decided_at: float | None = None
+    """When it exited or was first told to stop, by its node's clock."""
 
     def encode(self) -> str:
         return json.dumps(self._asdict())

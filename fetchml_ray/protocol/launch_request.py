@@ -57,10 +57,23 @@ class Provisioned:
     seccomp: str | None = None
     relay: Relay | None = None
     address: str = "127.0.0.1"
-    """The node's address, on which a Jupyter job listens."""
+    """The node's address, as other machines reach it."""
     checkpoint: str | None = None
     """The checkpoint to resume from, as a path among the job's outputs."""
     gpu_access: GpuAccess = GpuAccess()
+    port: int | None = None
+    """On which the other tasks would find this one, if it became rank 0."""
+
+
+@dataclass(frozen=True)
+class Peers:
+    """A task's place among those of its attempt."""
+
+    rank: int
+    addresses: tuple[str, ...]
+    """By rank."""
+    port: int
+    """Rank 0's."""
 
 
 @dataclass(frozen=True)
@@ -76,3 +89,9 @@ class LaunchRequest:
     name: str = "job"
     site: dict[str, str | None] = field(default_factory=dict)
     """The setting `env`. A value that holds a login is None, and comes with the secrets."""
+    peers: Peers | None = None
+    """For a job with the key `nodes`, once its slots are granted."""
+
+    @property
+    def rank(self) -> int:
+        return self.peers.rank if self.peers else 0

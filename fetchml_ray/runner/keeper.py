@@ -65,6 +65,7 @@ class Keeper:
         self.exit_code: int | None = None
         self.reason: Reason | None = None
         self.detail: str | None = None
+        self.decided_at: float | None = None
         self.watchdog_problem: str | None = None
         self.signals: list[tuple[int, list[int]]] = []
 
@@ -105,6 +106,7 @@ class Keeper:
             watchdog_problem=self.watchdog_problem,
             cleanup_problem=problem if may_run else None,
             engine_failed=self.engine_failed,
+            decided_at=self.decided_at,
         )
 
     def _client_runs(self) -> bool:
@@ -195,7 +197,7 @@ class Keeper:
             elif word == "oom":
                 self.out_of_memory = True
             elif word == "exit" and code.isdigit():
-                self.exit_code = int(code)
+                self.exit_code, self.decided_at = int(code), self.decided_at or time.time()
                 self.ending = self.ending or not self.stopping
             elif word in _FAULTS:
                 self._stop(Reason.START_FAILED, _FAULTS[word].format(self.launch.command[0]))
@@ -203,7 +205,7 @@ class Keeper:
     def _stop(self, reason: Reason, detail: str | None = None, now: bool = False) -> None:
         """The first reason stands, and none counts once the job has exited by itself."""
         if self.reason is None and self.exit_code is None:
-            self.reason, self.detail = reason, detail
+            self.reason, self.detail, self.decided_at = reason, detail, time.time()
         if now or not self.started:
             self.ending = True
         elif not self.stopping and not self.ending:

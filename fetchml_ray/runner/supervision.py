@@ -14,6 +14,7 @@ from fetchml_ray.model.states import Reason
 from fetchml_ray.protocol.attempt_folder import AttemptFolder
 from fetchml_ray.protocol.launch import Launch, Outcome
 from fetchml_ray.runner.cores import choose_cores
+from fetchml_ray.runner.own_files import take_own_files
 from fetchml_ray.runner.reaper import confirm_gone
 from fetchml_ray.runner.tunnels import open_tunnels
 from fetchml_ray.runner.watchdog import Watchdog
@@ -37,6 +38,7 @@ class Supervision:
             self._begun = True
             folder = AttemptFolder(Path(launch.folder))
             try:
+                take_own_files(folder, launch.rank)
                 open_tunnels(launch, self._tunnels)
                 cores = choose_cores(folder, launch.cores)
                 keeper = _spawn_keeper(folder, launch)

@@ -23,16 +23,30 @@ class Card(NamedTuple):
 
 
 class Demand(NamedTuple):
+    """What a job needs on each of its nodes."""
+
     cpus: int = WHOLE
     memory: int = 0
     gpus: int = 0
     gpu_memory: int = 0
     gpu_names: frozenset[str] = frozenset()
     features: frozenset[str] = frozenset()
+    nodes: int = 1
+    only: frozenset[str] = frozenset()
+    """If it names any nodes, the job runs on no others."""
+    excluded: frozenset[str] = frozenset()
 
     @property
     def cards(self) -> int:
         return max(1, self.gpus // WHOLE) if self.gpus or self.gpu_memory else 0
+
+    @property
+    def least_gpus(self) -> int:
+        """Over all of its nodes. A share by memory is known only once there is a card."""
+        return (self.gpus or self.cards) * self.nodes
+
+    def allows(self, node: str) -> bool:
+        return node not in self.excluded and (not self.only or node in self.only)
 
     def share_of(self, card: Card) -> int | None:
         """How much of this card the job would take, or None if the card cannot serve it."""
@@ -46,7 +60,7 @@ class Demand(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """The part of one node that one attempt holds."""
+    """The part of one node that one task holds."""
 
     cpus: int
     memory: int
@@ -113,7 +127,7 @@ class Node:
         """The distinct ways to fit the demand into the room. Of equal cards, the first is used."""
         if demand.cpus > room.cpus or (demand.memory and demand.memory > room.memory):
             return []
-        if not demand.features <= self.features:
+        if not demand.features <= self.features or not demand.allows(self.name):
             return []
         if not demand.cards:
             return [Slot(demand.cpus, demand.memory)]

@@ -69,8 +69,8 @@ class Adopted:
     """A job that an earlier driver left running."""
 
     job: Job
-    node: str
-    slot: Slot
+    slots: dict[str, Slot]
+    """By node, those of its tasks that have not ended."""
     stopping: bool = False
 
 
@@ -98,17 +98,19 @@ class PrepareFailed:
 
 @dataclass(frozen=True)
 class Granted:
-    """The supervisor exists, and Ray gave it these cards."""
+    """Every task's supervisor exists, and Ray gave them these cards, by node."""
 
     job: str
     attempt: int
-    cards: tuple[int, ...]
+    cards: dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class NotGranted:
     job: str
     attempt: int
+    nodes: tuple[str, ...]
+    """Those that gave no slot."""
 
 
 @dataclass(frozen=True)
@@ -118,8 +120,17 @@ class Withdrawn:
 
 
 @dataclass(frozen=True)
+class TaskEnded:
+    """Nothing of a gang's task is left on this node. Its other tasks may still run."""
+
+    job: str
+    attempt: int
+    node: str
+
+
+@dataclass(frozen=True)
 class Ended:
-    """Nothing of the attempt is left on its node, or the node is lost. No reason means success."""
+    """Nothing of the attempt is left on any node that is not lost. No reason means success."""
 
     job: str
     attempt: int
@@ -174,6 +185,7 @@ Event = (
     | Granted
     | NotGranted
     | Withdrawn
+    | TaskEnded
     | Ended
     | Reopened
     | Finalized

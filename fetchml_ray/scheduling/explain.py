@@ -1,19 +1,22 @@
 """Why a job waits, and why a request can never be met, in words."""
 
+from collections.abc import Iterable
 from itertools import islice
 
 from fetchml_ray.scheduling.capacity import Demand, Node
 from fetchml_ray.scheduling.jobs import Job, Line, Obstacle, Phase, Shape
+from fetchml_ray.scheduling.placement import usable_nodes
 from fetchml_ray.scheduling.policy import scopes_of
 from fetchml_ray.scheduling.state import SchedulerState
-from fetchml_ray.system.units import WHOLE, counted, format_size
+from fetchml_ray.system.units import WHOLE, counted, format_size, some
 
 
 def why_waiting(state: SchedulerState, job: Job) -> str | None:
     if job.phase is Phase.DEPENDING:
         return f"waiting for job {', '.join(job.after[:5])} to succeed"
     if job.phase in (Phase.STARTING, Phase.WITHDRAWING):
-        return f"waiting for Ray to start its supervisor on {state.allocations[job.id].node}"
+        nodes = some(list(state.allocations[job.id].slots))
+        return f"waiting for Ray to start its supervisor on {nodes}"
     if job.phase is not Phase.WAITING:
         return None
     for node, preparation in job.preparations.items():
@@ -40,7 +43,9 @@ def _obstacle(state: SchedulerState, line: Line) -> str:
     match line.obstacle:
         case Obstacle.NO_NODE:
             features = "".join(f" and {feature}" for feature in sorted(demand.features))
-            return f"waiting for a node with {describe(demand)}{features} to join"
+            lacking = demand.nodes - sum(node.could_run(demand) for node in state.nodes.values())
+            nodes = counted(lacking, "more node") if demand.nodes > 1 else "a node"
+            return f"waiting for {nodes} with {describe(demand)}{features}{among(demand)} to join"
         case Obstacle.DRAINED:
             return "waiting because its nodes are drained (`fetchml drain --undo` ends that)"
         case Obstacle.SICK:
@@ -58,11 +63,19 @@ def _obstacle(state: SchedulerState, line: Line) -> str:
             return "waiting for jobs that were told to stop"
         case Obstacle.BUILD:
             return "waiting for the jobs ahead of it to be prepared"
-    return f"waiting for {describe(demand)}{_held_elsewhere(state, demand)}"
+    text = f"waiting for {describe_all(demand)}{among(demand)}"
+    if demand.nodes == 1:
+        return text + _held_elsewhere(state, demand, state.nodes.values())
+    willing = (node for node in usable_nodes(state) if demand not in node.refusing)
+    roomy = [node for node in willing if node.slots(demand, state.free[node.name])]
+    if len(roomy) >= demand.nodes:
+        return text + _held_elsewhere(state, demand, roomy)
+    others = (node for node in state.nodes.values() if node not in roomy)
+    return f"{text}, and there is room on {len(roomy)}{_held_elsewhere(state, demand, others)}"
 
 
-def _held_elsewhere(state: SchedulerState, demand: Demand) -> str:
-    for node in state.nodes.values():
+def _held_elsewhere(state: SchedulerState, demand: Demand, nodes: Iterable[Node]) -> str:
+    for node in nodes:
         if node.problem and node.could_run(demand):
             return f" ({node.name} is set aside: {node.problem})"
         if demand in node.refusing:
@@ -89,20 +102,38 @@ def describe(demand: Demand) -> str:
     return " and ".join(parts)
 
 
+def describe_all(demand: Demand) -> str:
+    return describe(demand) + f" on each of {demand.nodes} nodes" * (demand.nodes > 1)
+
+
+def among(demand: Demand) -> str:
+    """The nodes that the job is kept to or kept off, if any."""
+    only, excluded = (some(sorted(names)) for names in (demand.only, demand.excluded))
+    return f", only on {only}" * bool(only) + f", not on {excluded}" * bool(excluded)
+
+
 def beyond_limits(state: SchedulerState, shape: Shape) -> str | None:
     for scope in scopes_of(shape.queue, shape.user):
         limit = state.policy.limit(scope).gpus
-        if limit is not None and max(shape.demand.gpus, shape.demand.cards) > limit:
+        if limit is not None and shape.demand.least_gpus > limit:
             return (
-                f"the job asks for {describe(shape.demand)}, and {scope} may hold "
+                f"the job asks for {describe_all(shape.demand)}, and {scope} may hold "
                 f"{counted(limit / WHOLE, 'GPU')} at once; ask for less, or raise max_gpus"
             )
     return None
 
 
 def beyond_nodes(nodes: list[Node], demand: Demand) -> str | None:
-    if any(node.could_run(demand) for node in nodes):
+    able = sorted(node.name for node in nodes if node.could_run(demand))
+    if len(able) >= demand.nodes:
         return None
+    if able:
+        return (
+            f"the job asks for {describe_all(demand)}{among(demand)}, and only {some(able)} can "
+            "offer that. Ask for fewer nodes, or for less on each."
+        )
+    if not (nodes := [node for node in nodes if demand.allows(node.name)]):
+        return f"no node is left for the job{among(demand)}"
     largest = max(nodes, key=lambda n: (len(n.cards) if demand.cards else 0, n.cpus, n.memory))
     cards = counted(len(largest.cards), "GPU")
     if largest.cards and (memory := largest.cards[0].memory):
@@ -110,7 +141,7 @@ def beyond_nodes(nodes: list[Node], demand: Demand) -> str | None:
     if largest.cards and demand.gpu_names:
         cards += f" (gpu_type: {', '.join(sorted(largest.cards[0].names))})"
     return (
-        f"no node can offer {describe(demand)}. A job runs on one node, and the largest, "
+        f"no node can offer {describe(demand)}{among(demand)}. The largest, "
         f"{largest.name}, has {cards}, {counted(largest.cpus / WHOLE, 'CPU')} and "
-        f"{format_size(largest.memory)} of memory. Ask for less."
+        f"{format_size(largest.memory)} of memory. Ask for less, or spread the job with --nodes."
     )

@@ -17,26 +17,26 @@ class Prepare:
 
 @dataclass(frozen=True)
 class Start:
-    """Create the supervisor. Answered by Granted or NotGranted."""
+    """Create a supervisor on each node. Answered by Granted or NotGranted."""
 
     job: str
     attempt: int
-    node: str
-    slot: Slot
+    slots: dict[str, Slot]
+    """By node, in the order of the ranks."""
 
 
 @dataclass(frozen=True)
 class Launch:
-    """Run the job in the slot that Ray granted. Answered by Ended."""
+    """Run the job in the slots that Ray granted. Answered by Ended."""
 
     job: str
     attempt: int
-    slot: Slot
+    slots: dict[str, Slot]
 
 
 @dataclass(frozen=True)
 class Withdraw:
-    """Remove a supervisor that never launched, without using a retry. Answered by Withdrawn."""
+    """Remove the supervisors that never launched, without using a retry. Answered by Withdrawn."""
 
     job: str
     attempt: int

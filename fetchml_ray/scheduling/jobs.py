@@ -58,25 +58,34 @@ class Job:
     preparations: dict[str, Preparation] = field(default_factory=dict)
     passed_at: int | None = None
     """The count of starts when a job behind this one first took what this one needs."""
-    claim: str | None = None
-    """The node that is being emptied for it."""
+    claim: tuple[str, ...] = ()
+    """The nodes that are being emptied for it."""
 
     @property
     def attempt(self) -> int:
         """The number of the attempt that is under way, or else of the next."""
         return self.attempts + 1
 
+    @property
+    def has_enough_nodes(self) -> bool:
+        """Whether it is prepared, or being prepared without errors, on as many as it needs."""
+        return sum(not p.failing for p in self.preparations.values()) >= self.shape.demand.nodes
+
 
 @dataclass(slots=True, eq=False)
 class Allocation:
-    """An attempt that holds a slot. It does so until its node confirms that it is gone."""
+    """An attempt that holds slots. It holds each until that node confirms that its task is gone."""
 
     job: Job
-    node: str
-    slot: Slot
+    slots: dict[str, Slot]
+    """By node."""
     started_at: int
     """In counts of starts."""
     stopping: bool = False
+
+    @property
+    def gpus(self) -> int:
+        return sum(slot.gpus for slot in self.slots.values())
 
 
 class Obstacle(Enum):

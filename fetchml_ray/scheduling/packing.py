@@ -21,6 +21,10 @@ class Place(NamedTuple):
     slot: Slot
 
 
+def gpus_of(places: Iterable[Place]) -> int:
+    return sum(place.slot.gpus for place in places)
+
+
 class Packer:
     def __init__(self) -> None:
         self._seen: Counter[Demand] = Counter()
@@ -32,7 +36,7 @@ class Packer:
         """Adds a submitted job's demand to the workload mix."""
         if not demand.cards:
             return
-        self._seen[demand] += 1
+        self._seen[demand._replace(nodes=1, only=frozenset(), excluded=frozenset())] += demand.nodes
         self._count += 1
         # Updating the mix clears the cache, so it is done less often as more jobs are seen.
         if (
@@ -50,7 +54,8 @@ class Packer:
         best: tuple[tuple[float, ...], Place] | None = None
         seen_states = set()
         for node, room in rooms:
-            if (state := (room, node.cards, node.features, node.unusable)) in seen_states:
+            state = room, node.cards, node.features, node.unusable
+            if state in seen_states or not demand.allows(node.name):
                 continue
             seen_states.add(state)
             for slot in node.slots(demand, room):

@@ -8,12 +8,13 @@ jobs that cannot start quite yet.
 import heapq
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import product
 
 from fetchml_ray.model.states import Reason
 from fetchml_ray.scheduling.capacity import Demand, Node
 from fetchml_ray.scheduling.instructions import Instruction, Prepare, Start
 from fetchml_ray.scheduling.jobs import Allocation, Job, Line, Obstacle, Phase, Preparation
-from fetchml_ray.scheduling.packing import Place
+from fetchml_ray.scheduling.packing import Place, gpus_of
 from fetchml_ray.scheduling.policy import Scope
 from fetchml_ray.scheduling.preemption import (
     Preemption,
@@ -84,7 +85,7 @@ class PlacementPass:
         """Priority; then a claim; then the user who holds least, or was served longest ago."""
         job = cursor.job
         queue, priority = self.state.rank(job.shape)
-        if job.claim is not None:
+        if job.claim:
             return -queue, -priority, 0, job.arrival
         user = Scope(user=job.shape.user)
         held = self.usage.gpus[user], self.usage.cpus[user]
@@ -93,27 +94,26 @@ class PlacementPass:
     def _serve(self, cursor: _Cursor) -> Obstacle | None:
         """Deals with the job at the cursor, and moves on unless the job blocks its line."""
         job, demand = cursor.job, cursor.line.shape.demand
-        if obstacle := self._over_limit(cursor.line, demand.gpus or demand.cards):
-            return self._make_room_under_limit(cursor, demand.gpus or demand.cards, obstacle)
+        if obstacle := self._over_limit(cursor.line, demand.least_gpus):
+            return self._make_room_under_limit(cursor, demand.least_gpus, obstacle)
         nodes = [] if demand in self.full else self._willing(demand)
         open_nodes = [node for node in nodes if cursor.building[node.name] < _MAX_BUILDING]
-        place = self._place(job, open_nodes)
-        if place is None:
+        if not (places := self._place(job, open_nodes)):
             if len(open_nodes) < len(nodes):
                 return Obstacle.BUILD
             self.full.add(demand)
             return self._make_room(cursor)
-        if obstacle := self._over_limit(cursor.line, place.slot.gpus):
-            return self._make_room_under_limit(cursor, place.slot.gpus, obstacle)
-        preparation = self._prepare(job, place.node)
-        if preparation.ready:
-            self._start(job, place)
+        if obstacle := self._over_limit(cursor.line, gpus_of(places)):
+            return self._make_room_under_limit(cursor, gpus_of(places), obstacle)
+        if self._prepare_all(job, places):
+            self._start(job, places)
             return None
         cursor.at += 1
-        if preparation.slow:
-            cursor.building[place.node.name] += 1
+        names = [place.node.name for place in places]
+        if any(job.preparations[name].slow for name in names):
+            cursor.building.update(names)
         else:
-            self._keep(job, place)
+            self._keep(job, places)
         return None
 
     def _over_limit(self, line: Line, gpus: int) -> Obstacle | None:
@@ -136,14 +136,23 @@ class PlacementPass:
             self._capable[demand] = [node for node in self.nodes if node.could_run(demand)]
         return self._capable[demand]
 
-    def _place(self, job: Job, nodes: list[Node]) -> Place | None:
+    def _place(self, job: Job, nodes: list[Node]) -> list[Place]:
+        """A place for each of the job's tasks, or none at all."""
+        demand, places = job.shape.demand, list[Place]()
+        if demand.nodes > 1:
+            nodes = [node for node in nodes if node.slots(demand, self.free[node.name])]
+        if len(nodes) < demand.nodes:
+            return []
         known = [node for node in nodes if node.name in job.preparations]
         ready = [node for node in known if job.preparations[node.name].ready]
         for choice in (ready, known, nodes):
-            rooms = ((node, self.free[node.name]) for node in choice)
-            if place := self.state.packer.choose(job.shape.demand, rooms):
-                return place
-        return None
+            while len(places) < demand.nodes:
+                taken = {place.node.name for place in places}
+                rooms = ((node, self.free[node.name]) for node in choice if node.name not in taken)
+                if not (place := self.state.packer.choose(demand, rooms)):
+                    break
+                places.append(place)
+        return places
 
     def _prepare(self, job: Job, node: Node) -> Preparation:
         if node.name not in job.preparations:
@@ -151,44 +160,49 @@ class PlacementPass:
             self.instructions.append(Prepare(job.id, job.attempt, node.name))
         return job.preparations[node.name]
 
-    def _keep(self, job: Job, place: Place) -> None:
-        """Reserves the slot for the rest of this pass. Free amounts can be negative."""
-        self.free[place.node.name] = self.free[place.node.name].minus(place.slot)
-        self.usage.add(job.shape, place.slot)
+    def _prepare_all(self, job: Job, places: list[Place]) -> bool:
+        """Returns whether the job is ready on every one of these nodes."""
+        preparations = [self._prepare(job, place.node) for place in places]
+        return all(each.ready for each in preparations)
+
+    def _keep(self, job: Job, places: list[Place]) -> None:
+        """Reserves the slots for the rest of this pass. Free amounts can be negative."""
+        for node, slot in places:
+            self.free[node.name] = self.free[node.name].minus(slot)
+        self.usage.add(job.shape, [place.slot for place in places])
         self.turns += 1
         self.served[job.shape.user] = self.turns
 
-    def _start(self, job: Job, place: Place) -> None:
-        self._keep(job, place)
+    def _start(self, job: Job, places: list[Place]) -> None:
+        self._keep(job, places)
         self.state.dequeue(job)
-        allocation = self.state.book(job, place.node.name, place.slot)
+        slots = dict(sorted((node.name, slot) for node, slot in places))
+        allocation = self.state.book(job, slots)
         job.phase = Phase.STARTING
-        self.instructions.append(Start(job.id, job.attempt, place.node.name, place.slot))
-        left = self.free[place.node.name]
-        for passed in self.short_of_room:
-            needs = passed.shape.demand
-            competes = bool(needs.cards and place.slot.cards)
-            if competes or needs.cpus > left.cpus or needs.memory > left.memory:
+        self.instructions.append(Start(job.id, job.attempt, slots))
+        for (name, slot), passed in product(slots.items(), self.short_of_room):
+            needs, left = passed.shape.demand, self.free[name]
+            if (needs.cards and slot.cards) or needs.cpus > left.cpus or needs.memory > left.memory:
                 passed.passed_at = passed.passed_at or allocation.started_at
 
     def _make_room(self, cursor: _Cursor) -> Obstacle:
         job, demand = cursor.job, cursor.line.shape.demand
-        if not self._capable_of(demand):
+        if len(self._capable_of(demand)) < demand.nodes:
             able = [node for node in self.state.nodes.values() if node.could_run(demand)]
-            if any(not self.state.policy.is_drained(node.name) for node in able):
+            if sum(not self.state.policy.is_drained(node.name) for node in able) >= demand.nodes:
                 return Obstacle.SICK
-            return Obstacle.DRAINED if able else Obstacle.NO_NODE
+            return Obstacle.DRAINED if len(able) >= demand.nodes else Obstacle.NO_NODE
         self.short_of_room.append(job)
         if not self._may_plan(job):
             return Obstacle.ROOM
         if plan := self._plan_preemption(job, []):
             return Obstacle.PREEMPTING if self._preempt(cursor, plan) else Obstacle.ROOM
         nodes = [node for node in self._capable_of(demand) if demand not in node.refusing]
-        place = plan_claim(self.state, job, nodes)
-        job.claim = place.node.name if place else None
-        if place:
-            self._prepare(job, place.node)
-            self._keep(job, place)
+        places = plan_claim(self.state, job, nodes)
+        job.claim = tuple(place.node.name for place in places)
+        if places:
+            self._prepare_all(job, places)
+            self._keep(job, places)
         return Obstacle.ROOM
 
     def _make_room_under_limit(self, cursor: _Cursor, gpus: int, obstacle: Obstacle) -> Obstacle:
@@ -200,7 +214,7 @@ class PlacementPass:
                 plan = self._plan_preemption(job, victims)
                 # A share by memory is known only now that there is a card.
                 fits = plan and victims_under_limits(
-                    self.state, job, plan.place.slot.gpus, self.usage
+                    self.state, job, gpus_of(plan.places), self.usage
                 )
                 if plan and fits is not None:
                     plan = plan._replace(victims=list(dict.fromkeys(plan.victims + fits)))
@@ -226,22 +240,24 @@ class PlacementPass:
         for node in self._capable_of(demand):
             if demand not in node.refusing:
                 held = self.state.allocations_on[node.name].values()
-                leaving = (each.slot for each in held if each.stopping or each in chosen)
+                leaving = (
+                    each.slots[node.name] for each in held if each.stopping or each in chosen
+                )
                 rooms.append((node, self.free[node.name].plus(leaving)))
         return plan_preemption(self.state, job, rooms, chosen)
 
     def _preempt(self, cursor: _Cursor, plan: Preemption) -> bool:
-        """Stops the victims and keeps their place, once the job is ready to take it."""
-        if not self._prepare(cursor.job, plan.place.node).ready:
+        """Stops the victims and keeps their places, once the job is ready to take them."""
+        if not self._prepare_all(cursor.job, plan.places):
             return False
         for victim in plan.victims:
             self.instructions += self.state.stop(victim, Reason.PREEMPTED)
-        self._keep(cursor.job, plan.place)
+        self._keep(cursor.job, plan.places)
         cursor.at += 1
         return True
 
     def _prewarm(self) -> None:
-        """Prepares the first job of each blocked line, then the second, on a node each."""
+        """Prepares the first job of each blocked line, then the second, on the nodes that it needs."""
         budget = self.state.policy.prewarm
         cursors = [c for c in self.blocked if c.line.obstacle is not Obstacle.NO_NODE][:budget]
         for depth in range(budget):
@@ -250,5 +266,5 @@ class PlacementPass:
                 if budget and nodes and cursor.at + depth < len(cursor.line.jobs):
                     budget -= 1
                     job = cursor.line.jobs[cursor.at + depth]
-                    if not job.preparations:
-                        self._prepare(job, nodes[job.arrival % len(nodes)])
+                    for at in range(0 if job.preparations else job.shape.demand.nodes):
+                        self._prepare(job, nodes[(job.arrival + at) % len(nodes)])

@@ -11,34 +11,53 @@ from fetchml_ray.scheduling.state import SchedulerState, Usage
 
 
 class Preemption(NamedTuple):
-    place: Place
+    places: list[Place]
     victims: list[Allocation]
 
 
 def plan_preemption(
     state: SchedulerState, job: Job, rooms: list[tuple[Node, Room]], chosen: list[Allocation]
 ) -> Preemption | None:
-    """The cheapest place for the job, with `chosen` and whatever else must be stopped for it.
+    """The cheapest places for the job, with `chosen` and whatever else must be stopped for it.
 
     `rooms` has what is free on each node once `chosen` and the attempts now stopping are gone.
     """
-    plans = []
-    for node, room in rooms:
 
-        def slots_without(
-            gone: list[Allocation], node: Node = node, room: Room = room
-        ) -> list[Slot]:
-            return node.slots(job.shape.demand, room.plus(each.slot for each in gone))
+    def extended(plan: Preemption, node: Node, room: Room) -> Preemption | None:
+        def slots_without(gone: list[Allocation]) -> list[Slot]:
+            freed = (each.slots[node.name] for each in (*going, *gone))
+            return node.slots(job.shape.demand, room.plus(freed))
 
         here = [each for each in state.allocations_on[node.name].values() if each not in chosen]
-        if (victims := _fewest_victims(state, job, here, slots_without)) is not None:
-            plans.append(Preemption(Place(node, slots_without(victims)[0]), chosen + victims))
+        # A gang that is stopped for one node leaves its other nodes too.
+        going = [each for each in here if each in plan.victims]
+        others = [each for each in here if each not in going]
+        if (victims := _fewest_victims(state, job, others, slots_without)) is None:
+            return None
+        place = Place(node, slots_without(victims)[0])
+        return Preemption([*plan.places, place], plan.victims + victims)
 
     def cost(plan: Preemption) -> tuple[object, ...]:
         highest = max((state.rank(victim.job.shape) for victim in plan.victims), default=())
-        return highest, len(plan.victims), plan.place.node.name not in job.preparations
+        tasks = sum(len(victim.slots) for victim in plan.victims)
+        return highest, tasks, plan.places[-1].node.name not in job.preparations
 
-    return min(plans, key=cost, default=None)
+    plan = Preemption([], chosen)
+    options = {node.name: (node, room, extended(plan, node, room)) for node, room in rooms}
+    options = {name: each for name, each in options.items() if each[2]}
+    if len(options) < job.shape.demand.nodes:
+        return None
+    while len(plan.places) < job.shape.demand.nodes:
+        alone = min(filter(None, (each[2] for each in options.values())), key=cost)
+        node, room, _ = options.pop(alone.places[-1].node.name)
+        before, plan = plan, extended(plan, node, room) or plan
+        for name in {name for each in plan.victims[len(before.victims) :] for name in each.slots}:
+            if name in options:
+                node, room, _ = options[name]
+                more = extended(plan, node, room)
+                assert more, "more victims leave more room"
+                options[name] = node, room, more._replace(victims=more.victims[len(plan.victims) :])
+    return plan
 
 
 def victims_under_limits(
@@ -51,7 +70,7 @@ def victims_under_limits(
     def fits_without(gone: list[Allocation]) -> bool:
         for scope, limit in limits:
             freed = [
-                each.slot.gpus
+                each.gpus
                 for each in (*stopping, *gone)
                 if scope in scopes_of(each.job.shape.queue, each.job.shape.user)
             ]
@@ -91,29 +110,29 @@ def _fewest_victims(
     return victims
 
 
-def plan_claim(state: SchedulerState, job: Job, nodes: Collection[Node]) -> Place | None:
-    """The place to keep for a job that only its overtakers still stand in the way of.
+def plan_claim(state: SchedulerState, job: Job, nodes: Collection[Node]) -> list[Place]:
+    """The places to keep for a job that only its overtakers still stand in the way of, if any.
 
     Until then small jobs backfill freely, as the job could not have started anyway. From then on
     nothing new takes what it needs there, so it waits for at most one round of overtakers.
     """
     if job.passed_at is None:
-        return None
-    best: tuple[tuple[object, ...], Place] | None = None
+        return []
+    found: list[tuple[tuple[object, ...], Node, Room]] = []
     for node in nodes:
-        free = state.free[node.name]
         allocations = state.allocations_on[node.name].values()
         overtakers = [
-            allocation.slot for allocation in allocations if allocation.started_at >= job.passed_at
+            each.slots[node.name] for each in allocations if each.started_at >= job.passed_at
         ]
-        room = free.plus(overtakers)
-        if not node.slots(job.shape.demand, room):
-            continue
-        slot = _nearest_to_free(job, node, free, room)
-        cost = (node.name != job.claim, len(overtakers))
-        if best is None or cost < best[0]:
-            best = (cost, Place(node, slot))
-    return best[1] if best else None
+        room = state.free[node.name].plus(overtakers)
+        if node.slots(job.shape.demand, room):
+            found.append(((node.name not in job.claim, len(overtakers)), node, room))
+    if len(found) < (count := job.shape.demand.nodes):
+        return []
+    return [
+        Place(node, _nearest_to_free(job, node, state.free[node.name], room))
+        for _, node, room in sorted(found, key=lambda each: each[0])[:count]
+    ]
 
 
 def _nearest_to_free(job: Job, node: Node, free: Room, room: Room) -> Slot:

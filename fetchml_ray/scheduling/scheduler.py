@@ -48,10 +48,10 @@ class Scheduler:
                 state.nodes[name].features = features
             case ev.Submitted(new, failed_dependency):
                 self._submit(new, failed_dependency)
-            case ev.Adopted(new, node_name, slot, stopping):
+            case ev.Adopted(new, slots, stopping):
                 state.jobs[new.id] = new
                 new.phase = Phase.RUNNING
-                state.book(new, node_name, slot).stopping = stopping
+                state.book(new, slots).stopping = stopping
             case ev.StopAsked(id, reason) if id in state.jobs:
                 self._stop(state.jobs[id], reason)
             case ev.Preparing(id, attempt, name, preparation) if job := self._current(id, attempt):
@@ -71,11 +71,13 @@ class Scheduler:
                     }
             case ev.Granted(id, attempt, cards) if held := self._held(id, attempt, Phase.STARTING):
                 self._granted(held, cards)
-            case ev.NotGranted(id, attempt) if held := self._held(id, attempt, Phase.STARTING):
-                self._refused(held)
+            case ev.NotGranted(id, attempt, on) if held := self._held(id, attempt, Phase.STARTING):
+                self._refused(held, on)
             case ev.Withdrawn(id, attempt) if held := self._held(id, attempt, Phase.WITHDRAWING):
                 state.release(held)
                 self._queue(held.job)
+            case ev.TaskEnded(id, attempt, name) if held := self._held(id, attempt, Phase.RUNNING):
+                state.move(held, {node: slot for node, slot in held.slots.items() if node != name})
             case ev.Ended(id, attempt, why) if held := self._held(id, attempt, Phase.RUNNING):
                 state.release(held)
                 self._ended(held.job, why)
@@ -98,8 +100,9 @@ class Scheduler:
             job.preparations.pop(node, None)
 
     def _prepare_elsewhere(self, job: Job) -> None:
-        """Tries one more node for a waiting job whose every preparation is failing."""
-        if job.phase is not Phase.WAITING or not all(p.failing for p in job.preparations.values()):
+        """Tries one more node for a waiting job of whose preparations too many are failing."""
+        is_failing = any(each.failing for each in job.preparations.values())
+        if job.phase is not Phase.WAITING or job.has_enough_nodes or not is_failing:
             return
         for node in usable_nodes(self.state):
             if node.name not in job.preparations and node.could_run(job.shape.demand):
@@ -150,40 +153,41 @@ class Scheduler:
         elif job.cancel and job.phase is not Phase.FINALIZING:
             self._finalize(job, State.CANCELLED, job.cancel)
 
-    def _granted(self, allocation: Allocation, cards: tuple[int, ...]) -> None:
+    def _granted(self, allocation: Allocation, cards: dict[str, tuple[int, ...]]) -> None:
         """Ray has the last word on which cards, as long as they are as good and really free."""
-        slot = allocation.slot._replace(cards=cards)
-        if not self._acceptable(allocation, cards):
-            self._refused(allocation)
+        if bad := [name for name in cards if not self._acceptable(allocation, name, cards[name])]:
+            self._refused(allocation, bad)
             return
-        self.state.move(allocation, slot)
-        for other in list(self.state.allocations_on[allocation.node].values()):
-            overbooked = any(self.state.free[allocation.node].gpus[c] < 0 for c in other.slot.cards)
-            if overbooked and other is not allocation and other.job.phase is Phase.STARTING:
-                self._out += self.state.stop(other, Reason.PREEMPTED)
+        slots = {name: slot._replace(cards=cards[name]) for name, slot in allocation.slots.items()}
+        self.state.move(allocation, slots)
+        for name in slots:
+            for other in list(self.state.allocations_on[name].values()):
+                overbooked = any(self.state.free[name].gpus[c] < 0 for c in other.slots[name].cards)
+                if overbooked and other is not allocation and other.job.phase is Phase.STARTING:
+                    self._out += self.state.stop(other, Reason.PREEMPTED)
         job = allocation.job
-        job.phase, job.preparations, job.passed_at, job.claim = Phase.RUNNING, {}, None, None
-        self._out.append(Launch(job.id, job.attempt, slot))
+        job.phase, job.preparations, job.passed_at, job.claim = Phase.RUNNING, {}, None, ()
+        self._out.append(Launch(job.id, job.attempt, slots))
 
-    def _acceptable(self, allocation: Allocation, cards: tuple[int, ...]) -> bool:
-        node = self.state.nodes.get(allocation.node)
-        if node is None or len(cards) != len(allocation.slot.cards):
+    def _acceptable(self, allocation: Allocation, name: str, cards: tuple[int, ...]) -> bool:
+        node, slot = self.state.nodes.get(name), allocation.slots[name]
+        if node is None or len(cards) != len(slot.cards):
             return False
         # Ray frees a dead supervisor's cards at once, while its job may still be dying on them.
         room = node.empty
-        for other in self.state.allocations_on[node.name].values():
+        for other in self.state.allocations_on[name].values():
             if other.job.phase is Phase.RUNNING:
-                room = room.minus(other.slot)
+                room = room.minus(other.slots[name])
         return all(
             card < len(node.cards)
             and card not in node.unusable
-            and allocation.job.shape.demand.share_of(node.cards[card]) == allocation.slot.share
-            and allocation.slot.share <= room.gpus[card]
+            and allocation.job.shape.demand.share_of(node.cards[card]) == slot.share
+            and slot.share <= room.gpus[card]
             for card in cards
         )
 
-    def _refused(self, allocation: Allocation) -> None:
-        if node := self.state.nodes.get(allocation.node):
+    def _refused(self, allocation: Allocation, names: Iterable[str]) -> None:
+        for node in filter(None, map(self.state.nodes.get, names)):
             node.refusing.add(allocation.job.shape.demand)
         self._out += self.state.stop(allocation, Reason.PREEMPTED)
 

@@ -1,6 +1,7 @@
 """The scheduler's state: waiting jobs, allocations and free capacity."""
 
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from fetchml_ray.model.states import Reason
@@ -19,11 +20,13 @@ class Usage:
     cpus: Counter[Scope] = field(default_factory=Counter)
     gpus: Counter[Scope] = field(default_factory=Counter)
 
-    def add(self, shape: Shape, slot: Slot, sign: int = 1) -> None:
+    def add(self, shape: Shape, slots: Collection[Slot], sign: int = 1) -> None:
+        """Counts one job that holds these slots."""
+        cpus, gpus = sum(slot.cpus for slot in slots), sum(slot.gpus for slot in slots)
         for scope in scopes_of(shape.queue, shape.user):
             self.running[scope] += sign
-            self.cpus[scope] += sign * slot.cpus
-            self.gpus[scope] += sign * slot.gpus
+            self.cpus[scope] += sign * cpus
+            self.gpus[scope] += sign * gpus
 
     def copy(self) -> "Usage":
         return Usage(self.running.copy(), self.cpus.copy(), self.gpus.copy())
@@ -66,29 +69,25 @@ class SchedulerState:
         self.nodes[node.name] = node
         room = node.empty
         for allocation in self.allocations_on[node.name].values():
-            room = room.minus(allocation.slot)
+            room = room.minus(allocation.slots[node.name])
         self.free[node.name] = room
 
-    def book(self, job: Job, node: str, slot: Slot) -> Allocation:
-        """Allocates a slot on a node to a job."""
+    def book(self, job: Job, slots: dict[str, Slot]) -> Allocation:
+        """Allocates a slot on each of these nodes to a job."""
         self.starts += 1
         self.last_served[job.shape.user] = self.starts
-        allocation = Allocation(job, node, slot, self.starts)
-        self.allocations[job.id] = self.allocations_on[node][job.id] = allocation
+        allocation = self.allocations[job.id] = Allocation(job, slots, self.starts)
         self._account(allocation, 1)
         return allocation
 
-    def move(self, allocation: Allocation, slot: Slot) -> None:
-        """Moves an allocation to another slot on the same node."""
+    def move(self, allocation: Allocation, slots: dict[str, Slot]) -> None:
+        """Gives an allocation other slots, or fewer."""
         self._account(allocation, -1)
-        allocation.slot = slot
+        allocation.slots = slots
         self._account(allocation, 1)
 
     def release(self, allocation: Allocation) -> None:
-        del (
-            self.allocations[allocation.job.id],
-            self.allocations_on[allocation.node][allocation.job.id],
-        )
+        del self.allocations[allocation.job.id]
         self._account(allocation, -1)
 
     def stop(self, allocation: Allocation, reason: Reason) -> list[Stop | Withdraw]:
@@ -103,6 +102,11 @@ class SchedulerState:
         return [Withdraw(job.id, job.attempt)]
 
     def _account(self, allocation: Allocation, sign: int) -> None:
-        self.usage.add(allocation.job.shape, allocation.slot, sign)
-        if allocation.node in self.free:
-            self.free[allocation.node] = self.free[allocation.node].minus(allocation.slot, sign)
+        self.usage.add(allocation.job.shape, allocation.slots.values(), sign)
+        for node, slot in allocation.slots.items():
+            if sign > 0:
+                self.allocations_on[node][allocation.job.id] = allocation
+            else:
+                del self.allocations_on[node][allocation.job.id]
+            if node in self.free:
+                self.free[node] = self.free[node].minus(slot, sign)

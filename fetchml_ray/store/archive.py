@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fetchml_ray.content.blobs import checked, chunks_of, digest_of_file
 from fetchml_ray.content.bucket import Bucket
-from fetchml_ray.model.outputs import Outputs, set_metadata
+from fetchml_ray.model.outputs import Outputs, set_metadata, split_rank
 from fetchml_ray.store.incoming import Incoming
 from fetchml_ray.store.runs import Index, RunFolder
 from fetchml_ray.system.files import make_durable, replacing, write_whole
@@ -21,7 +21,7 @@ _LONG_LOG = MB
 
 def belongs_in_storage(path: str) -> bool:
     """Trackers read their own files on the head."""
-    return not path.startswith("tracking/")
+    return not split_rank(path)[1].startswith("tracking/")
 
 
 def place_of_files(bucket: Bucket, job: RunFolder, folder: RunFolder) -> Bucket:

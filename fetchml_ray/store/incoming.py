@@ -12,7 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from fetchml_ray.model.errors import StorageError
-from fetchml_ray.model.outputs import AREAS, Outputs, link_stays_inside, version_name
+from fetchml_ray.model.outputs import AREAS, RANKS, Outputs, link_stays_inside, version_name
 from fetchml_ray.store.runs import Index, RunFolder
 from fetchml_ray.system.files import make_durable, remove_path, remove_tree, write_whole
 from fetchml_ray.system.scan import FILE, FOLDER, LINK, PathInfo, scan_folder
@@ -46,11 +46,16 @@ class Incoming:
         return self._on_disk() | {path: index.outputs[path] for path in index.objects}
 
     def commit(
-        self, wanted: Outputs, drafts: Outputs, objects: dict[str, str]
+        self,
+        wanted: Outputs,
+        drafts: Outputs,
+        objects: dict[str, str],
+        ranks: dict[str, int] | None = None,
     ) -> dict[str, OSError]:
         """Makes the folder hold `wanted`, durably. Returns the error for each path that it cannot.
 
-        The new files are in `drafts` or in `objects`, which has their addresses.
+        The new files are in `drafts` or in `objects`, which has their addresses. `ranks` says
+        which rank each path that changes is of.
         """
         with self.locked():
             old = self.run.read_index()
@@ -59,7 +64,9 @@ class Incoming:
                 for path, address in old.objects.items()
                 if wanted.get(path) == old.outputs[path] and path not in drafts
             }
-            new = Index(wanted, kept | objects)
+            writers = old.ranks | (ranks or {})
+            writers = {path: rank for path, rank in writers.items() if rank and path in wanted}
+            new = Index(wanted, kept | objects, writers)
             make_durable([self.draft_name(path, info) for path, info in drafts.items()])
             # Without a list of outputs nothing is resumed from, so there is nothing to tear.
             if (drafts or objects) and self.run.index.exists():
@@ -90,6 +97,8 @@ class Incoming:
         present, errors, touched = self._on_disk(), {}, set()
         for path, info in sorted(wanted.items()):
             try:
+                if path.count("/") == 1 and path.startswith(RANKS):
+                    (self.run.path / RANKS).mkdir(exist_ok=True)
                 if self._place(path, info, present.get(path)):
                     touched.add(path.rpartition("/")[0])
             except OSError as error:
@@ -106,7 +115,7 @@ class Incoming:
             make_durable([self.run.path / folder for folder in touched])
             gone = set(unwanted)
             stored = {path: info for path, info in self._on_disk().items() if path not in gone}
-            self.run.write_index(Index(stored | others, index.objects))
+            self.run.write_index(index._replace(outputs=stored | others))
             for path in unwanted:
                 remove_path(self.run.path / path)
         except OSError as error:

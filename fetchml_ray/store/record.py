@@ -16,9 +16,9 @@ class Phase(str, Enum):
     WAITING = "waiting"
     """It holds no slot. It may be being prepared on some nodes."""
     STARTING = "starting"
-    """It has a slot, and Ray is being asked for its supervisor."""
+    """It has its slots, and Ray is being asked for their supervisors."""
     WITHDRAWING = "withdrawing"
-    """That supervisor is being removed again, without having run anything."""
+    """Those are being removed again, without having run anything."""
     RUNNING = "running"
     FINALIZING = "finalizing"
     """Nothing runs. Its files are being collected, before it ends or waits again."""
@@ -32,6 +32,10 @@ class RunningTask(Stored):
     launch: str
     lease_s: float = 0
     """The longest lease that it may have been given. 0 on the head, and from release 0.1.0."""
+    outcome: str | None = None
+    """Once it is gone, while others of its gang may still run. Its time is by the head's clock."""
+    error: str | None = None
+    """The error that the end of its log names, if any."""
 
 
 class Verdict(Stored):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fetchml_ray.content.blobs import chunks_of
 from fetchml_ray.content.bucket import Storage
 from fetchml_ray.model.manifest import Manifest
-from fetchml_ray.model.outputs import AREAS, Outputs
+from fetchml_ray.model.outputs import TASK_AREAS, Outputs, split_rank
 from fetchml_ray.system.files import (
     make_durable,
     read_end,
@@ -27,24 +27,29 @@ _NO_FILE = PathInfo(FILE)
 
 
 class Index(NamedTuple):
-    """What a job has made. Format 2 adds `objects`, and is written only where there are any."""
+    """What a job has made. Format 2 adds `objects` and format 3 `ranks`, only where there are any."""
 
     outputs: Outputs
     objects: dict[str, str] = {}
     """For each file that is in object storage, its address, which ends with its hash."""
+    ranks: dict[str, int] = {}
+    """For each path that a rank other than 0 has written, that rank."""
+
+    def rank_of(self, path: str) -> int:
+        return split_rank(path)[0] or self.ranks.get(path, 0)
 
     def hashes(self) -> dict[str, str]:
         return {path: address.rpartition("/")[2] for path, address in self.objects.items()}
 
     def encode(self) -> str:
-        if not self.objects:
-            return json.dumps({"format_version": 1, "outputs": self.outputs})
-        return json.dumps({"format_version": 2, **self._asdict()})
+        added = {key: value for key in ("objects", "ranks") if (value := getattr(self, key))}
+        version = 3 if self.ranks else 2 if self.objects else 1
+        return json.dumps({"format_version": version, "outputs": self.outputs, **added})
 
     @classmethod
     def decode(cls, data: dict[str, Any]) -> "Index":
         outputs = {path: PathInfo(*fields) for path, fields in data["outputs"].items()}
-        return cls(outputs, data.get("objects", {}))
+        return cls(outputs, data.get("objects", {}), data.get("ranks", {}))
 
 
 @dataclass(frozen=True)
@@ -89,11 +94,12 @@ class RunFolder:
         """Holds files of an attempt that are kept, though no later attempt starts from them."""
         return RunFolder(self.path / "recovered" / f"attempt-{number}", self.storage)
 
-    def attempt_log(self, number: int) -> Path:
-        return self.path / "logs" / f"attempt-{number}.log"
+    def attempt_log(self, number: int, rank: int | None = None) -> Path:
+        """A gang has one for each rank, beside that of all ranks together."""
+        return self.path / "logs" / f"attempt-{number}{'' if rank is None else f'.rank-{rank}'}.log"
 
-    def log(self, attempts: int) -> Log:
-        return self.log_of([self.attempt_log(number) for number in range(1, attempts + 1)])
+    def log(self, attempts: int, rank: int | None = None) -> Log:
+        return self.log_of([self.attempt_log(number, rank) for number in range(1, attempts + 1)])
 
     def log_of(self, files: list[Path]) -> Log:
         """These files of the folder `logs`, wherever they are stored."""
@@ -120,7 +126,7 @@ class RunFolder:
         return _read(self.log_index)
 
     def create(self) -> None:
-        for folder in (*(self.path / area for area in AREAS), self.build_log.parent):
+        for folder in (*(self.path / area for area in TASK_AREAS), self.build_log.parent):
             folder.mkdir(parents=True, exist_ok=True)
 
     def log_build(self, output: bytes) -> None:
@@ -135,7 +141,8 @@ class RunFolder:
     def make_durable(self, attempt: int) -> None:
         """Syncs to disk what a commit of outputs does not: an attempt's log, metrics and folders."""
         log = self.attempt_log(attempt)
-        make_durable([log, self.path / "metrics.jsonl", log.parent, self.path, self.path.parent])
+        logs = [log, *log.parent.glob(f"{log.stem}.rank-*"), log.parent]
+        make_durable([*logs, self.path / "metrics.jsonl", self.path, self.path.parent])
 
     def outputs(self) -> Outputs:
         """What the job had made when it was last collected."""

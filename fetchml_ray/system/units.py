@@ -88,3 +88,8 @@ def progress_bar(done: int, total: int) -> str:
     """Such as `[#####---------------] 500 MB of 2 GB`."""
     filled = min(20, 20 * done // total) if total else 20
     return f"[{'#' * filled:-<20}] {format_size(min(done, total))} of {format_size(total)}"
+
+
+def some(names: list[str]) -> str:
+    """The first few of them, and how many more there are."""
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -9,6 +9,7 @@ from fetchml_ray.agent.attempt import reports
 from fetchml_ray.driver.data.artifacts import ArtifactStore
 from fetchml_ray.driver.jobs import attempt, prepare
 from fetchml_ray.driver.jobs.attempt import Attempts
+from fetchml_ray.driver.jobs.task import TaskSteps
 from fetchml_ray.store.metrics import MetricLog
 from tests.simulation.world import simulated
 
@@ -33,7 +34,7 @@ def break_for(monkeypatch, owner, name, is_victim):
         (prepare, "launch_request", "failed"),
         (attempt, "plan_and_record", "failed"),
         (Attempts, "acquire", "failed"),
-        (Attempts, "_last_words", "failed"),
+        (TaskSteps, "_last_words", "failed"),
         (ArtifactStore, "summarize", "failed"),
         (reports, "read_metrics", "succeeded"),
     ],
@@ -57,7 +58,7 @@ async def test_a_bug_in_any_step_stays_with_its_job(world, monkeypatch, owner, n
 @simulated()
 async def test_a_job_that_the_driver_gave_up_on_still_gets_its_files(world, monkeypatch):
     job = await world.submit()
-    break_for(monkeypatch, Attempts, "_last_words", lambda _: True)
+    break_for(monkeypatch, TaskSteps, "_last_words", lambda _: True)
     assert (await world.ended(job)).reason == "internal_error"
     await world.until((world.home.runs / job / "results/finished-1").exists, 60)
 

@@ -19,6 +19,12 @@ SIZES = [
     {"gpus": 2},
     {"gpus": 4},
     {"gpu_memory": 6 * GB},
+    {"nodes": 2},
+    {"nodes": 3, "cpus": 2},
+    {"nodes": 2, "gpus": 0.6},
+    {"nodes": 2, "gpus": 2},
+    {"nodes": 2, "excluded": "b"},
+    {"only": "c"},
 ]
 ENDINGS = [None, None, None, Reason.EXIT_CODE, Reason.SUPERVISOR_LOST, Reason.NODE_LOST]
 
@@ -52,11 +58,16 @@ def test_any_history(seed):
             world.tell(ev.NodeUp(world.nodes[name]))
         elif action < 0.21 and live:
             world.tell(ev.Ended(chance.choice(live), 99, None))
-        elif action < 0.36 and world.running:
+        elif action < 0.23 and (gangs := [id for id in world.running if len(world.held[id]) > 1]):
+            world.end_task(id := chance.choice(gangs), chance.choice(list(world.held[id])))
+        elif action < 0.38 and world.running:
             world.end(chance.choice(list(world.running)), chance.choice(ENDINGS))
         elif world.pending:
             world.answer(chance.choice(world.pending), trouble=chance.random() < 0.15)
         assert sum(world.jobs[id].shape.queue == "q" for id in world.held) <= 5
+        for user in "uvw":
+            own = (id for id in world.held if world.jobs[id].shape[:2] == ("r", user))
+            assert sum(slot.gpus for id in own for slot in world.held[id].values()) <= 4 * WHOLE
     world.settle()
     while world.running:
         world.finish(chance.choice(list(world.running)))
@@ -66,20 +77,23 @@ def test_any_history(seed):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_a_large_job_starts_though_small_ones_keep_coming(seed):
+@pytest.mark.parametrize("sizes", [[1], [3], [2, 3, 2]], ids=["one node", "a gang", "three gangs"])
+def test_large_jobs_start_though_small_ones_keep_coming(seed, sizes):
     chance = random.Random(seed)
-    world = World(node("a", 16, 4), node("b", 16, 4))
+    world = World(*(node(name, 16, 4) for name in "abc"))
 
     def small(id):
         world.submit(id, gpus=chance.choice([0.25, 0.5, 1]), user=chance.choice("uvw"))
 
-    for number in range(14):
+    for number in range(20):
         small(f"early{number}")
-    world.submit("large", gpus=4, user=chance.choice("uvw"))
-    for number in range(100):
+    large = {f"large{at}": nodes for at, nodes in enumerate(sizes)}
+    for id, nodes in large.items():
+        world.submit(id, gpus=4, nodes=nodes, user=chance.choice("uvw"))
+    for number in range(150):
         small(f"late{number}")
         small(f"later{number}")
         world.finish(chance.choice(list(world.running)[:3]))
-        if "large" in world.started:
+        if large.keys() <= set(world.started):
             break
-    assert "large" in world.started
+    assert large.keys() <= set(world.started)

@@ -88,7 +88,7 @@ def test_gpu_memory_is_a_share_of_the_chosen_card():
     )
     world.submit("big", gpu_memory=20 * GB)
     world.submit("typed", gpu_memory=8 * GB, gpu_type=["t4"])
-    assert {id: (at, slot.share) for id, (at, slot) in world.held.items()} == {
+    assert {id: (at, slot.share) for id, own in world.held.items() for at, slot in own.items()} == {
         "big": ("large", 2500),
         "typed": ("small", 5000),
     }

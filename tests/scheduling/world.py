@@ -24,10 +24,10 @@ class World:
         self.started, self.ended, self.stopped, self.jobs = [], {}, {}, {}
         self.tell(ev.Configured(Policy(**policy)), *map(ev.NodeUp, nodes))
 
-    def add(
-        self, id, cpus=1, gpus=0, user="u", queue="q", priority=0, gpu_memory=0, gpu_type=(), **job
-    ):
-        demand = Demand(to_units(cpus), 0, to_units(gpus), gpu_memory, frozenset(gpu_type))
+    def add(self, id, cpus=1, gpus=0, user="u", queue="q", priority=0, gpu_memory=0, **job):
+        names = {key: frozenset(job.pop(key, ())) for key in ("only", "excluded")}
+        names["gpu_names"], nodes = frozenset(job.pop("gpu_type", ())), job.pop("nodes", 1)
+        demand = Demand(to_units(cpus), 0, to_units(gpus), gpu_memory, nodes=nodes, **names)
         self.jobs[id] = Job(id, len(self.jobs), Shape(queue, user, priority, demand), **job)
         self.tell(ev.Submitted(self.jobs[id]))
 
@@ -43,17 +43,26 @@ class World:
         del self.held[id]
         self.tell(ev.Ended(id, self.running.pop(id), self.stopped.pop(id, reason)))
 
+    def end_task(self, id, name):
+        del self.held[id][name]
+        self.tell(ev.TaskEnded(id, self.running[id], name))
+
     def why(self, id):
         return why_waiting(self.scheduler.state, self.jobs[id])
 
     def tell(self, *events):
         for instruction in self.scheduler.handle(events):
             match instruction:
-                case do.Start(job, _, name, slot):
+                case do.Start(job, _, slots):
                     assert job not in self.held
                     assert job not in self.ended
-                    self.held[job] = (name, slot)
-                    self.check(name)
+                    demand, prepared = self.jobs[job].shape.demand, self.jobs[job].preparations
+                    assert len(slots) == demand.nodes
+                    self.held[job] = dict(slots)
+                    for name in slots:
+                        assert prepared[name].ready
+                        assert name in (demand.only or self.nodes.keys()) - demand.excluded
+                        self.check(name)
                 case do.Launch(job, attempt, _):
                     assert job not in self.running
                     self.running[job] = attempt
@@ -82,16 +91,15 @@ class World:
                         Preparation(not trouble, "building" if trouble else None),
                     )
                 )
-            case do.Start(job, attempt, _, slot):
-                self.tell(
-                    ev.NotGranted(job, attempt) if trouble else ev.Granted(job, attempt, slot.cards)
-                )
+            case do.Start(job, attempt, slots) if trouble:
+                self.tell(ev.NotGranted(job, attempt, tuple(slots)[-1:]))
+            case do.Start(job, attempt, slots):
+                self.tell(ev.Granted(job, attempt, {at: each.cards for at, each in slots.items()}))
             case do.Withdraw(job, attempt):
                 self.pending = [
                     i for i in self.pending if not (isinstance(i, do.Start) and i.job == job)
                 ]
-                name, _ = self.held.pop(job)
-                self.tell(ev.Withdrawn(job, attempt), ev.RefusalExpired(name))
+                self.tell(ev.Withdrawn(job, attempt), *map(ev.RefusalExpired, self.held.pop(job)))
             case do.Finalize(job, state):
                 self.tell(ev.Finalized(job, state))
 
@@ -100,7 +108,7 @@ class World:
             self.answer(self.pending[0])
 
     def check(self, name):
-        slots = [slot for at, slot in self.held.values() if at == name]
+        slots = [each[name] for each in self.held.values() if name in each]
         assert sum(slot.cpus for slot in slots) <= self.nodes[name].cpus
         cards = Counter()
         for slot in slots:

@@ -23,6 +23,7 @@ from fetchml_ray.protocol.cluster import Machine, NodeError
 from fetchml_ray.protocol.facts import Engine, Gpu, NodeFacts, Python
 from fetchml_ray.protocol.launch import Launch, Outcome
 from fetchml_ray.protocol.work_folder import WorkFolder
+from fetchml_ray.runner.own_files import take_own_files
 from fetchml_ray.runner.reaper import has_keeper
 from fetchml_ray.system.units import GB
 from tests.simulation.clock import Inline
@@ -33,10 +34,12 @@ _PYTHON = Python("/usr/bin/python3", "3.11.0", ())
 _PODMAN = Engine("podman", ("simulated",), "5", False, "none", frozenset({"cpu", "memory"}))
 
 
-def script(seconds=5, codes=(0,), stubborn=False, score=1, files=(), saves=None):
+def script(seconds=5, codes=(0,), stubborn=False, score=1, files=(), saves=None, ranks=None):
     """The command of a simulated job. `codes` has each attempt's exit code, and the last repeats.
 
     `saves` is how it writes a checkpoint every 8 s, which takes 2: as a "file" or as a "folder".
+    In a gang the last rank has the `codes`, and `ranks` gives a rank other keys of this plan. A rank
+    with no code of its own runs until it is stopped, if another is to fail.
     """
     plan = {
         "seconds": seconds,
@@ -45,20 +48,25 @@ def script(seconds=5, codes=(0,), stubborn=False, score=1, files=(), saves=None)
         "score": score,
         "files": files,
         "saves": saves,
+        "ranks": ranks or {},
     }
     return ["simulated", json.dumps(plan)]
 
 
-def torn_checkpoints(results):
-    """Those in this folder that are not whole. A whole file has one version, twice."""
+def version(file):
+    """A whole file has one version, twice."""
+    text = file.read_text() if file.exists() else ""
+    return text[:6] if text and text.split()[0] == text[:6] * 2 else None
 
-    def version(file):
-        text = file.read_text() if file.exists() else ""
-        return text[:6] if text and text == text[:6] * 2 else None
 
+def torn_checkpoints(results, nodes=1):
+    """Those in this folder that are not whole. Of a gang's, only the newest must be."""
     torn = [each for each in results.glob("last.pt") if not version(each)]
     for folder in results.glob("checkpoint-*"):
         if {version(folder / "model.pt"), version(folder / "optimizer.pt")} != {folder.name[-6:]}:
+            torn.append(folder)
+    for folder in sorted(results.glob("step-*"))[-1:]:
+        if {version(folder / f"rank{rank}.pt") for rank in range(nodes)} != {folder.name[-6:]}:
             torn.append(folder)
     return [each.name for each in torn]
 
@@ -93,7 +101,15 @@ class Process:
         self.folder, variables = AttemptFolder(Path(self.launch.folder)), self.launch.variables
         self.job, self.attempt = variables["FETCH_ML_JOB_ID"], int(variables["FETCH_ML_ATTEMPT"])
         self.cards = [int(card) for card in variables["FETCH_ML_GPU_IDS"].split(",") if card]
+        self.rank, self.nodes = (
+            int(variables[f"FETCH_ML_{key}"]) for key in ("NODE_RANK", "NODES")
+        )
         self.plan = json.loads(self.launch.command[1])
+        self._own = self.plan["ranks"].get(str(self.rank), {})
+        self.plan |= self._own
+        take_own_files(self.folder, self.launch.rank)
+        self.resumed = version(self.folder.results / "state.pt")
+        self.signalled_at, self.saves = None, 0
         self.found = sorted(os.listdir(self.folder.results))
         self._lock = self.folder.lock.open("a")
         fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -104,8 +120,8 @@ class Process:
         for name in self.plan["files"]:
             (path := self.folder.results / name).parent.mkdir(parents=True, exist_ok=True)
             path.touch()
-        self.torn = torn_checkpoints(self.folder.results)
-        self._save(0)
+        self.torn = torn_checkpoints(self.folder.results, self.nodes)
+        self._save(0) if self.nodes == 1 else self._save_part(0)
         self.lease_until = self.launch.lease_until
         if self.lease_until:
             self._check_lease()
@@ -151,13 +167,31 @@ class Process:
             self.saved = version
         asyncio.get_running_loop().call_later(1, self._save, tick + 1)
 
+    def _save_part(self, tick):
+        """The ranks keep in step, and the last is 4 s behind. As "file" all write one name in place."""
+        if not (self.plan.get("saves") and self.alive and self.has_keeper):
+            return
+        gang = [each for each in self.node.processes_of(self.job) if each.attempt == self.attempt]
+        number, part = divmod(tick, 24)
+        is_waiting = not part and sum(each.saves >= number for each in gang) < self.nodes
+        part -= 4 * (self.rank == self.nodes - 1)
+        saving, self.writing = f"{self.attempt:02}{number:04}", None
+        name = "state.pt" if self.plan["saves"] == "file" else f"step-{saving}/rank{self.rank}.pt"
+        if part in (1, 2):
+            (file := self.folder.results / name).parent.mkdir(exist_ok=True)
+            _write(file, f"{saving * part} of rank {self.rank}")
+            self.writing = file if part == 1 else None
+        if part == 2:
+            self.saves, self.saved = number + 1, saving
+        asyncio.get_running_loop().call_later(1, self._save_part, tick + (not is_waiting))
+
     @property
     def has_keeper(self):
         return not self._lock.closed
 
     def stop(self, reason):
         if self.alive and self.has_keeper and not self._reason:
-            self._reason = reason
+            self._reason, self.signalled_at = reason, asyncio.get_running_loop().time()
             self._timer.cancel()
             grace = self.launch.grace if self.plan["stubborn"] else 0.1
             self._timer = asyncio.get_running_loop().call_later(grace, self._end)
@@ -179,13 +213,19 @@ class Process:
         if self.plan.get("saves") and self._is_saving():
             self._timer = asyncio.get_running_loop().call_later(0.7, self._exit)
             return
-        self.exit_code = codes[min(self.attempt, len(codes)) - 1]
+        code = codes[min(self.attempt, len(codes)) - 1]
+        if code and self.rank < self.nodes - 1 and "codes" not in self._own:
+            return
+        self.exit_code = code
         self._write(f"finished-{self.attempt}", f"exit {self.exit_code}")
         self._reason = Reason.EXIT_CODE if self.exit_code else None
         self._end()
 
     def _is_saving(self):
-        return bool(torn_checkpoints(self.folder.results))
+        if self.nodes == 1:
+            return bool(torn_checkpoints(self.folder.results))
+        gang = [each for each in self.node.processes_of(self.job) if each.attempt == self.attempt]
+        return any(each.writing or each.saves != self.saves for each in gang)
 
     def _end(self):
         if self.exit_code is None and not self.node.disk_full:
@@ -193,7 +233,12 @@ class Process:
             self.folder.interrupted.write_text(json.dumps([(time.time_ns(), inodes)]))
         self.alive = problem = self.node.removal_problem
         self.outcome = Outcome(
-            self._reason, self.exit_code, None, time.time(), cleanup_problem=problem
+            self._reason,
+            self.exit_code,
+            None,
+            time.time(),
+            cleanup_problem=problem,
+            decided_at=time.time(),
         )
         if not self.node.disk_full:
             self.folder.outcome.write_text(self.outcome.encode())
@@ -201,7 +246,8 @@ class Process:
 
     def _write(self, name, line):
         score = self.launch.variables.get("FETCH_ML_PARAM_X", self.plan["score"])
-        line = line.format(score=score) + "\n"
+        line = line.format(score=score) + f" on rank {self.rank}" * bool(self.rank) + "\n"
+        line += self.plan.get("says", "") * name.startswith("finished")
         self.log += line
         self.written[name] = line
         _write(self.folder.results / name, line)
@@ -227,6 +273,8 @@ class _Agent(Agent):
                 if node.engine_problem or node.removal_problem:
                     raise NodeError(f"podman cannot run the sandbox ({node.engine_problem})")
                 return None
+            case calls.ClaimPort():
+                return 20_000
             case calls.DescribeSite():
                 return "a site"
             case calls.ReadClock():
@@ -256,7 +304,8 @@ class _Agent(Agent):
 
 
 class SimulatedNode:
-    def __init__(self, name, folder, cpus, gpus, is_head):
+    def __init__(self, name, folder, cpus, gpus, is_head, processes_of):
+        self.processes_of = processes_of
         self.name, self.machine = name, Machine(f"id-of-{name}", cpus, 64 * GB, gpus, is_head)
         folder.mkdir(parents=True)
         cards = tuple(

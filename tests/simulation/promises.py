@@ -3,7 +3,7 @@
 import json
 import os
 import sqlite3
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from fetchml_ray.model.manifest import Manifest
@@ -66,27 +66,34 @@ class Promises:
                 job, state
             ) != state:
                 self.broken(2, f"job {job} was {self.final[job]}, and is now {state}")
-        alive = Counter()
+        alive = defaultdict(list)
         for node in self._world.cluster.nodes.values():
             running = [process for process in node.processes if process.alive]
-            alive.update(process.job for process in running)
+            for process in running:
+                alive[process.job].append(process)
             self._check_room(node, running)
             for process in node.processes:
                 if process.job not in self._removed:
                     self._check_files(process)
                 if process.attempt > self.cancelled.get(process.job, process.attempt):
                     self.broken(1, f"job {process.job} started after its cancel was acknowledged")
-        for job, count in alive.items():
-            if count > 1:
+        for job, running in alive.items():
+            if len({each.attempt for each in running}) > 1:
                 self.broken(1, f"two attempts of job {job} run at once")
+            elif len({each.rank for each in running}) < len(running):
+                self.broken(1, f"a rank of job {job} runs twice")
+            elif len({each.resumed for each in running}) > 1:
+                self.broken(2, f"the ranks of job {job} were resumed from different saves")
             if job in self.final and job not in self.excused:
                 self.broken(1, f"job {job} is final and still runs")
 
     def before_call(self, node, request):
         fields = request["fields"]
         if request["call"] in _OFF_SLOT and fields.get("ended", True):
-            held = self._world.cluster.supervisors.get(fields["folder"].name)
-            if held and held.node is node:
+            job, number = fields["folder"].name.split(".")
+            supervisors = self._world.cluster.supervisors.items()
+            held = [each.node for name, each in supervisors if name.split(".")[:2] == [job, number]]
+            if node in held:
                 self.broken(
                     4, f"{request['call']} for {fields['folder'].name} while it holds a slot"
                 )
@@ -105,7 +112,8 @@ class Promises:
             was_cut_off = self.final[job] == "cancelled" and "unreachable" in await world.events(
                 job
             )
-            if was_cut_off or any(each.lost for each in world.processes_of(job)[-1:]):
+            ran = world.processes_of(job)
+            if was_cut_off or any(each.lost and each.attempt == ran[-1].attempt for each in ran):
                 problems.pop("results/", None)
             if problems:
                 self.broken(3, f"the results of job {job} are not as recorded: {problems}")
@@ -143,6 +151,12 @@ class Promises:
     def _is_kept(self, process, name):
         run = f"{self._runs}/{process.job}"
         places = run, f"{run}/recovered/attempt-{process.attempt}"
+        if process.nodes > 1:
+            areas = "results", f"ranks/{process.rank}/results"
+            files = (Path(place, area, name) for place in places for area in areas)
+            return any(
+                each.exists() and each.read_text() == process.written[name] for each in files
+            )
         return any(
             os.path.exists(f"{place}/results/{name}")
             or f"results/{name}" in RunFolder(Path(place)).read_index().objects
@@ -157,20 +171,19 @@ class Promises:
         for process in ran:
             attempt = attempts.get(process.attempt)
             said = attempt and [(t.node, [gpu.index for gpu in t.gpus]) for t in attempt.tasks]
-            if said != [(process.node.name, process.cards)]:
+            if not said or said[process.rank] != (process.node.name, process.cards):
                 self.broken(3, f"attempt {process.attempt} of job {job.id} did not run as recorded")
             else:
-                logs = run.glob(f"**/logs/attempt-{process.attempt}.log")
+                rank = f".rank-{process.rank}" * (process.nodes > 1)
+                logs = run.glob(f"**/logs/attempt-{process.attempt}{rank}.log")
                 if process.log not in [log.read_text() for log in logs]:
                     self.broken(3, f"the log of job {job.id} is not whole")
                 if any(not self._is_kept(process, name) for name in process.written):
                     self.broken(2, f"files of attempt {process.attempt} of job {job.id} are gone")
-        last = ran[-1] if ran and ran[-1].attempt == len(attempts) else None
+        last = [each.exit_code for each in ran if each.attempt == len(attempts)]
         if job.state == "succeeded" or job.reason == "exit_code":
-            if not last or (job.exit_code, job.state == "succeeded") != (
-                last.exit_code,
-                last.exit_code == 0,
-            ):
+            failed = job.exit_code and job.exit_code in last and job.state == "failed"
+            if not (failed or (job.exit_code, last) == (0, [0] * job.resources.nodes)):
                 self.broken(3, f"job {job.id} is {job.state}, which is not how it ended")
             if job.reason and sum(bool(each.exit_code) for each in ran) <= job.spec.get(
                 "retries", 0

@@ -43,6 +43,7 @@ class _Storm:
         world, chance = self.world, self.chance
         for name in ("head", "worker1", "worker2")[: chance.randint(1, 3)]:
             world.add_node(name, cpus=chance.choice([2, 4]))
+        self.first_nodes = len(world.cluster.nodes)
         await world.start()
         world.cluster.fault_rate = chance.choice([0, 0.01, 0.03, 0.08])
         world.cluster.rule = lambda name, node: "hang" if node in self.silent else None
@@ -82,7 +83,9 @@ class _Storm:
 
     def _keys(self):
         pick = self.chance.choice
+        nodes = min(self.chance.choice([1, 1, 2, 3]), self.first_nodes)
         return {
+            **({"nodes": nodes} if nodes > 1 else {}),
             "seconds": pick([0.1, 2, 6, 18, 0.1, 2, 6, 18, 70]),
             "codes": pick([[0], [0], [0], [3], [3, 0]]),
             "stubborn": pick([True, False]),

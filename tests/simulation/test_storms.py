@@ -52,7 +52,7 @@ def record_no_cards(*_):
 GUARDS = {
     "the node confirms that an attempt is gone": (
         1,
-        "attempt.Attempts._confirm_gone",
+        "task.TaskSteps._confirm_gone",
         trust_that_it_is_gone,
     ),
     "a cancel is stored": (1, "transitions.Transitions.cancel_requested", cancel_without_storing),
@@ -72,9 +72,9 @@ GUARDS = {
         lambda *_: None,
     ),
     "the cards are recorded": (3, "attempt.gpu_records", record_no_cards),
-    "the slot is freed before collection": (4, "attempt.Attempts._remove", keep_the_supervisor),
+    "the slot is freed before collection": (4, "task.TaskSteps.remove", keep_the_supervisor),
     "a waiting job says why": (5, "queries.JobQueries._live", lambda _, record: record.manifest),
-    "a sick node costs a job no retry": (6, "attempt.Attempts._whose_fault", blame_the_job),
+    "a sick node costs a job no retry": (6, "task.TaskSteps._whose_fault", blame_the_job),
 }
 _KNOWN_TO_SHOW = {"a lost node's files are fetched before they go": [60]}
 """Seeds to try first, where the first that shows the guard's absence comes late."""

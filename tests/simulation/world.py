@@ -110,13 +110,17 @@ class World:
         self.home.settings.write_text(json.dumps({"min_free_disk": "1MB", **settings}))
 
     def add_node(self, name, cpus=4, gpus=2):
-        node = SimulatedNode(name, self.folder / name, cpus, gpus, is_head=not self.cluster.nodes)
+        node = SimulatedNode(
+            name, self.folder / name, cpus, gpus, not self.cluster.nodes, self.processes_of
+        )
         self.cluster.nodes[name] = node
         return node
 
     def processes_of(self, job):
         found = (each for node in self.cluster.nodes.values() for each in node.processes)
-        return sorted((each for each in found if each.job == job), key=lambda each: each.attempt)
+        return sorted(
+            (each for each in found if each.job == job), key=lambda each: (each.attempt, each.rank)
+        )
 
     def write_row(self, job, record):
         """Changes a job's row behind the driver's back."""
@@ -236,7 +240,7 @@ class World:
         store.add(data)
         plan = {
             name: keys.pop(name)
-            for name in ("seconds", "codes", "stubborn", "score", "files", "saves")
+            for name in ("seconds", "codes", "stubborn", "score", "files", "saves", "ranks")
             if name in keys
         }
         spec = {"command": script(**plan), "cache": False, "stop": {"grace": 10}, **keys}

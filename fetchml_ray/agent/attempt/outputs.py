@@ -7,8 +7,9 @@ import shutil
 import time
 from contextlib import suppress
 
-from fetchml_ray.model.outputs import DELETED, Listing, Outputs
+from fetchml_ray.model.outputs import DELETED, Listing, Outputs, of_rank, split_rank
 from fetchml_ray.protocol.attempt_folder import JOB_MARK, WORKSPACE, AttemptFolder
+from fetchml_ray.protocol.launch import Launch
 from fetchml_ray.runner.reaper import has_keeper, stored_outcome
 from fetchml_ray.system.files import read_range
 from fetchml_ray.system.open_files import open_for_writing
@@ -22,8 +23,8 @@ _MAX_NAMED = 5
 
 
 def in_job(path: str) -> str:
-    """Where an output lies within the job's own folder."""
-    area, _, rest = path.partition("/")
+    """Where an output lies within the job's own folder, on the node of the rank that it is of."""
+    area, _, rest = split_rank(path)[1].partition("/")
     return f"{_AREAS[area]}/{rest}"
 
 
@@ -70,7 +71,21 @@ def list_outputs(folder: AttemptFolder, ended: bool) -> Listing:
         writing = open_for_writing(folder.path, JOB_MARK) if files else set()
         listing.ending = folder.interrupted.exists() or not has_keeper(folder)
     listing.writing = [path for path in files if scan.inodes[path] in writing]
+    listing.inherited, listing.now_ns = _inherited(folder, scan.found), time.time_ns()
     return listing
+
+
+def _inherited(folder: AttemptFolder, found: Outputs) -> dict[str, int]:
+    if not (folder.inherited.exists() and folder.launch.exists()):
+        return {}
+    given, ranks = json.loads(folder.inherited.read_bytes())
+    own, inherited = Launch.decode(folder.launch.read_bytes()).rank, {}
+    for path, info in found.items():
+        if info.kind != FOLDER and given.get(of_rank(own, path)) == list(info):
+            inherited[path] = own
+        elif given.get(path) == list(info):
+            inherited[path] = ranks.get(path, 0)
+    return inherited
 
 
 def _changed(folder: AttemptFolder, scan: Scan) -> Outputs:

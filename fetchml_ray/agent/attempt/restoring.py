@@ -1,5 +1,6 @@
 """Putting what an earlier attempt made into a fresh attempt's folder."""
 
+import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -8,11 +9,23 @@ from pathlib import Path
 from fetchml_ray.agent.attempt.outputs import in_job
 from fetchml_ray.content.blobs import WrongHash, digest_of_file
 from fetchml_ray.content.bucket import Bucket
-from fetchml_ray.model.outputs import Outputs, set_metadata, write_part
+from fetchml_ray.model.outputs import RANKS, Outputs, set_metadata, split_rank, write_part
 from fetchml_ray.protocol.attempt_folder import AttemptFolder
 from fetchml_ray.protocol.calls import Span
 from fetchml_ray.system.files import remove_tree
 from fetchml_ray.system.scan import FILE, FOLDER, LINK, PathInfo, described
+
+
+def _target(folder: AttemptFolder, path: str) -> Path:
+    rank, inner = split_rank(path)
+    if rank is None:
+        return folder.job / in_job(path)
+    return folder.ranks / str(rank) / (in_job(path) if inner else "")
+
+
+def note_inherited(folder: AttemptFolder, outputs: Outputs, ranks: dict[str, int]) -> None:
+    """Lets a gang's task tell what it has written from what it was given."""
+    folder.inherited.write_text(json.dumps([outputs, ranks]))
 
 
 def restore_layout(folder: AttemptFolder, outputs: Outputs, copy_from: Path | None) -> list[str]:
@@ -22,7 +35,9 @@ def restore_layout(folder: AttemptFolder, outputs: Outputs, copy_from: Path | No
     """
     needed = []
     for path, output in sorted(outputs.items()):
-        target = folder.job / in_job(path)
+        target = _target(folder, path)
+        if path.startswith(RANKS) and output.kind == FOLDER:
+            target.parent.mkdir(parents=True, exist_ok=True)
         if os.path.realpath(target.parent) != str(target.parent) or not target.parent.is_dir():
             continue
         if target.is_symlink() or not target.is_dir():
@@ -43,14 +58,14 @@ def restore_layout(folder: AttemptFolder, outputs: Outputs, copy_from: Path | No
 
 def restore_bytes(folder: AttemptFolder, parts: list[tuple[Span, bytes]]) -> None:
     for (path, info, offset, _), data in parts:
-        write_part(folder.job / in_job(path), info, offset, data)
+        write_part(_target(folder, path), info, offset, data)
 
 
 def download(folder: AttemptFolder, files: dict[str, tuple[PathInfo, str]], bucket: Bucket) -> None:
     """A repeat goes on from what has arrived."""
 
     def fetch(path: str) -> None:
-        (info, digest), target = files[path], folder.job / in_job(path)
+        (info, digest), target = files[path], _target(folder, path)
         if target.exists() and described(target.stat()) == info:
             return
         with target.open("ab") as stream:

@@ -197,11 +197,13 @@ def check_docker(facts: NodeFacts) -> Engine:
     is_podman = info["IsPodman"]
     _require_supported("podman" if is_podman else "docker", info["ServerVersion"])
     limits = {"cpu": "CpuCfsQuota", "memory": "MemoryLimit", "pids": "PidsLimit"}
+    rootless = "name=rootless" in (info["SecurityOptions"] or ())
     return Engine(
         name="docker",
         command=command,
         version=info["ServerVersion"],
-        rootless="name=rootless" in (info["SecurityOptions"] or ()),
+        rootless=rootless,
+        has_host_network=is_podman or not rootless or _release(info["ServerVersion"]) >= (29, 5),
         private_network="slirp4netns" if is_podman else "bridge",
         controllers=frozenset(name for name, key in limits.items() if info.get(key)),
     )

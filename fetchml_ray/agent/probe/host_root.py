@@ -10,7 +10,7 @@ _TOP = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 _ETC = """
 alternatives ld.so.cache ld.so.conf ld.so.conf.d localtime os-release mime.types protocols services
 fonts OpenCL ssl/certs ssl/openssl.cnf ca-certificates pki/ca-trust pki/tls/certs crypto-policies
-pki/tls/cert.pem pki/tls/openssl.cnf ssl/cert.pem nccl.conf
+pki/tls/cert.pem pki/tls/openssl.cnf ssl/cert.pem nccl.conf libibverbs.d
 """.split()
 _OPT = ("/opt/rocm", "/opt/cuda")
 

@@ -31,6 +31,7 @@ from fetchml_ray.protocol.work_folder import WorkFolder
 from fetchml_ray.system.files import token_in
 
 _UNLIMITED = 2**20
+_INFINIBAND = Path("/dev/infiniband")
 
 
 def probe_for_home(
@@ -70,6 +71,14 @@ def probe(work: WorkFolder, hardware: Hardware, ray_gpus: int | None = None) -> 
         gpus_found_by=found_by,
         gpu_problem=gpu_problem,
         groups=tuple(sorted(set(os.getgroups()) - {os.getgid()})),
+        interfaces={
+            each.address: name.partition(":")[0]
+            for name, addresses in psutil.net_if_addrs().items()
+            for each in addresses
+            if each.family == socket.AF_INET
+        },
+        rdma_devices=_rdma_devices(),
+        locked_memory=resource.getrlimit(resource.RLIMIT_MEMLOCK)[1],
     )
     try:
         facts = replace(facts, docker=check_docker(facts))
@@ -97,6 +106,12 @@ def _python(executable: str, *prefixes: str) -> Python:
     folders = {*named, *map(os.path.realpath, named)}
     outside = sorted(f for f in folders if f != "/" and not Path(f).is_relative_to("/usr"))
     return Python(executable, platform.python_version(), tuple(outside))
+
+
+def _rdma_devices() -> tuple[str, ...]:
+    """Those that move data. The others in that folder manage the fabric."""
+    found = [*_INFINIBAND.glob("uverbs*"), *_INFINIBAND.glob("rdma_cm")]
+    return tuple(sorted(str(path) for path in found if os.access(path, os.R_OK | os.W_OK)))
 
 
 def _login() -> str:

@@ -9,6 +9,8 @@ from anyio.to_thread import run_sync
 
 from fetchml_ray.content.bucket import Bucket, Storage
 from fetchml_ray.driver.data.collect import Collected, Collector
+from fetchml_ray.driver.data.ranks import Version, for_nodes
+from fetchml_ray.driver.data.sources import Source
 from fetchml_ray.driver.data.transfer import send_outputs
 from fetchml_ray.driver.metrics import Metrics
 from fetchml_ray.driver.nodes.node import Node
@@ -43,20 +45,24 @@ class ArtifactStore:
             self._runs.storage.bucket(f"{address}/{self._home.id}/runs/{job}") if address else None
         )
 
-    def collector(self, manifest: Manifest, number: int, node: Node) -> Collector:
+    def collector(
+        self, manifest: Manifest, number: int, sources: list[Source], hashes: dict[Version, str]
+    ) -> Collector:
         job, spec = manifest.id, manifest.job_spec()
-        folder, run = node.folder(job, number), self._runs.of(job)
-        return Collector(node, folder, number, spec, run, self.bucket(job), self._metrics)
+        run, bucket = self._runs.of(job), self.bucket(job)
+        return Collector(sources, number, spec, run, bucket, self._metrics, hashes)
 
     async def to_resume_from(self, manifest: Manifest) -> tuple[RunFolder, Index]:
         """What the job's next attempt starts with: its own files, else those of the job it resumes."""
         run = self._runs.of(manifest.id)
         if manifest.resumed_from and not run.index.exists():
             run = self._runs.of(manifest.resumed_from)
-        return run, await run_sync(_index, run)
+        return run, await run_sync(lambda: for_nodes(_index(run), manifest.resources.nodes))
 
-    async def restore(self, run: RunFolder, index: Index, node: Node, folder: Path) -> None:
-        await send_outputs(run, index, node, folder, self._metrics)
+    async def restore(
+        self, run: RunFolder, index: Index, node: Node, folder: Path, is_gang: bool
+    ) -> None:
+        await send_outputs(run, index, node, folder, self._metrics, is_gang)
 
     async def write_manifest(self, manifest: Manifest) -> None:
         """For a job that has ended, this also copies its record and logs to object storage."""
@@ -80,6 +86,7 @@ class ArtifactStore:
             bytes=sum(sizes),
             complete=not collected.problems,
             owed=collected.retry,
+            owed_by=collected.lost if collected.retry else [],
             partial=first_few(collected.problems),
             skipped=first_few(skipped),
         )

@@ -25,6 +25,8 @@ class Changes:
         self.names = Checkpoints(spec, [*self.found, *present])
         self.held: dict[str, str] = {}
         """By path, why."""
+        self.ranks: dict[str, int] = {}
+        """Which rank each path is of, if there are several."""
 
     def files(self) -> Outputs:
         """The files that are new or changed, and not held."""

@@ -1,16 +1,20 @@
-"""Bringing an attempt's outputs from its node into the run folder. Every step may be repeated."""
+"""Bringing an attempt's outputs from its nodes into the run folder. Every step may be repeated."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
 
 from anyio.to_thread import run_sync
 
 from fetchml_ray.content.bucket import Bucket
 from fetchml_ray.driver.data.changes import Changes
+from fetchml_ray.driver.data.ranks import RankListing, Version, merge
 from fetchml_ray.driver.data.receive import Receiver
+from fetchml_ray.driver.data.shards import GangChanges
+from fetchml_ray.driver.data.sources import Source, hash_alike
 from fetchml_ray.driver.metrics import Metrics
-from fetchml_ray.driver.nodes.node import Node
-from fetchml_ray.model.outputs import Listing, Outputs
+from fetchml_ray.driver.tasks import together
+from fetchml_ray.model.outputs import RANKS, Listing, Outputs, of_rank, split_rank
 from fetchml_ray.model.spec.job import JobSpec
 from fetchml_ray.protocol import calls
 from fetchml_ray.store.archive import belongs_in_storage, place_of_files
@@ -27,7 +31,8 @@ class Collected:
     """By path, why a file is missing or out of date."""
     retry: bool = False
     """The node still has something that the head does not."""
-    node_lost: bool = False
+    lost: list[int] = field(default_factory=list)
+    """The ranks whose nodes are away."""
     hashes: dict[str, str] = field(default_factory=dict)
     """Of the files that were compared with the node's."""
     notices: list[str] = field(default_factory=list)
@@ -44,26 +49,28 @@ class Synced:
 class Collector:
     """Moves the files of one attempt."""
 
-    node: Node
-    folder: Path
+    sources: list[Source]
+    """Those of its tasks whose nodes are there."""
     number: int
     spec: JobSpec
     run: RunFolder
     bucket: Bucket | None
     """The job's place in object storage, if its files go there."""
     metrics: Metrics
+    hashes: dict[Version, str]
+    """Of files that several ranks may have the same of. They last from one sync to the next."""
 
     async def sync(self, min_free_disk: int, wait_for_new: bool) -> Synced | None:
         """Copies what the running job has finished writing. Returns None if it is ending."""
-        listing = await self.node.call(calls.ListOutputs(self.folder, ended=False))
+        listings = await together(partial(each.listing, False) for each in self.sources)
         # A file that it has closed may be cut short, which only `collect` can tell.
-        if listing.ending:
+        if any(each.listing.ending for each in listings):
             return None
-        changes, incoming, receiver = await self._begin(self.run, listing)
+        changes, incoming, receiver = await self._compare(listings)
         await run_sync(changes.hold_unfinished, wait_for_new)
         logs, others = await run_sync(changes.logs_and_others)
         if others:
-            others = await self._fill_outbox(changes, others, min_free_disk)
+            others = await self._fill_outboxes(changes, receiver, others, min_free_disk)
         copied = list(others)
         logs = await self._upload(receiver, incoming.run, logs, from_outbox=False)
         others = await self._upload(receiver, incoming.run, others, from_outbox=True)
@@ -74,29 +81,42 @@ class Collector:
         await receiver.check(others, from_outbox=True)
         await run_sync(changes.hold, receiver.failed)
         await self._commit(changes, incoming, receiver, logs | others)
-        if copied:
-            await self.node.call(calls.FillOutbox(self.folder, {}, 0))
-        held = listing.problems | changes.held | receiver.failed
+        for source in self.sources if copied else ():
+            await source.node.call(calls.FillOutbox(source.folder, {}, 0))
+        held = changes.listing.problems | changes.held | receiver.failed
         return Synced(
             held, any(path not in held and changes.names.is_checkpoint(path) for path in copied)
         )
 
-    async def collect(self, exit_code: int | None) -> Collected:
+    async def collect(self) -> Collected:
         """Brings in all that the ended attempt has left, durably."""
-        listing = await self.node.call(calls.ListOutputs(self.folder, ended=True))
-        changes, incoming, receiver = await self._begin(self.run, listing)
-        await run_sync(changes.hold_cut_short, exit_code)
+        listings = await together(partial(each.listing, True) for each in self.sources)
+        changes, incoming, receiver = await self._compare(listings)
+        await run_sync(changes.hold_cut_short, self.sources[0].exit_code)
+        listing = changes.listing
         cut_short, collected = dict(changes.held), Collected(dict(listing.problems))
         if cut_short:
-            kept = await self._set_aside({p: i for p, i in listing.found.items() if p in cut_short})
+            held = (
+                (changes.ranks.get(p, 0), p, i) for p, i in listing.found.items() if p in cut_short
+            )
+            kept = await self._set_aside(held)
             collected.problems, collected.retry = collected.problems | kept.failed, kept.retry
             collected.notices.append(self._cut_short_notice(cut_short))
         await self._take_all(changes, incoming, receiver)
         await run_sync(self.run.make_durable, self.number)
-        if listing.incomplete or (receiver.failed and not receiver.retry):
+        unread = {changes.ranks.get(path, 0) for path in receiver.failed if not receiver.retry}
+        for source, each in zip(self.sources, listings, strict=True):
+            if each.listing.incomplete or source.rank in unread:
+                collected.notices.append(
+                    f"some files of attempt {self.number} could not be collected; look in "
+                    f"{source.folder} on {source.node.name}, which `fetchml rm` deletes"
+                )
+        if own := [
+            p for p in changes.ranks if p.startswith(RANKS) and changes.found[p].kind == FILE
+        ]:
             collected.notices.append(
-                f"some files of attempt {self.number} could not be collected; look in {self.folder} "
-                f"on {self.node.name}, which `fetchml rm` deletes"
+                "where ranks wrote different files of one name, the lowest rank's has that name "
+                f"and the others are under {RANKS}/, such as {printable(min(own))}"
             )
         if listing.elsewhere:
             collected.notices.append(
@@ -113,33 +133,55 @@ class Collector:
 
         Returns the number of files, and whether all have arrived that can.
         """
-        listing = await self.node.call(calls.ListOutputs(self.folder, ended=True))
-        known = await run_sync(self.run.outputs)
-        lacking = {p: i for p, i in listing.found.items() if i.kind == FILE and i != known.get(p)}
+        (source,) = self.sources
+        own = (await source.listing(ended=True)).own()
+        index = await run_sync(self.run.read_index)
+        known = {
+            split_rank(path)[1]: info
+            for path, info in index.outputs.items()
+            if index.rank_of(path) == source.rank
+        }
+        lacking = [
+            (source.rank, path, info)
+            for path, info in own.items()
+            if info.kind == FILE and info != known.get(path)
+        ]
         return len(lacking), not (lacking and (await self._set_aside(lacking)).retry)
 
-    async def _begin(self, run: RunFolder, listing: Listing) -> tuple[Changes, Incoming, Receiver]:
-        incoming = Incoming(run)
+    async def _compare(self, listings: list[RankListing]) -> tuple[Changes, Incoming, Receiver]:
+        incoming = Incoming(self.run)
 
         def compare() -> Changes:
-            run.create()
-            incoming.finish_commit()
-            return Changes(self.spec, listing, incoming.present())
+            present = _present(incoming)
+            if not self.spec.is_gang:
+                return Changes(self.spec, listings[0].listing, present)
+            index = self.run.read_index()
+            listed = {path: info for path, info in index.outputs.items() if info.kind != FILE}
+            merged = merge(listings, index._replace(outputs=listed | present), self.hashes)
+            return GangChanges(self.spec, listings, merged, present)
 
-        receiver = Receiver(self.node, self.folder, incoming, self.metrics)
-        return await run_sync(compare), incoming, receiver
+        if self.spec.is_gang:
+            await hash_alike(self.sources, listings, self.hashes)
+        changes = await run_sync(compare)
+        return changes, incoming, Receiver(self.sources, changes.ranks, incoming, self.metrics)
 
-    async def _fill_outbox(self, changes: Changes, files: Outputs, min_free_disk: int) -> Outputs:
+    async def _fill_outboxes(
+        self, changes: Changes, receiver: Receiver, files: Outputs, min_free_disk: int
+    ) -> Outputs:
         """Returns the versions to fetch. A file on its own may be newer than was listed."""
-        copied = await self.node.call(calls.FillOutbox(self.folder, files, min_free_disk))
         reasons = {}
-        for path, version in copied.items():
-            if isinstance(version, str):
-                reasons[path] = version
-            elif version != files[path] and changes.names.group(path) != path:
-                reasons[path] = "its folder is still being written"
-            else:
-                changes.found[path] = version
+
+        async def fill(source: Source, own: Outputs) -> None:
+            copied = await source.node.call(calls.FillOutbox(source.folder, own, min_free_disk))
+            for path, version in copied.items():
+                if isinstance(version, str):
+                    reasons[path] = version
+                elif version != files[path] and changes.names.group(path) != path:
+                    reasons[path] = "its folder is still being written"
+                else:
+                    changes.found[path] = version
+
+        await receiver.at_each_source(files, fill)
         await run_sync(changes.hold, reasons)
         return {path: changes.found[path] for path in files if path not in changes.held}
 
@@ -154,10 +196,18 @@ class Collector:
         await receiver.upload(going, from_outbox, place_of_files(self.bucket, self.run, run))
         return {path: info for path, info in files.items() if path not in going}
 
-    async def _set_aside(self, outputs: Outputs) -> Receiver:
-        found = {path: info for path, info in outputs.items() if info.kind in (FILE, LINK)}
+    async def _set_aside(self, versions: Iterable[Version]) -> Receiver:
+        """There rank 0's files have their own names, and all others' are under `ranks/`."""
+        found, ranks = {}, {}
+        for rank, path, info in versions:
+            if info.kind in (FILE, LINK):
+                inner = split_rank(path)[1]
+                place = of_rank(rank, inner) if rank else inner
+                found[place], ranks[place] = info, rank
         aside = self.run.recovered(self.number)
-        changes, incoming, receiver = await self._begin(aside, Listing(found))
+        incoming = Incoming(aside)
+        changes = await run_sync(lambda: Changes(self.spec, Listing(found), _present(incoming)))
+        receiver = Receiver(self.sources, ranks, incoming, self.metrics)
         changes.found = changes.present | found
         await self._take_all(changes, incoming, receiver)
         await run_sync(aside.make_durable, self.number)
@@ -165,7 +215,14 @@ class Collector:
 
     async def _take_all(self, changes: Changes, incoming: Incoming, receiver: Receiver) -> None:
         listed = changes.listing.found
-        kept = {p: i for p, i in listed.items() if i.kind == FILE and p not in changes.held}
+        there = {source.rank for source in self.sources}
+        kept = {
+            path: info
+            for path, info in listed.items()
+            if info.kind == FILE
+            and path not in changes.held
+            and (path not in changes.ranks or changes.ranks[path] in there)
+        }
         kept = await self._upload(receiver, incoming.run, kept, from_outbox=False)
         files = {path: info for path, info in changes.files().items() if path in kept}
         await run_sync(incoming.prepare, files)
@@ -184,7 +241,8 @@ class Collector:
             p: info for p, info in (fetched | receiver.again).items() if p not in changes.held
         }
         objects = {p: address for p, address in receiver.objects.items() if p not in changes.held}
-        errors = await run_sync(lambda: incoming.commit(changes.outcome(), drafts, objects))
+        ranks = {path: rank for path, rank in changes.ranks.items() if path not in changes.held}
+        errors = await run_sync(lambda: incoming.commit(changes.outcome(), drafts, objects, ranks))
         for path, error in errors.items():
             receiver.fail(path, error)
 
@@ -195,3 +253,9 @@ class Collector:
             f"attempt {self.number} may have left {printable(path)}{more} half-written ({why}), so "
             f"that is in recovered/attempt-{self.number}, and the last whole version stands, if any"
         )
+
+
+def _present(incoming: Incoming) -> Outputs:
+    incoming.run.create()
+    incoming.finish_commit()
+    return incoming.present()

@@ -1,15 +1,19 @@
-"""Fetching files from an attempt's folder, going on where a cut transfer stopped."""
+"""Fetching files from the folders of an attempt's tasks, going on where a cut transfer stopped."""
 
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 from anyio.to_thread import run_sync
 
 from fetchml_ray.content.blobs import digest_of_file
 from fetchml_ray.content.bucket import Bucket
+from fetchml_ray.driver.data.sources import Source
 from fetchml_ray.driver.data.streaming import stream_files
 from fetchml_ray.driver.data.transfer import some_at_a_time, span_batches
 from fetchml_ray.driver.metrics import Metrics
-from fetchml_ray.driver.nodes.node import Node
+from fetchml_ray.driver.tasks import together
 from fetchml_ray.model.outputs import Outputs, set_metadata, write_part
 from fetchml_ray.protocol import calls
 from fetchml_ray.protocol.calls import Span
@@ -26,8 +30,16 @@ _FILES_PER_STREAM = 5000
 class Receiver:
     """One sync's or collection's transfers. A file that does not arrive is noted, and not raised."""
 
-    def __init__(self, node: Node, folder: Path, incoming: Incoming, metrics: Metrics) -> None:
-        self._node, self._folder, self._incoming, self._metrics = node, folder, incoming, metrics
+    def __init__(
+        self, sources: list[Source], ranks: dict[str, int], incoming: Incoming, metrics: Metrics
+    ) -> None:
+        """`ranks` says from which task each file comes, if there are several."""
+        self._sources, self._ranks, self._incoming, self._metrics = (
+            sources,
+            ranks,
+            incoming,
+            metrics,
+        )
         self.failed: dict[str, str] = {}
         self.again: Outputs = {}
         """The files that were fetched anew, since the head's copy was not as the node's."""
@@ -38,74 +50,96 @@ class Receiver:
         """The address of each file that went to object storage."""
 
     async def upload(self, files: Outputs, from_outbox: bool, bucket: Bucket) -> None:
-        """Has the node put the files into storage, without those that are there already."""
-        for some in some_at_a_time(files):
-            call = calls.UploadOutputs(
-                self._folder, some, from_outbox, await run_sync(bucket.for_node)
-            )
-            hashes, problems = await self._node.call(call)
-            self.objects |= {path: f"{bucket.address}/{digest}" for path, digest in hashes.items()}
-            self.failed |= problems
+        """Has the nodes put the files into storage, without those that are there already."""
+
+        async def upload(source: Source, own: Outputs) -> None:
+            for some in some_at_a_time(own):
+                place = await run_sync(bucket.for_node)
+                call = calls.UploadOutputs(source.folder, some, from_outbox, place)
+                hashes, problems = await source.node.call(call)
+                self.objects.update({p: f"{bucket.address}/{id}" for p, id in hashes.items()})
+                self.failed.update(problems)
+
+        await self.at_each_source(files, upload)
 
     async def fetch(self, files: Outputs, from_outbox: bool) -> None:
         """Brings the files into their drafts. On the head they are linked, and no byte is copied."""
-        if files and self._node.machine.is_head:
-            call = calls.LinkOutputs(self._folder, files, from_outbox, self._incoming.path)
-            files = {path: files[path] for path in await self._node.call(call)}
-        size = sum(info.size for info in files.values())
-        if size > _STREAMED_BYTES or len(files) > _STREAMED_FILES:
-            for some in some_at_a_time(files, _FILES_PER_STREAM):
-                drafts = {p: self._incoming.draft_name(p, info) for p, info in some.items()}
-                with self._metrics.transferring(
-                    "to_head", sum(info.size for info in some.values())
-                ):
-                    arrived = await stream_files(
-                        self._node, self._folder, some, drafts, from_outbox
-                    )
-                self.hashes |= arrived
-                if len(arrived) < len(some):
-                    break
-        await self.copy({p: info for p, info in files.items() if p not in self.hashes}, from_outbox)
+        await self.at_each_source(files, partial(self._fetch, from_outbox=from_outbox))
 
     async def copy(self, files: Outputs, from_outbox: bool) -> None:
-        drafts = {path: self._incoming.draft(path, info) for path, info in files.items()}
-        await self._read_into(drafts, files, from_outbox)
+        await self.at_each_source(files, partial(self._copy, from_outbox=from_outbox))
 
     async def extend_logs(self, logs: Outputs, present: Outputs) -> Outputs:
         """Appends to the logs that have only grown. Returns the others, which need a whole copy."""
-        grown = {
-            path: (info, old.size)
-            for path, info in logs.items()
-            if (old := present.get(path)) and old.kind == FILE and MB < old.size < info.size
-        }
         run, whole = self._incoming.run.path, dict(logs)
-        for path, (info, size) in grown.items():
-            span = (path, info, size - MB, MB)
-            (end,) = await self._node.call(calls.ReadOutputs(self._folder, [span], False))
-            if end == await run_sync(read_range, run / path, size - MB, MB):
-                await self._read_into({path: run / path}, {path: whole.pop(path)}, False)
+
+        async def extend(source: Source, own: Outputs) -> None:
+            for path, info in own.items():
+                if (old := present.get(path)) and old.kind == FILE and MB < old.size < info.size:
+                    span = (path, info, old.size - MB, MB)
+                    (end,) = await source.node.call(calls.ReadOutputs(source.folder, [span], False))
+                    if end == await run_sync(read_range, run / path, old.size - MB, MB):
+                        await self._read_into(
+                            source, {path: run / path}, {path: whole.pop(path)}, False
+                        )
+
+        await self.at_each_source(logs, extend)
         return whole
 
     async def check(self, files: Outputs, from_outbox: bool) -> None:
-        """Compares the head's copies with the node's by hash, and fetches again any that differs."""
+        """Compares the head's copies with the nodes' by hash, and fetches again any that differs."""
+
+        async def check(source: Source, own: Outputs) -> None:
+            if source.node.machine.is_head:
+                return
+            theirs = await source.node.call(calls.HashOutputs(source.folder, own, from_outbox))
+            if wrong := await run_sync(self._compare, own, theirs):
+                await run_sync(lambda: self._incoming.path.mkdir(exist_ok=True))
+                self.again.update(wrong)
+                await self._copy(source, wrong, from_outbox)
+                for path in await run_sync(self._compare, wrong, theirs):
+                    self.retry |= path not in self.failed
+                    self.failed.setdefault(path, "it did not arrive as the node has it")
+
         done = self.failed.keys() | self.hashes.keys()
-        files = {path: info for path, info in files.items() if path not in done}
-        if not files or self._node.machine.is_head:
-            return
-        theirs = await self._node.call(calls.HashOutputs(self._folder, files, from_outbox))
-        if wrong := await run_sync(self._compare, files, theirs):
-            await run_sync(lambda: self._incoming.path.mkdir(exist_ok=True))
-            self.again |= wrong
-            await self.copy(wrong, from_outbox)
-            for path in await run_sync(self._compare, wrong, theirs):
-                self.retry |= path not in self.failed
-                self.failed.setdefault(path, "it did not arrive as the node has it")
+        await self.at_each_source({p: i for p, i in files.items() if p not in done}, check)
+
+    async def at_each_source(
+        self, files: Outputs, step: Callable[[Source, Outputs], Awaitable[None]]
+    ) -> None:
+        """Runs the step for each task that has some of the files, with those."""
+        by_rank: defaultdict[int, Outputs] = defaultdict(dict)
+        for path, info in files.items():
+            by_rank[self._ranks.get(path, self._sources[0].rank)][path] = info
+        having = (source for source in self._sources if source.rank in by_rank)
+        await together(partial(step, source, by_rank[source.rank]) for source in having)
 
     def fail(self, path: str, cause: OSError | str) -> None:
         if isinstance(cause, OSError):
             self.retry = True
             cause = f"the head could not store it ({cause.strerror})"
         self.failed[path] = cause
+
+    async def _fetch(self, source: Source, files: Outputs, from_outbox: bool) -> None:
+        node, folder = source.node, source.folder
+        if node.machine.is_head:
+            call = calls.LinkOutputs(folder, files, from_outbox, self._incoming.path)
+            files = {path: files[path] for path in await node.call(call)}
+        size = sum(info.size for info in files.values())
+        if size > _STREAMED_BYTES or len(files) > _STREAMED_FILES:
+            for some in some_at_a_time(files, _FILES_PER_STREAM):
+                drafts = {p: self._incoming.draft_name(p, info) for p, info in some.items()}
+                with self._metrics.transferring("to_head", sum(i.size for i in some.values())):
+                    arrived = await stream_files(node, folder, some, drafts, from_outbox)
+                self.hashes.update(arrived)
+                if len(arrived) < len(some):
+                    break
+        rest = {path: info for path, info in files.items() if path not in self.hashes}
+        await self._copy(source, rest, from_outbox)
+
+    async def _copy(self, source: Source, files: Outputs, from_outbox: bool) -> None:
+        drafts = {path: self._incoming.draft(path, info) for path, info in files.items()}
+        await self._read_into(source, drafts, files, from_outbox)
 
     def _compare(self, files: Outputs, theirs: dict[str, str]) -> Outputs:
         wrong = {}
@@ -119,7 +153,9 @@ class Receiver:
                 wrong[path] = info
         return wrong
 
-    async def _read_into(self, targets: dict[str, Path], files: Outputs, from_outbox: bool) -> None:
+    async def _read_into(
+        self, source: Source, targets: dict[str, Path], files: Outputs, from_outbox: bool
+    ) -> None:
         def offsets() -> dict[str, int]:
             """Where each file that is not whole yet goes on."""
             found = {}
@@ -143,6 +179,6 @@ class Receiver:
         for batch in span_batches(files, await run_sync(offsets)):
             if spans := [span for span in batch if span[0] not in self.failed]:
                 with self._metrics.transferring("to_head", sum(span[3] for span in spans)):
-                    call = calls.ReadOutputs(self._folder, spans, from_outbox)
-                    answers = await self._node.call(call)
+                    call = calls.ReadOutputs(source.folder, spans, from_outbox)
+                    answers = await source.node.call(call)
                 await run_sync(store, spans, answers)

@@ -105,7 +105,7 @@ def some_at_a_time(items: dict[str, K], most: int = _MAX_PER_BATCH) -> Iterator[
 
 
 async def send_outputs(
-    run: RunFolder, index: Index, node: Node, folder: Path, metrics: Metrics
+    run: RunFolder, index: Index, node: Node, folder: Path, metrics: Metrics, is_gang: bool
 ) -> None:
     """Puts what an earlier attempt left into a fresh attempt's folder."""
 
@@ -117,7 +117,9 @@ async def send_outputs(
         return parts
 
     local = run.path if node.machine.is_head else None
-    needed = await node.call(calls.RestoreLayout(folder, index.outputs, local))
+    needed = await node.call(
+        calls.RestoreLayout(folder, index.outputs, local, index.ranks if is_gang else None)
+    )
     by_place: defaultdict[str, dict[str, tuple[PathInfo, str]]] = defaultdict(dict)
     for path in filter(index.objects.__contains__, needed):
         place, _, digest = index.objects[path].rpartition("/")

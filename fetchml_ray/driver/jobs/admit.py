@@ -80,6 +80,8 @@ class Admission:
         async with self.content.lease(trees):
             validator = Validator(self.content.blobs, self.runs, self.settings(), submission)
             records = await run_sync(validator.records)
+            for manifest in (record.manifest for record in records):
+                await self.feasibility.name_nodes(manifest.spec)
             await self.feasibility.check(set(map(shape_of, records)))
             for entry, record in zip(submission.entries, records, strict=True):
                 self._resolve_other_jobs(entry, record.manifest)

@@ -11,7 +11,17 @@ from fetchml_ray.system.units import KB
 _MAX_FILES = 1000
 _MAX_TEXT = 128 * KB
 _MAX_PATCHES = 50
-_SETTINGS = ("command", "shell", "notebook", "workdir", "env", "resources", "sandbox", "mounts")
+_SETTINGS = (
+    "command",
+    "shell",
+    "notebook",
+    "workdir",
+    "env",
+    "resources",
+    "sandbox",
+    "mounts",
+    "nodes",
+)
 
 
 def compare(store: BlobStore, a: Manifest, b: Manifest) -> dict[str, Any]:

@@ -5,7 +5,7 @@ node's copy. Each step may be run twice. One that fails for a final job is repea
 """
 
 import errno
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -25,10 +25,10 @@ from fetchml_ray.driver.jobs.monitor import Monitor
 from fetchml_ray.driver.jobs.prepare import discard
 from fetchml_ray.driver.jobs.transitions import Transitions
 from fetchml_ray.driver.nodes.registry import NodeRegistry
-from fetchml_ray.driver.tasks import Task, Tasks, backoff_s
+from fetchml_ray.driver.tasks import Task, Tasks, backoff_s, together
 from fetchml_ray.driver.trackers.runs import PENDING, Trackers, is_pending
 from fetchml_ray.model.errors import FetchError
-from fetchml_ray.model.manifest import Attempt, Manifest, Phases, Results, now
+from fetchml_ray.model.manifest import Attempt, Manifest, Phases, Results, highest, now
 from fetchml_ray.model.states import Reason, State
 from fetchml_ray.protocol.cluster import ClusterError, NodeLost
 from fetchml_ray.scheduling.instructions import Finalize
@@ -38,6 +38,7 @@ from fetchml_ray.store.record import Record
 from fetchml_ray.store.runs import tail_of
 from fetchml_ray.store.secrets import Secrets
 from fetchml_ray.system.text import redact
+from fetchml_ray.system.units import some
 
 _TRACKER_WAIT_S = 3
 _COLLECTION_TRIES = 8
@@ -55,12 +56,13 @@ class Ending:
     hints: list[str] = field(default_factory=list)
     finished: datetime = field(default_factory=now)
     metrics: dict[str, float | None] | None = None
-    peaks: dict[str, float] = field(default_factory=dict)
+    peaks: list[dict[str, float]] = field(default_factory=list)
+    """By rank."""
     notices: list[str] = field(default_factory=list)
     tracking: dict[str, Any] | None = None
     recollect: bool = False
-    left_on_node: bool = False
-    """The job goes on without what the attempt's lost node has."""
+    left_on_nodes: list[int] = field(default_factory=list)
+    """The job goes on without what the lost nodes of these ranks have."""
     written: bool = True
 
     def conclude(self, record: Record) -> Manifest:
@@ -74,10 +76,11 @@ class Ending:
         )
         manifest.results, manifest.metrics = self.results, self.metrics or manifest.metrics
         manifest.tracking = self.tracking or manifest.tracking
-        for name, peak in self.peaks.items():
-            manifest.usage[name] = max(peak, manifest.usage.get(name, 0))
+        manifest.usage = highest([manifest.usage, *self.peaks])
         if attempt:
-            attempt.owed = self.left_on_node
+            for task, peaks in zip(attempt.tasks, self.peaks, strict=False):
+                task.usage = peaks
+                attempt.set_owed([task.rank], task.rank in self.left_on_nodes)
         for notice in self.notices:
             manifest.notice(notice)
         if attempt and verdict.state is State.FAILED:
@@ -87,7 +90,7 @@ class Ending:
             stopped = attempt and attempt.reason is verdict.reason and attempt.message
             manifest.message = stopped or "it was cancelled while it was queued"
         if verdict.state.final:
-            manifest.exit_code = attempt.exit_code if attempt else None
+            manifest.exit_code = attempt.deciding_task.exit_code if attempt else None
             manifest.finished_at, manifest.phases = self.finished, _phases(manifest, self.finished)
             record.recollect = self.recollect
             record.cleanup_pending = self.recollect or not self.written or is_pending(manifest)
@@ -119,12 +122,10 @@ class Finalizer:
                 collected.hashes,
             )
             ending.recollect, ending.notices = collected.retry, collected.notices
-            ending.left_on_node = collected.node_lost and not collected.retry
-            ending.metrics, ending.peaks = (
-                monitor.metrics.state.latest,
-                monitor.usage.get("peak", {}),
-            )
-            log = self.artifacts.run_folder(job).attempt_log(attempt.number)
+            ending.left_on_nodes = [] if collected.retry else collected.lost
+            ending.metrics, ending.peaks = monitor.metrics.state.latest, monitor.peaks
+            rank = attempt.failed_rank if len(attempt.tasks) > 1 else None
+            log = self.artifacts.run_folder(job).attempt_log(attempt.number, rank)
             ending.tail = redact(await run_sync(tail_of, log), self.secrets.get(job))
             if attempt.reason in (Reason.EXIT_CODE, Reason.START_FAILED):
                 with suppress(FetchError, OSError):  # The failure is told all the same.
@@ -142,8 +143,8 @@ class Finalizer:
         # An error that was recorded on the job meanwhile is not in that file.
         ending.written &= written == ending.conclude(self.ledger.get(job))
         self.transitions.finalized(job, ending.conclude)
-        if attempt and not ending.recollect and not ending.left_on_node:
-            self._discard(job, attempt)
+        if attempt and not ending.recollect:
+            self._discard(job, attempt, but=ending.left_on_nodes)
         return closing
 
     async def clean_up(
@@ -153,7 +154,7 @@ class Finalizer:
         manifest, recollect, notices = self.ledger.get(job).manifest, False, []
         if monitor:
             collected = await self._collect(manifest.attempts[-1], monitor, on_error)
-            notices = collected.notices
+            notices, collected.retry = collected.notices, collected.retry or bool(collected.lost)
             manifest.results = await self.artifacts.summarize(job, collected)
             manifest.metrics = monitor.metrics.state.latest
             hashed = await self._hash(job, manifest.results, collected.hashes, on_error)
@@ -186,12 +187,12 @@ class Finalizer:
             if record.cancel and not final:
                 self.transitions.finalizing(Finalize(job, State.CANCELLED, record.cancel))
                 final = True
-            # An attempt that was lost in mid-run has no results to wait for.
-            ran_to_its_end = attempt.exit_code is not None
-            is_off = collected.node_lost and self.nodes.known.is_off(attempt.node)
+            lost = [attempt.tasks[rank] for rank in collected.lost]
+            # A task that was lost in mid-run has no results to wait for.
+            ran_to_its_end = bool(lost) and all(task.exit_code is not None for task in lost)
+            is_off = any(self.nodes.known.is_off(task.node) for task in lost)
             is_patient = tries < _COLLECTION_TRIES and not is_off
-            if collected.node_lost and not (ran_to_its_end and (final or is_patient)):
-                collected.retry = False
+            collected.retry |= ran_to_its_end and (final or is_patient)
             node_failed = "results/" in collected.problems and is_patient
             if not collected.retry or (final and (record.cancel or not node_failed)):
                 break
@@ -199,16 +200,22 @@ class Finalizer:
         return collected
 
     async def _collect(self, attempt: Attempt, monitor: Monitor, on_error: OnError) -> Collected:
+        """Collects from the nodes that are there, and names the ranks of the others."""
+        reached = await together(partial(self.nodes.reach, task) for task in attempt.tasks)
+        nodes = {rank: node for rank, node in enumerate(reached) if node}
         try:
-            if not (node := await self.nodes.reach(attempt.tasks[0])):
-                raise NodeLost
-            return await monitor.collect(node, attempt.exit_code)
-        except NodeLost:
-            problem = "the node was lost, so this is as last synced"
-            return Collected(dict.fromkeys(("log", "results/"), problem), True, node_lost=True)
+            collected = await monitor.collect(attempt, nodes) if nodes else Collected()
         except (ClusterError, OSError) as error:
-            on_error("collecting its results", error)
-            return Collected({"results/": f"it could not be collected ({error})"}, retry=True)
+            if len(reached) > 1 or not isinstance(error, NodeLost):
+                on_error("collecting its results", error)
+                return Collected({"results/": f"it could not be collected ({error})"}, retry=True)
+            collected, nodes = Collected(), {}
+        collected.lost = [task.rank for task in attempt.tasks if task.rank not in nodes]
+        if collected.lost:
+            whose = f" of rank {some(list(map(str, collected.lost)))}" * (len(reached) > 1)
+            problem = f"the node{whose} was lost, so this is as last synced"
+            collected.problems |= dict.fromkeys(("log", "results/"), problem)
+        return collected
 
     async def _hash(
         self, job: str, results: Results, known: dict[str, str], on_error: OnError
@@ -243,10 +250,10 @@ class Finalizer:
             return False
         return True
 
-    def _discard(self, job: str, attempt: Attempt) -> None:
-        """Lets the node's copy go. A node that is away lists the attempt itself when it returns."""
+    def _discard(self, job: str, attempt: Attempt, but: Container[int] = ()) -> None:
+        """Lets the nodes' copies go. A node that is away lists the attempt itself when it returns."""
         for task in attempt.tasks:
-            if node := self.nodes.nodes.get(task.node):
+            if task.rank not in but and (node := self.nodes.nodes.get(task.node)):
                 self.tasks.spawn(partial(discard, node, job, attempt.number))
 
 

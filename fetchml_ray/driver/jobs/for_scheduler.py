@@ -20,6 +20,9 @@ def shape_of(record: Record) -> Shape:
         gpu_memory=granted.gpu_memory or 0,
         gpu_names=name_words(granted.gpu_type or ""),
         features=frozenset(record.features),
+        nodes=granted.nodes,
+        only=frozenset(manifest.spec.get("only_nodes", ())),
+        excluded=frozenset(manifest.spec.get("exclude_nodes", ())),
     )
     return Shape(manifest.queue, manifest.user, manifest.priority, demand, _setup(manifest))
 

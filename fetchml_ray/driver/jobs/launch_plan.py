@@ -36,13 +36,25 @@ def launch_request(
 def plan_and_record(
     manifest: Manifest, request: LaunchRequest, facts: NodeFacts, slot: Slot
 ) -> Launch:
-    """Plans the launch in this slot, and writes its runtime, command and notices into the manifest."""
+    """Plans the launch in this slot, and writes its runtime, command and notices into the manifest.
+
+    Of a gang, rank 0 goes first, and the others add only how they differ from it.
+    """
     launch = plan_launch(
         replace(request, gpus=tuple(facts.gpus[card] for card in slot.cards)), facts
     )
-    manifest.runtime, manifest.command = request.runtime, list(map(_storable, launch.command))
     for notice in (*choose_runtime(request.spec, facts)[1], *site_notices(request, facts)):
         manifest.notice(notice)
+    if request.rank:
+        if request.runtime != manifest.runtime:
+            manifest.notice(f"on {facts.name} its runtime is {request.runtime}")
+        if manifest.environment.kind == "node" and facts.packages != manifest.environment.packages:
+            manifest.notice(
+                f"the Python of {facts.name} has other packages than that of rank 0; "
+                "list them in a requirements.txt to get the same on every node"
+            )
+        return launch
+    manifest.runtime, manifest.command = request.runtime, list(map(_storable, launch.command))
     if manifest.environment.kind == "node":
         manifest.environment.python = facts.python.version
         manifest.environment.packages = facts.packages

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from weakref import WeakValueDictionary
 
 import anyio
 from anyio.to_thread import run_sync
 
 from fetchml_ray.driver.data.artifacts import ArtifactStore
+from fetchml_ray.driver.data.sources import Source
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.transitions import Transitions
 from fetchml_ray.driver.log import about
@@ -39,6 +41,8 @@ class Leftovers:
     tasks: Tasks
     rewrite_manifest: Callable[[str], None]
     _working: dict[tuple[Node, str, int], Task[None]] = field(default_factory=dict)
+    _recovering: WeakValueDictionary[str, anyio.Lock] = field(default_factory=WeakValueDictionary)
+    """By job, since the tasks of a gang are recovered into one folder."""
 
     async def attend(self) -> None:
         """Starts on each folder that its job is done with."""
@@ -54,7 +58,7 @@ class Leftovers:
     async def discard_collected(self, node: Node) -> None:
         """Removes now the node's folders of which nothing is needed."""
         for job, number in sorted(node.leftovers):
-            if not self._is_in_use(job, number) and not self._owing(job, number):
+            if not self._is_in_use(job, number) and not self._owing(node, job, number):
                 await self._discard(node, job, number)
 
     async def forget(self, manifest: Manifest) -> None:
@@ -64,7 +68,7 @@ class Leftovers:
                 task.cancel()
                 await task.done.wait()
         for attempt in manifest.attempts:
-            if node := self.nodes.nodes.get(attempt.node):
+            for node in filter(None, (self.nodes.nodes.get(task.node) for task in attempt.tasks)):
                 node.leftovers.add((manifest.id, attempt.number))
 
     def _is_in_use(self, job: str, number: int) -> bool:
@@ -77,21 +81,25 @@ class Leftovers:
         is_last = number >= len(record.manifest.attempts)
         return (is_last and record.recollect) or job in self.ledger.damaged.problems()
 
-    def _owing(self, job: str, number: int) -> Manifest | None:
+    def _owing(self, node: Node, job: str, number: int) -> tuple[Manifest, int] | None:
+        """The job, and the rank of its task there, if the node may have what the head lacks."""
         manifest = self.ledger.get(job).manifest if self.ledger.state(job) else None
-        attempts = manifest.attempts if manifest else []
-        return manifest if any(each.owed and each.number == number for each in attempts) else None
+        for attempt in manifest.attempts[number - 1 : number] if manifest else ():
+            if manifest and (task := attempt.owing_task(node.name)):
+                return manifest, task.rank
+        return None
 
     async def _settle(self, node: Node, job: str, number: int) -> None:
         failures = 0
         while not node.agent.lost:
             try:
-                if manifest := self._owing(job, number):
+                if owing := self._owing(node, job, number):
                     outcome = await self._confirm_gone(node, job, number)
                     if self._has_not_gone_on(job, number):
                         self.transitions.reopened(job, outcome)
                         return
-                    await self._recover(node, manifest, number)
+                    async with self._recovering.setdefault(job, anyio.Lock()):
+                        await self._recover(node, *owing, number)
                 await self._discard(node, job, number)
                 return
             except (FetchError, OSError) as error:
@@ -101,24 +109,31 @@ class Leftovers:
                 await anyio.sleep(backoff_s(failures, _LONGEST_PAUSE_S))
 
     def _has_not_gone_on(self, job: str, number: int) -> bool:
-        """Whether the job still waits to start the attempt after this one."""
-        known = self.engine.state.jobs.get(job)
-        return bool(known and known.phase is jobs.Phase.WAITING and known.attempts == number)
+        """Whether the job still waits to start the attempt after this one.
 
-    async def _recover(self, node: Node, manifest: Manifest, number: int) -> None:
-        files, whole = await self.artifacts.collector(manifest, number, node).recover()
+        A gang counts as having gone on, since its other nodes no longer have their parts.
+        """
+        if not (known := self.engine.state.jobs.get(job)) or known.shape.demand.nodes > 1:
+            return False
+        return known.phase is jobs.Phase.WAITING and known.attempts == number
+
+    async def _recover(self, node: Node, manifest: Manifest, rank: int, number: int) -> None:
+        sources = [Source(rank, node, node.folder(manifest.id, number))]
+        files, whole = await self.artifacts.collector(manifest, number, sources, {}).recover()
         if not whole:
             raise NodeError("the head could not store all of its files")
         found = [counted(files, "file")] * bool(files)
-        found += ["its whole log"] * await self._recover_log(node, manifest.id, number)
+        in_gang = rank if manifest.resources.nodes > 1 else None
+        found += ["its whole log"] * await self._recover_log(node, manifest.id, number, in_gang)
+        whose = f"attempt {number}" + f", rank {rank}," * (in_gang is not None)
         notice = (
-            f"the node of attempt {number} came back with {' and '.join(found)} that had not "
+            f"the node of {whose} came back with {' and '.join(found)} that had not "
             f"been synced; see recovered/attempt-{number} in the run folder"
         )
-        self.transitions.recovered(manifest.id, number, notice if found else None)
+        self.transitions.recovered(manifest.id, number, rank, notice if found else None)
         self.rewrite_manifest(manifest.id)
 
-    async def _recover_log(self, node: Node, job: str, number: int) -> bool:
+    async def _recover_log(self, node: Node, job: str, number: int, rank: int | None) -> bool:
         """Returns whether the node had more of it. Adding to the stored log would move later ones."""
         run = self.artifacts.run_folder(job)
         aside = run.recovered(number)
@@ -132,12 +147,12 @@ class Leftovers:
 
         def append(data: bytes) -> None:
             aside.create()
-            with aside.attempt_log(number).open("ab") as stream:
+            with aside.attempt_log(number, rank).open("ab") as stream:
                 stream.write(data)
 
-        if not await read(run.log_of([run.attempt_log(number)]).size):
+        if not await read(run.log_of([run.attempt_log(number, rank)]).size):
             return False
-        while data := await read(size_of(aside.attempt_log(number))):
+        while data := await read(size_of(aside.attempt_log(number, rank))):
             await run_sync(append, data)
         await run_sync(aside.make_durable, number)
         return True

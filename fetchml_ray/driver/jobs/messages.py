@@ -2,20 +2,29 @@
 
 import signal
 
-from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.model.manifest import Attempt, Manifest, Task
 from fetchml_ray.model.states import LOSSES, OWN_FAILURES, Reason, State
 from fetchml_ray.model.wording import outcome as outcome_line
 from fetchml_ray.protocol.launch import Outcome
 from fetchml_ray.system.text import printable
-from fetchml_ray.system.units import counted, format_duration, format_size
+from fetchml_ray.system.units import counted, format_duration, format_size, some
 
 _QUOTING = (Reason.EXIT_CODE, Reason.OUT_OF_MEMORY, Reason.TIMEOUT, Reason.STALLED)
 _MAX_LINE = 300
 
 
+def placed(attempt: Attempt) -> str:
+    if len(attempt.tasks) == 1:
+        return "it has a slot, and its supervisor is starting"
+    nodes = some([task.node for task in attempt.tasks])
+    return f"it has slots on {nodes}, and its supervisors are starting"
+
+
 def started(manifest: Manifest) -> str:
-    gpus = (f", {g.share:g} of GPU {g.index} ({g.model})" for g in manifest.attempts[-1].gpus)
-    return f"it started with the runtime {manifest.runtime}{''.join(gpus)}"
+    first, *others = manifest.attempts[-1].tasks
+    gpus = "".join(f", {g.share:g} of GPU {g.index} ({g.model})" for g in first.gpus)
+    where = f" on {len(others) + 1} nodes" if others else gpus
+    return f"it started with the runtime {manifest.runtime}{where}"
 
 
 def stopping(reason: Reason) -> str:
@@ -52,8 +61,22 @@ def notices(outcome: Outcome) -> list[str]:
     return list(map(printable, found))
 
 
-def cause(manifest: Manifest, reason: Reason | None, outcome: Outcome) -> str | None:
-    """Why the last attempt ended, or None if it succeeded."""
+def ending(
+    manifest: Manifest, reason: Reason | None, outcome: Outcome, error: str | None
+) -> str | None:
+    """Why the last attempt ended, or None if it succeeded. Of a gang it names the rank."""
+    attempt = manifest.attempts[-1]
+    task = attempt.deciding_task
+    text = cause(manifest, task, reason, outcome)
+    if len(attempt.tasks) == 1 or reason not in OWN_FAILURES | LOSSES:
+        return text
+    # A launcher's summary often fills the end of the log, and hides the exception.
+    raised = f" ({printable(error)})" if error and reason is Reason.EXIT_CODE else ""
+    return f"rank {task.rank} on {task.node} failed first: {text}{raised}"
+
+
+def cause(manifest: Manifest, task: Task, reason: Reason | None, outcome: Outcome) -> str | None:
+    """Why a task ended, or None if it succeeded."""
     detail, memory = outcome.detail and printable(outcome.detail), manifest.resources.memory
     match reason:
         case None:
@@ -78,7 +101,9 @@ def cause(manifest: Manifest, reason: Reason | None, outcome: Outcome) -> str | 
         case Reason.SUPERVISOR_LOST:
             return detail or "its supervisor died"
         case Reason.NODE_LOST:
-            return detail or f"its node {manifest.attempts[-1].node} was lost"
+            return detail or f"its node {task.node} was lost"
+        case Reason.RANK_FAILED:
+            return "it was stopped, since another rank had failed"
     return "it was cancelled"
 
 

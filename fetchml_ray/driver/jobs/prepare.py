@@ -1,7 +1,7 @@
 """Making a job ready on a node while it is still queued, so that no slot waits for it."""
 
 import errno
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -85,7 +85,7 @@ class Preparer:
             )
         # It is not cancelled with this preparation, so that teardown finds whatever it made.
         opening = trackers_of(manifest) and self.tasks.spawn(partial(self.trackers.set_up, job))
-        if manifest.attempts and manifest.attempts[-1].owed:
+        if manifest.attempts and manifest.attempts[-1].owed and not spec.is_gang:
             await self._wait_for_newer_files(job, manifest.attempts[-1], report)
         if manifest.snapshot and not manifest.snapshot.id:
             report("freezing the results that it reads")
@@ -110,7 +110,9 @@ class Preparer:
             provisioned.relay = await self.relay.for_job(job)
         earlier, index = await self.artifacts.to_resume_from(manifest)
         outputs = index.outputs
-        provisioned.checkpoint = newest_checkpoint(spec, outputs)
+        # Where only rank 0 deletes old checkpoints, the other ranks' parts of them are left over.
+        first = {path: info for path, info in outputs.items() if path not in index.ranks}
+        provisioned.checkpoint = newest_checkpoint(spec, first) or newest_checkpoint(spec, outputs)
         size = manifest.code.bytes + sum(each.size for each in outputs.values())
         report("filling its workspace" if size > LARGE else None)
         settings, tree = self.settings(), manifest.code.tree
@@ -127,7 +129,9 @@ class Preparer:
             )
         )
         if outputs:
-            await self.artifacts.restore(earlier, index, node, folder)
+            await self.artifacts.restore(earlier, index, node, folder, spec.is_gang)
+        if spec.nodes:
+            provisioned.port = await node.call(calls.ClaimPort(folder))
         if spec.sandbox.requested:
             await node.call(calls.HandOver(folder, request, node.facts))
         if spec.resources.any_gpu:
@@ -186,11 +190,14 @@ class Preparations:
             self._preparer.tasks.spawn(partial(self._run, number, node)),
         )
 
-    def drop(self, keep: str | None = None, undo: bool = True) -> None:
-        """Forgets them all, and undoes them except on the node that the job runs on."""
+    def on(self, names: Iterable[str]) -> list[Prepared]:
+        return [self.ready[name] for name in names]
+
+    def drop(self, keep: Container[str] = (), undo: bool = True) -> None:
+        """Forgets them all, and undoes them except on the nodes that the job runs on."""
         for name, (node, number, task) in self._started.items():
             task.cancel()
-            if undo and name != keep:
+            if undo and name not in keep:
                 self._preparer.tasks.spawn(partial(discard, node, self._job, number))
         self._started, self._failing, self.ready = {}, {}, {}
 
@@ -237,7 +244,7 @@ class Preparations:
                     message = f"it is to go elsewhere, since this node is set aside: {fault}"
                     return self._preparer.transitions.note(job, "error", message, number, node.name)
                 head_is_full = isinstance(error, OSError) and error.errno == errno.ENOSPC
-                if tries - waited >= _TRIES and not head_is_full and self._fails_everywhere():
+                if tries - waited >= _TRIES and not head_is_full and self._has_too_few_nodes():
                     return fail(
                         Reason.START_FAILED, f"it could not be prepared on {node.name}: {problem}"
                     )
@@ -260,9 +267,9 @@ class Preparations:
                     "", None, events.Preparing(job, number, node.name, Preparation(ready=True))
                 )
 
-    def _fails_everywhere(self) -> bool:
+    def _has_too_few_nodes(self) -> bool:
         known = self._engine.state.jobs.get(self._job)
-        return bool(known and all(each.failing for each in known.preparations.values()))
+        return bool(known and not known.has_enough_nodes)
 
     def _blame_failing_nodes(self) -> None:
         for node, problem in list(self._failing.items()) if self.ready else ():

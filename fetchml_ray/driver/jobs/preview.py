@@ -1,5 +1,6 @@
 """A dry run: the plan that a job would get, made by the code that makes real ones."""
 
+from dataclasses import replace
 from typing import Any
 
 from fetchml_ray.driver.jobs.for_scheduler import shape_of
@@ -10,7 +11,7 @@ from fetchml_ray.launch.plan import choose_runtime
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.protocol.facts import NodeFacts
-from fetchml_ray.protocol.launch_request import Provisioned
+from fetchml_ray.protocol.launch_request import Peers, Provisioned
 from fetchml_ray.scheduling.capacity import Node
 from fetchml_ray.store.record import Record
 from fetchml_ray.system.units import WHOLE
@@ -22,7 +23,7 @@ _LATER = "KEY"
 def preview(
     record: Record, nodes: list[tuple[Node, NodeFacts]], settings: Settings
 ) -> dict[str, Any]:
-    """The launch on the first node that could run the job."""
+    """The launch on the first node that could run the job, as its rank 0."""
     manifest, demand = record.manifest, shape_of(record).demand
     if problem := beyond_cluster(nodes, demand):
         raise Refused(problem)
@@ -40,9 +41,11 @@ def preview(
         snapshot_id=(manifest.snapshot.id or _LATER) if manifest.snapshot else None,
         seccomp=spec.sandbox.seccomp,
     )
-    launch = plan_and_record(
-        manifest, launch_request(manifest, 1, facts, provisioned, settings), facts, slot
-    )
+    request = launch_request(manifest, 1, facts, provisioned, settings)
+    if spec.nodes:
+        addresses = tuple(f"ADDRESS_{rank}" for rank in range(spec.nodes))
+        request = replace(request, peers=Peers(0, addresses, 0))
+    launch = plan_and_record(manifest, request, facts, slot)
     return {
         **manifest.model_dump(
             mode="json", include={"name", "queue", "resources", "code", "notices"}

@@ -17,8 +17,8 @@ from fetchml_ray.driver.jobs.service import JobService
 from fetchml_ray.driver.nodes.node import without_mounts
 from fetchml_ray.driver.nodes.registry import NodeRegistry
 from fetchml_ray.model.errors import Refused
-from fetchml_ray.model.manifest import JobEvent, Manifest, now
-from fetchml_ray.model.states import State
+from fetchml_ray.model.manifest import JobEvent, Manifest, Task, highest, now
+from fetchml_ray.model.states import Reason, State
 from fetchml_ray.model.wording import owed
 from fetchml_ray.protocol import http
 from fetchml_ray.scheduling.explain import why_waiting
@@ -27,9 +27,10 @@ from fetchml_ray.store.fingerprints import verify
 from fetchml_ray.store.ledger import Ledger
 from fetchml_ray.store.metrics import MetricLog
 from fetchml_ray.store.record import Phase, Record
+from fetchml_ray.store.runs import Log
 from fetchml_ray.system.files import size_of
 from fetchml_ray.system.scan import PathInfo
-from fetchml_ray.system.units import counted
+from fetchml_ray.system.units import counted, some
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,12 @@ class JobQueries:
         for job in self.jobs.active:
             if monitor := self.jobs.monitor(job):
                 manifest = self.manifest(job)
-                node = manifest.attempts[-1].node if manifest.attempts else ""
-                rows.append(
-                    http.JobUsage.of(manifest, node=node, usage=monitor.usage.get("now", {}))
-                )
+                attempts = manifest.attempts[monitor.number - 1 :]
+                for task in attempts[0].tasks if attempts else ():
+                    use = monitor.followers[task.rank].usage.get("now", {})
+                    if task.rank not in monitor.succeeded:
+                        row = http.JobUsage.of(manifest, rank=task.rank, node=task.node, usage=use)
+                        rows.append(row)
         return rows
 
     def events(self, job: str) -> list[JobEvent]:
@@ -99,7 +102,7 @@ class JobQueries:
                 attempts=[attempt.message for attempt in found.attempts],
                 node_unreachable=found.node_unreachable,
                 mark=str(hash((found.state, found.message, len(found.attempts)))),
-                log_bytes=run.log(len(found.attempts)).size,
+                log_bytes=self._job_log(found, seen.rank).size,
                 build_bytes=size_of(run.build_log),
             )
 
@@ -128,16 +131,16 @@ class JobQueries:
 
         return await self.engine.until(final, timeout)
 
-    def log(self, job: str, build: bool) -> tuple[Read, int]:
+    def log(self, job: str, build: bool, rank: int | None) -> tuple[Read, int]:
         """A way to read the log of all attempts, or of the build, and its size."""
-        run, attempts = self.artifacts.run_folder(job), len(self.ledger.get(job).manifest.attempts)
-        source = run.log_of([run.build_log]) if build else run.log(attempts)
+        run, manifest = self.artifacts.run_folder(job), self.ledger.get(job).manifest
+        source = run.log_of([run.build_log]) if build else self._job_log(manifest, rank)
         return source.read, source.size
 
     async def files(self, job: str) -> dict[str, PathInfo]:
         """What is in the run folder, after bringing a running job's results up to date."""
         if (monitor := self.jobs.monitor(job)) and monitor.syncer:
-            node, syncer = self.ledger.get(job).manifest.attempts[-1].node, monitor.syncer
+            attempt, syncer = self.ledger.get(job).manifest.attempts[-1], monitor.syncer
             async with anyio.create_task_group() as group:
 
                 async def sync() -> None:
@@ -145,7 +148,7 @@ class JobQueries:
                     group.cancel_scope.cancel()
 
                 group.start_soon(sync)
-                await self.engine.until(lambda: self.nodes.is_unreachable(node), math.inf)
+                await self.engine.until(lambda: self.nodes.out_of_reach(attempt), math.inf)
                 group.cancel_scope.cancel()
         return await run_sync(self.artifacts.run_folder(job).files)
 
@@ -173,14 +176,22 @@ class JobQueries:
             problems["results/"] = missing
         return http.Verified(files=results.files, problems=problems)
 
+    def _job_log(self, manifest: Manifest, rank: int | None) -> Log:
+        if rank and rank >= (nodes := manifest.resources.nodes):
+            raise Refused(
+                f"job {manifest.id} runs on {counted(nodes, 'node')}, so its last rank is {nodes - 1}"
+            )
+        run = self.artifacts.run_folder(manifest.id)
+        return run.log(len(manifest.attempts), rank if manifest.resources.nodes > 1 else None)
+
     def _live(self, record: Record) -> Manifest:
         """What a job waits for changes too often to store, so it is worked out when asked."""
         manifest, state = record.manifest, self.engine.state
         if monitor := self.jobs.monitor(manifest.id):
-            manifest.metrics, manifest.usage = (
-                monitor.metrics.state.latest,
-                monitor.usage.get("peak", {}),
-            )
+            manifest.metrics, manifest.usage = monitor.metrics.state.latest, highest(monitor.peaks)
+            for attempt in manifest.attempts[monitor.number - 1 : monitor.number]:
+                for task in attempt.tasks:
+                    task.usage = monitor.peaks[task.rank]
             manifest.notices += monitor.notices(final=False)
             if monitor.syncer:
                 manifest.sync = monitor.syncer.state()
@@ -189,14 +200,15 @@ class JobQueries:
             manifest.attempts.pop()
         if record.phase is Phase.FINALIZING:
             last = record.uncollected_attempt
-            away = (
-                f" from {last.node}, which is away"
-                if last and last.node not in self.nodes.nodes
-                else ""
+            gone = (
+                [task.node for task in last.tasks if task.node not in state.nodes] if last else []
             )
+            away = f" from {some(gone)}, which is away" * bool(gone)
             manifest.message = f"collecting its results{away}" if last else "finalizing it"
         elif record.stop:
             manifest.message = f"stopping ({record.stop})"
+        elif failed := _failed_tasks(record):
+            manifest.message = f"stopping, since rank {failed[0].rank} has failed"
         elif manifest.state is State.QUEUED:
             job = state.jobs.get(manifest.id)
             manifest.message = (
@@ -205,7 +217,7 @@ class JobQueries:
             if job and (absent := self._absent_nodes_for(job)):
                 manifest.message = f"{manifest.message}; {absent}"
             if job and job.after and self.ledger.owes_results(first := job.after[0]):
-                holder = self.ledger.get(first).manifest.attempts[-1].node
+                holder = some([task.node for task in self.ledger.get(first).manifest.owing_tasks])
                 manifest.message = (
                     f"waiting for the results of job {first}, which {holder} still has"
                 )
@@ -214,17 +226,18 @@ class JobQueries:
         return manifest
 
     def _about_its_node(self, record: Record) -> str | None:
-        name = record.manifest.attempts[-1].node
-        node = self.nodes.nodes.get(name)
-        record.manifest.node_unreachable = self.nodes.is_unreachable(name)
-        if record.phase is Phase.RUNNING and record.manifest.node_unreachable:
-            said = f"its node {name} is unreachable"
+        attempt = record.manifest.attempts[-1]
+        away = self.nodes.out_of_reach(attempt)
+        record.manifest.node_unreachable = bool(away)
+        if record.phase is Phase.RUNNING and away:
+            said = f"its node {some(away)} is unreachable"
             if record.stop:
                 request = "cancel" if record.cancel else "stop"
                 return f"the {request} is pending, since {said}, and may still run it"
             return f"{said}, and stops it if that lasts for node_timeout; only then does it go elsewhere"
-        if node and node.health.problem:
-            return f"its node {name} is set aside: {node.health.problem}"
+        for node in filter(None, (self.nodes.nodes.get(task.node) for task in attempt.tasks)):
+            if node.health.problem:
+                return f"its node {node.name} is set aside: {node.health.problem}"
         return None
 
     def _absent_nodes_for(self, job: Job) -> str | None:
@@ -234,3 +247,9 @@ class JobQueries:
         demand = without_mounts(job.shape.demand)
         names = [each.name for each in self.nodes.absent() if each.capacity().could_run(demand)]
         return f"it could run on {', '.join(names[:3])}, now away" if names else None
+
+
+def _failed_tasks(record: Record) -> list[Task]:
+    """Those of a gang whose others are still to be stopped."""
+    tasks = record.manifest.attempts[-1].tasks if record.running else []
+    return [task for task in tasks if task.reason not in (None, Reason.RANK_FAILED)]

@@ -78,11 +78,10 @@ class JobRunner:
             match instruction:
                 case do.Prepare(job, number, node):
                     self._transitions.note(job, "preparing", "preparing its folder", number, node)
-                case do.Start(node=node):
-                    self._steps.attempts.record_start(instruction, self._preparations.ready[node])
-                case do.Launch(job):
-                    node = self._engine.state.allocations[job].node
-                    self._steps.attempts.record_launch(instruction, self._preparations.ready[node])
+                case do.Start(slots=slots):
+                    self._steps.attempts.record_start(instruction, self._preparations.on(slots))
+                case do.Launch(slots=slots):
+                    self._steps.attempts.record_launch(instruction, self._preparations.on(slots))
                 case do.Withdraw(job):
                     self._transitions.withdrawing(job)
                 case do.Stop(job, _, reason):
@@ -104,9 +103,9 @@ class JobRunner:
                     return self._preparations.begin(number, node)
                 case do.Stop():
                     return self._stop_asked.set()
-                case do.Launch(job):
+                case do.Launch(slots=slots):
                     self._stop_asked = anyio.Event()
-                    self._preparations.drop(keep=self._engine.state.allocations[job].node)
+                    self._preparations.drop(keep=slots)
                 case do.Finalize(state=state):
                     # The same folders may be made again, and a late removal would take those.
                     self._preparations.drop(undo=state.final)
@@ -148,9 +147,8 @@ class JobRunner:
                 self.monitor = None
                 await anyio.sleep_forever()
             case Phase.STARTING:
-                await steps.attempts.acquire(
-                    record, self._preparations.ready[attempts[-1].node].node
-                )
+                prepared = self._preparations.on(task.node for task in attempts[-1].tasks)
+                await steps.attempts.acquire(record, [each.node for each in prepared])
             case Phase.WITHDRAWING:
                 await steps.attempts.withdraw(record)
             case Phase.RUNNING:
@@ -188,13 +186,11 @@ class JobRunner:
 
     async def _pause_cleaning(self, record: Record) -> None:
         """Results that a lost node owes are asked for when it is back, and not before."""
-        pause, attempts = (
-            backoff_s(self._cleanups + 1, _LONGEST_CLEANUP_PAUSE_S),
-            record.manifest.attempts,
-        )
-        if record.recollect and attempts and attempts[-1].node not in self._nodes.nodes:
+        pause = backoff_s(self._cleanups + 1, _LONGEST_CLEANUP_PAUSE_S)
+        names = {task.node for last in record.manifest.attempts[-1:] for task in last.tasks}
+        if record.recollect and names - self._nodes.nodes.keys():
             pause = pause if is_pending(record.manifest) else math.inf
-            await self._engine.until(lambda: attempts[-1].node in self._nodes.nodes, pause, 5)
+            await self._engine.until(lambda: names <= self._nodes.nodes.keys(), pause, 5)
         else:
             await anyio.sleep(pause)
 
@@ -235,7 +231,7 @@ class JobRunner:
         if held := self._engine.state.allocations.get(self._job):
             number = held.job.attempt
             tasks = self._attempt.tasks if self._attempt and self._attempt.number == number else []
-            await self._steps.attempts.abandon(self._job, number, held.node, tasks)
+            await self._steps.attempts.abandon(held, tasks)
         self._transitions.failed(self._job, message)
         self._fatal = None
 

@@ -208,8 +208,9 @@ class JobService:
                 job.phase = jobs.Phase.FINALIZING
                 return events.Submitted(job)
             case Phase.RUNNING:
-                node, slot = record.manifest.attempts[-1].node, Slot(*record.running[0].slot)
-                return events.Adopted(job, node, slot, record.stop is not None)
+                tasks = zip(record.manifest.attempts[-1].tasks, record.running, strict=True)
+                slots = {task.node: Slot(*each.slot) for task, each in tasks if not each.outcome}
+                return events.Adopted(job, slots, record.stop is not None)
             case Phase.STARTING | Phase.WITHDRAWING:
                 # A task is started only after its launch is committed, so this one never ran.
                 record = self._transitions.withdrawn(job.id)

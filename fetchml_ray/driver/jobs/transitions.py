@@ -11,7 +11,15 @@ from typing import Any
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs import messages
 from fetchml_ray.driver.log import about
-from fetchml_ray.model.manifest import Attempt, JobEvent, Manifest, Results, SnapshotRecord, now
+from fetchml_ray.model.manifest import (
+    Attempt,
+    JobEvent,
+    Manifest,
+    Results,
+    SnapshotRecord,
+    Task,
+    now,
+)
 from fetchml_ray.model.states import LOSSES, Reason, State
 from fetchml_ray.protocol.cluster import Grant
 from fetchml_ray.protocol.launch import Outcome
@@ -93,18 +101,18 @@ class Transitions:
     def placed(self, job: str, attempt: Attempt) -> Manifest:
         with self._edit(job, Phase.STARTING) as record:
             record.manifest.attempts.append(attempt)
-            self._note_attempt(
-                job, attempt, "placed", "it has a slot, and its supervisor is starting"
-            )
+            self._note_attempt(job, attempt, "placed", messages.placed(attempt))
         return record.manifest
 
-    def granted(self, job: str, rank: int, grant: Grant) -> None:
+    def granted(self, job: str, grants: list[Grant]) -> None:
         with self._engine.deciding() as decision, self._writer.edit(job) as record:
             attempt = record.manifest.attempts[-1]
-            attempt.update_task(
-                rank, supervisor=grant.name, supervisor_pid=grant.pid, actor_id=grant.actor_id
-            )
-            decision.events.append(events.Granted(job, attempt.number, grant.cards))
+            for rank, grant in enumerate(grants):
+                attempt.update_task(
+                    rank, supervisor=grant.name, supervisor_pid=grant.pid, actor_id=grant.actor_id
+                )
+            cards = {task.node: grants[task.rank].cards for task in attempt.tasks}
+            decision.events.append(events.Granted(job, attempt.number, cards))
 
     def withdrawing(self, job: str) -> None:
         with self._edit(job, Phase.WITHDRAWING):
@@ -127,10 +135,10 @@ class Transitions:
             manifest.state, manifest.reason, manifest.message = State.RUNNING, None, None
             self._note_attempt(job, attempt, "started", messages.started(manifest))
 
-    def leased(self, job: str, seconds: float) -> None:
-        """The running attempt is about to get a longer lease."""
+    def leased(self, job: str, rank: int, seconds: float) -> None:
+        """A running task is about to get a longer lease."""
         with self._edit(job) as record:
-            for task in record.running:
+            for task in record.running[rank : rank + 1]:
                 task.lease_s = seconds
 
     def stopping(self, job: str, reason: Reason) -> None:
@@ -140,11 +148,23 @@ class Transitions:
                 job, record.manifest.attempts[-1], "stopping", messages.stopping(reason)
             )
 
-    def ended(self, job: str, outcome: Outcome) -> Attempt:
-        """Nothing of the attempt is left, or its node is lost. This frees its slot."""
+    def task_ended(self, job: str, rank: int, outcome: Outcome, error: str | None) -> None:
+        """Nothing is left of one task of a gang, or its node is lost. This frees its slot."""
+        with self._engine.deciding() as decision, self._edit(job) as record:
+            manifest, attempt = record.manifest, record.manifest.attempts[-1]
+            task, running, reason = attempt.tasks[rank], record.running[rank], outcome.reason
+            running.outcome, running.error = outcome.encode(), error and printable(error)
+            _end_task(manifest, task, ending_reason(record, outcome) if reason else None, outcome)
+            how = messages.cause(manifest, task, task.reason, outcome) or "it exited with code 0"
+            self.note(job, "task_ended", f"rank {rank}: {how}", attempt.number, task.node)
+            decision.events.append(events.TaskEnded(job, attempt.number, task.node))
+
+    def ended(self, job: str, rank: int, outcome: Outcome, error: str | None) -> Attempt:
+        """Nothing of the attempt is left on a node that is not lost. This rank's end stands for it."""
         with self._engine.deciding() as decision, self._edit(job, Phase.FINALIZING) as record:
             manifest, attempt = record.manifest, record.manifest.attempts[-1]
-            _end_attempt(manifest, ending_reason(record, outcome), outcome)
+            attempt.failed_rank = rank
+            _end_attempt(manifest, ending_reason(record, outcome), outcome, error)
             record.running, record.stop = [], None
             self._note_attempt(job, attempt, "ended", attempt.message or "it exited with code 0")
             decision.events.append(events.Ended(job, attempt.number, attempt.reason))
@@ -197,21 +217,24 @@ class Transitions:
             if not pending:
                 self.note(manifest.id, "cleaned_up", "the steps that were still open are done")
 
-    def recovered(self, job: str, number: int, notice: str | None) -> None:
-        """The head now has what a lost attempt had left on its node."""
+    def recovered(self, job: str, number: int, rank: int, notice: str | None) -> None:
+        """The head now has what a lost task had left on its node."""
         with self._edit(job) as record:
             attempt = record.manifest.attempts[number - 1]
-            attempt.owed, record.cleanup_pending = False, record.phase is Phase.DONE
+            attempt.set_owed([rank], False)
+            record.cleanup_pending = record.phase is Phase.DONE
             if notice:
                 record.manifest.notice(notice)
-            self._note_attempt(job, attempt, "recovered", notice or "its node had nothing more")
+            text = notice or "its node had nothing more"
+            self.note(job, "recovered", text, number, attempt.tasks[rank].node)
 
     def results_given_up(self, job: str, why: str) -> None:
         """Nothing waits any more for what a final job's node owes. If it returns, that is kept apart."""
         with self._engine.deciding() as decision, self._writer.edit(job) as record:
             manifest, record.recollect = record.manifest, False
-            manifest.attempts[-1].owed = True
-            results = manifest.results = manifest.results or Results()
+            results, attempt = manifest.results or Results(), manifest.attempts[-1]
+            attempt.set_owed([task.rank for task in manifest.owing_tasks], True)
+            manifest.results, results.owed_by = results, []
             results.owed = results.complete = False
             results.partial["results/"] = why
             self.note(job, "error", f"its results are given up: {why}")
@@ -268,13 +291,23 @@ def ending_reason(record: Record, outcome: Outcome) -> Reason | None:
     return record.cancel or (record.stop if outcome.reason in LOSSES else None) or outcome.reason
 
 
-def _end_attempt(manifest: Manifest, reason: Reason | None, outcome: Outcome) -> None:
-    attempt, at = manifest.attempts[-1], outcome.finished_at
-    attempt.reason, attempt.message = reason, messages.cause(manifest, reason, outcome)
-    attempt.update_task(0, exit_code=outcome.exit_code)
-    attempt.finished_at = datetime.fromtimestamp(at, timezone.utc) if at else now()
+def _end_task(manifest: Manifest, task: Task, reason: Reason | None, outcome: Outcome) -> None:
+    attempt, task.reason = manifest.attempts[-1], reason
+    attempt.update_task(task.rank, exit_code=outcome.exit_code)
+    whose = f"attempt {attempt.number}" + f", rank {task.rank}" * (len(attempt.tasks) > 1)
     for notice in messages.notices(outcome):
-        manifest.notice(f"attempt {attempt.number}: {notice}")
+        manifest.notice(f"{whose}: {notice}")
+
+
+def _end_attempt(
+    manifest: Manifest, reason: Reason | None, outcome: Outcome, error: str | None = None
+) -> None:
+    attempt = manifest.attempts[-1]
+    # A gang ends with the last of its tasks.
+    at = outcome.finished_at if len(attempt.tasks) == 1 else None
+    _end_task(manifest, attempt.deciding_task, reason, outcome)
+    attempt.reason, attempt.message = reason, messages.ending(manifest, reason, outcome, error)
+    attempt.finished_at = datetime.fromtimestamp(at, timezone.utc) if at else now()
 
 
 def _move(record: Record, phase: Phase) -> None:

@@ -53,7 +53,7 @@ class Validator:
             queue=self._settings.queue_named(spec.queue),
             priority=spec.priority,
             notices=[*entry.notices, *notices],
-            resources=self._granted(spec.resources),
+            resources=self._granted(spec.resources, spec.nodes or 1),
             image=ImageRecord(reference=spec.image) if spec.image else None,
             code=Code(
                 tree=entry.tree,
@@ -75,8 +75,14 @@ class Validator:
             raise Refused(
                 "runtime: this cluster's settings require a sandbox, and `process` has none"
             )
+        if spec.is_gang and floor.network not in (None, "host"):
+            raise Refused(
+                "nodes: a job's tasks reach each other through their nodes' own network, and this "
+                f"cluster's settings allow nothing looser than sandbox.network {floor.network}; "
+                "run it on one node, or change that setting"
+            )
         sandbox = above_floor(spec.sandbox, floor)
-        sandbox.network = sandbox.network or "private"
+        sandbox.network = "host" if spec.is_gang else sandbox.network or "private"
         return spec.model_copy(update={"sandbox": sandbox})
 
     def _check(self, spec: JobSpec, tree: Tree) -> None:
@@ -149,7 +155,7 @@ class Validator:
         record, notices = self._environments[key]
         return record.model_copy(), notices
 
-    def _granted(self, asked: Resources) -> Granted:
+    def _granted(self, asked: Resources, nodes: int) -> Granted:
         gpus = asked.gpus
         if asked.gpu_slots:
             per_gpu = self._submission.gpu_slots_per_gpu or self._settings.gpu_slots_per_gpu
@@ -160,6 +166,7 @@ class Validator:
                     f"ask for at most {per_gpu} slots, or for a multiple of {per_gpu}"
                 )
         return Granted(
+            nodes=nodes,
             cpus=asked.cpus or 1,
             cpus_capped=asked.cpus is not None,
             memory=asked.memory,

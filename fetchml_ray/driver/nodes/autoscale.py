@@ -7,13 +7,14 @@ the queue is packed here, and only whole nodes are asked for: those in use, and 
 import sys
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.nodes.node import name_words, without_mounts
 from fetchml_ray.driver.nodes.registry import NodeRegistry
 from fetchml_ray.driver.tasks import deadline
 from fetchml_ray.protocol.cluster import Cluster, NodeType
-from fetchml_ray.scheduling.capacity import Card, Demand, Node, Room
+from fetchml_ray.scheduling.capacity import Card, Demand, Node, Room, Slot
 from fetchml_ray.scheduling.policy import Scope
 from fetchml_ray.scheduling.state import SchedulerState
 from fetchml_ray.system.units import WHOLE, to_units
@@ -39,10 +40,10 @@ def waiting_demands(state: SchedulerState) -> list[Demand]:
             if limit.running is not None:
                 count = min(count, max(0, limit.running - running[scope]))
             if limit.gpus is not None and demand.gpus:
-                count = min(count, max(0, (limit.gpus - gpus[scope]) // demand.gpus))
+                count = min(count, max(0, (limit.gpus - gpus[scope]) // demand.least_gpus))
         for scope in line.scopes:
             running[scope] += count
-            gpus[scope] += count * demand.gpus
+            gpus[scope] += count * demand.gpus * demand.nodes
         demands += [demand] * count
         budget -= count
     return demands
@@ -93,10 +94,11 @@ class _Bin:
     room: Room
     needed: bool = False
 
-    def take(self, demand: Demand) -> bool:
-        if slots := self.offer.node.slots(self.offer.asked_of_it(demand), self.room):
-            self.room, self.needed = self.room.minus(slots[0]), True
-        return bool(slots)
+    def slot_for(self, demand: Demand) -> Slot | None:
+        return next(iter(self.offer.node.slots(self.offer.asked_of_it(demand), self.room)), None)
+
+    def take(self, slot: Slot) -> None:
+        self.room, self.needed = self.room.minus(slot), True
 
     def bundle(self) -> Bundle:
         """Its memory is only what is used, since machines of one type differ in how much Ray gets."""
@@ -119,15 +121,23 @@ def wanted_nodes(
     smallest_first = sorted(offers, key=lambda each: (len(each.node.cards), each.node.cpus))
     left, unmet = may_add.copy(), set[Demand]()
     for demand in waiting_demands(state):
-        if demand in unmet or any(each.take(demand) for each in (*usable, *added)):
+        if demand in unmet:
             continue
-        fitting = (o for o in smallest_first if left[o.type.name] > 0 and o.could_run(demand))
-        if len(added) < most and (offer := next(fitting, None)):
-            left[offer.type.name] -= 1
-            added.append(_Bin(offer, offer.node.empty))
-            added[-1].take(demand)
-        else:
+        roomy = (each for each in (*usable, *added) if each.slot_for(demand))
+        bins = list(islice(roomy, demand.nodes))
+        offered = (
+            o for o in smallest_first if o.could_run(demand) for _ in range(left[o.type.name])
+        )
+        new = list(islice(offered, max(0, min(demand.nodes - len(bins), most - len(added)))))
+        # Nodes for a part of a gang would only stand idle.
+        if len(bins) + len(new) < demand.nodes:
             unmet.add(demand)
+            continue
+        left.subtract(offer.type.name for offer in new)
+        added += (fresh := [_Bin(offer, offer.node.empty) for offer in new])
+        for each in (*bins, *fresh):
+            if slot := each.slot_for(demand):
+                each.take(slot)
     # Unless the nodes that are of no use are asked for too, Ray counts them as the new ones.
     bundles = (each.bundle() for each in (*present, *added) if each.needed or added)
     return list(filter(None, bundles))
@@ -146,7 +156,8 @@ class Autoscaling:
         offers = [Offer.of(type) for type in growth.types] if growth else []
         for node in self._workers():
             if len(alike := [each for each in offers if each.is_like(node)]) == 1:
-                self._seen[alike[0].type.name] = replace(node, occupied=frozenset(), failed={})
+                name = alike[0].type.name
+                self._seen[name] = replace(node, name=name, occupied=frozenset(), failed={})
         seen = ((each, self._seen.get(each.type.name)) for each in offers)
         return [Offer(o.type, node, True) if node and o.is_like(node) else o for o, node in seen]
 
@@ -162,11 +173,22 @@ class Autoscaling:
                 await self._cluster.ask_for(bundles)
             self._asked = bundles
 
+    def may_add(self, demand: Demand) -> int:
+        """How many more nodes that could run this the cluster may ever have."""
+        fitting = [each for each in self.offers() if each.could_run(demand)]
+        if not (growth := self._nodes.growth) or not fitting:
+            return 0
+        there = sum(any(each.is_like(node) for each in fitting) for node in self._workers())
+        most = min(growth.max_workers, sum(each.type.max_workers for each in fitting))
+        # Whether the first of them can run it is known only once it has joined.
+        return max(most - there, demand.nodes == 1)
+
     def _wanted(self, max_workers: int) -> list[Bundle]:
         state, offers, workers = self._engine.state, self.offers(), self._workers()
         if not offers:
             running = [allocation.job.shape.demand for allocation in state.allocations.values()]
-            return [_bundle(demand) for demand in running + waiting_demands(state)]
+            demands = running + waiting_demands(state)
+            return [_bundle(demand) for demand in demands for _ in range(demand.nodes)]
         may_add = Counter({each.type.name: each.type.max_workers for each in offers})
         for node in workers:
             alike = [each.type.name for each in offers if each.is_like(node)]

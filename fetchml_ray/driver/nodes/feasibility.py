@@ -1,13 +1,21 @@
 """Refusing at once a job that no limit and no node would ever let start."""
 
+from typing import Any
+
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.nodes.autoscale import Autoscaling, Offer
 from fetchml_ray.driver.nodes.node import without_mounts
 from fetchml_ray.driver.nodes.registry import NodeRegistry
-from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.errors import NotFound, Refused
 from fetchml_ray.protocol.facts import NodeFacts
 from fetchml_ray.scheduling.capacity import Demand, Node
-from fetchml_ray.scheduling.explain import beyond_limits, beyond_nodes, describe
+from fetchml_ray.scheduling.explain import (
+    among,
+    beyond_limits,
+    beyond_nodes,
+    describe,
+    describe_all,
+)
 from fetchml_ray.scheduling.jobs import Shape
 from fetchml_ray.system.units import WHOLE, counted
 
@@ -19,6 +27,17 @@ class Feasibility:
     def known_nodes(self) -> list[tuple[Node, NodeFacts]]:
         """Also those that are set aside, for which a job waits."""
         return [(node.capacity(), node.facts) for node in self._nodes.nodes.values()]
+
+    async def name_nodes(self, spec: dict[str, Any]) -> None:
+        """Puts whole names in place of what the stored keys call nodes."""
+        for key in ("only_nodes", "exclude_nodes"):
+            if words := spec.get(key):
+                if not {*words} <= self._nodes.known.by_name.keys():
+                    await self._nodes.settle()
+                try:
+                    spec[key] = sorted(set(map(self._nodes.named, words)))
+                except NotFound as error:
+                    raise Refused(f"{key}: {error}") from None
 
     async def check(self, shapes: set[Shape]) -> None:
         """Raises Refused if a job of one of these shapes could never start."""
@@ -44,11 +63,11 @@ class Feasibility:
         if (self._nodes.growth and not offers) or self._nodes.has_slow_newcomer():
             return None
         for demand in demands:
-            may_come = any(each.could_run(demand) for each in offers) or any(
-                each.capacity().could_run(without_mounts(demand)) for each in absent
-            )
-            if not may_come and (problem := beyond_cluster(nodes, demand)):
-                return _beyond_offers(offers, demand) if offers else problem
+            present = sum(node.could_run(demand) for node, _ in nodes)
+            away = sum(each.capacity().could_run(without_mounts(demand)) for each in absent)
+            if present + away + self._autoscaling.may_add(demand) >= demand.nodes:
+                continue
+            return _beyond_offers(offers, demand) if offers else beyond_cluster(nodes, demand)
         return None
 
 
@@ -59,6 +78,11 @@ def _beyond_offers(offers: list[Offer], demand: Demand) -> str:
         for each in offers[:5]
     )
     features = "".join(f" and {feature}" for feature in sorted(demand.features))
+    if demand.nodes > 1 or demand.only:
+        return (
+            f"the job asks for {describe_all(demand)}{features}{among(demand)}, and the autoscaler "
+            f"cannot add enough such nodes ({kinds}). Ask for less, or raise max_workers."
+        )
     return (
         f"no node, and no type that the autoscaler can add, offers {describe(demand)}{features} "
         f"({kinds}). Ask for less, or add a node type."
@@ -83,10 +107,13 @@ def beyond_cluster(nodes: list[tuple[Node, NodeFacts]], demand: Demand) -> str |
 def _cause(facts: NodeFacts, feature: str) -> str | None:
     causes = {
         "docker": facts.docker_problem,
+        "docker-host-network": facts.docker_problem,
         "docker-uid": "docker can run a job as another user only if the node runs as root",
         "container-gpu": "an Apple GPU cannot enter a container",
         "image-gpu": "an Apple GPU cannot enter a container",
     }
+    if feature.endswith("host-network") and facts.docker:
+        return "rootless Docker before 29.5 cannot give it the node's network; use podman"
     if feature.startswith("mount:"):
         return f"{feature.removeprefix('mount:')} is missing, leads outside mount_roots, or overlaps the home"
     return causes.get(feature, facts.podman_problem)

@@ -20,7 +20,7 @@ from fetchml_ray.driver.nodes.reports import Reports
 from fetchml_ray.driver.tasks import Tasks, backoff_s, deadline
 from fetchml_ray.model.errors import NotFound, TryAgain
 from fetchml_ray.model.home import Home
-from fetchml_ray.model.manifest import Task
+from fetchml_ray.model.manifest import Attempt, Task
 from fetchml_ray.model.settings import Hardware, Settings
 from fetchml_ray.protocol import calls
 from fetchml_ray.protocol.cluster import (
@@ -83,6 +83,10 @@ class NodeRegistry:
 
     def is_unreachable(self, name: str) -> bool:
         return name not in self.nodes or self.nodes[name].health.unreachable
+
+    def out_of_reach(self, attempt: Attempt) -> list[str]:
+        """The attempt's nodes that are unreachable."""
+        return [task.node for task in attempt.tasks if self.is_unreachable(task.node)]
 
     async def refresh(self) -> None:
         """Drops the nodes that are gone or have long been silent, and starts joining new ones."""
@@ -163,9 +167,14 @@ class NodeRegistry:
         return self.nodes.get(task.node)
 
     def named(self, word: str) -> str:
-        """A node, also one that is away, by its name or a prefix of its name or Ray id."""
+        """A node, also one that is away, by its name, its host's, or a prefix of its name or Ray id."""
         ids = {name: each.node_id for name, each in self.known.by_name.items()}
-        fitting = [
+        hosts = [
+            name
+            for name in ids
+            if word and word in (self.known.by_name[name].hostname, name.rpartition("-")[0])
+        ]
+        fitting = hosts or [
             name
             for name, id in ids.items()
             if word and (name.startswith(word) or id.startswith(word))

@@ -142,7 +142,7 @@ class SweepRunner:
             room = node.empty
             while count < _WINDOW and (slots := node.slots(demand, room)):
                 room, count = room.minus(slots[0]), count + 1
-        return max(1, count)
+        return max(1, count // demand.nodes)
 
     async def _add(self, numbers: list[int]) -> None:
         spec, trials = self._spec, self._trials

@@ -35,6 +35,15 @@ def _contradiction(spec: "JobSpec") -> tuple[str, str] | None:
         return "runtime", "`process` has no image and no sandbox; drop one or the other"
     if spec.runtime == "docker" and spec.sandbox.user_namespace:
         return "sandbox", "docker sets user namespaces for its whole daemon; use podman"
+    if spec.is_gang and spec.network != "host":
+        return (
+            "nodes",
+            f"its tasks cannot reach each other with sandbox.network {spec.network}; use host",
+        )
+    if spec.is_gang and spec.jupyter:
+        return "nodes", "a Jupyter server runs on one node"
+    if spec.is_gang and spec.sweep and spec.sweep.reuse_supervisors:
+        return "nodes", "sweep.reuse_supervisors is only for trials on one node; drop it"
     texts = [*(spec.command or ()), *spec.env.values()]
     if not spec.snapshot and "{snapshot_dir}" in "\n".join(texts):
         return "snapshot", "{snapshot_dir} is used, and the job has no snapshot"

@@ -20,6 +20,7 @@ from fetchml_ray.model.strict import Document, Duration, Section
 
 _YEAR_S = 366 * 86400
 
+MAX_NODES = 1024
 CALL_FOLDER = ".fetchml"
 JUPYTER_TOKEN = "JUPYTER_TOKEN"
 _JUPYTER_COMMAND = """
@@ -91,7 +92,15 @@ class JobSpec(Document):
     )
     workdir: fields.InsidePath = Field(".", description="Where in the code the job starts.")
     environment: Environment = Field(default_factory=Environment, description="Packages.")
-    resources: Resources = Field(default_factory=Resources, description="All on one node.")
+    resources: Resources = Field(default_factory=Resources, description="On each node.")
+    nodes: int | None = Field(
+        None,
+        ge=1,
+        le=MAX_NODES,
+        description="Runs the command on this many nodes at once, with torchrun's variables set.",
+    )
+    only_nodes: fields.Labels = Field([], description="Names of the only nodes that it may run on.")
+    exclude_nodes: fields.Labels = Field([], description="Names of nodes that it must not run on.")
     queue: fields.Label | None = Field(None, description="Left out, the default queue.")
     priority: int = Field(0, ge=-(10**9), le=10**9, description="Higher goes first.")
     preemptible: bool = Field(
@@ -146,6 +155,16 @@ class JobSpec(Document):
     def changed(self, **overrides: Any) -> "JobSpec":
         """A copy with the overrides merged into its keys."""
         return JobSpec.model_validate(overridden(self.model_dump(exclude_defaults=True), overrides))
+
+    @property
+    def is_gang(self) -> bool:
+        """Whether it runs on several nodes."""
+        return (self.nodes or 1) > 1
+
+    @property
+    def network(self) -> str:
+        """That of its container. A gang's tasks reach each other through their nodes' own."""
+        return self.sandbox.network or ("host" if self.is_gang else "private")
 
     @property
     def all_secrets(self) -> list[str]:

@@ -16,7 +16,8 @@ _MAX_ID = 65_535
 
 class Sandbox(Section):
     network: Literal["private", "none", "host"] | None = Field(
-        None, description="`private` (the default), `none` or `host`."
+        None,
+        description="`private` (the default), `none` or `host`. On several nodes, only `host`.",
     )
     capabilities: fields.Capabilities | None = Field(
         None, description="Linux capabilities to keep, like `SYS_PTRACE`. By default none."

@@ -1,0 +1,88 @@
+"""Putting the outputs of a gang's tasks together as one folder, in which none overwrites another."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from fetchml_ray.driver.data.checkpoints import folders_above
+from fetchml_ray.model.outputs import DELETED, Listing, Outputs, of_rank, split_rank
+from fetchml_ray.store.runs import Index
+from fetchml_ray.system.scan import FILE, FOLDER, PathInfo
+
+Version = tuple[int, str, PathInfo]
+"""A rank, one of its paths, and what it has there."""
+
+
+@dataclass(frozen=True)
+class RankListing:
+    rank: int
+    listing: Listing
+    behind_ns: int = 0
+    """What to add to its node's times to get the head's."""
+    exit_code: int | None = None
+    succeeded: bool = False
+    """It has ended by itself, so no save of its own is missing."""
+
+    def own(self) -> Outputs:
+        """Without what it was given of another rank's."""
+        given = self.listing.inherited
+        return {p: i for p, i in self.listing.found.items() if given.get(p, self.rank) == self.rank}
+
+
+@dataclass
+class Merged:
+    found: Outputs = field(default_factory=dict)
+    ranks: dict[str, int] = field(default_factory=dict)
+    """Which rank each path is of."""
+
+    def put(self, path: str, info: PathInfo, rank: int) -> None:
+        self.found[path], self.ranks[path] = info, rank
+
+    def place_of(self, rank: int, path: str) -> str | None:
+        """Where a rank's path is kept, unless another's stands for it."""
+        places = of_rank(rank, path), path
+        return next((place for place in places if self.ranks.get(place) == rank), None)
+
+
+def maybe_equal(listings: list[RankListing]) -> list[Version]:
+    """The files of which another rank has one of the same name and size."""
+    alike: defaultdict[tuple[str, int], list[Version]] = defaultdict(list)
+    for each in listings:
+        for path, info in each.own().items():
+            if info.kind == FILE:
+                alike[path, info.size].append((each.rank, path, info))
+    return [version for some in alike.values() if len(some) > 1 for version in some]
+
+
+def merge(listings: list[RankListing], stored: Index, hashes: dict[Version, str]) -> Merged:
+    """A path goes to the lowest rank that has it. Other ranks' versions go under `ranks/`, if they differ.
+
+    What is stored of a rank that is not listed stays as it is.
+    """
+    merged, listed = Merged(), {each.rank for each in listings}
+    for path, info in stored.outputs.items():
+        if (rank := stored.rank_of(path)) not in listed:
+            merged.put(path, info, rank)
+    for each in listings:
+        for path, info in sorted(each.own().items()):
+            aside, taken = of_rank(each.rank, path), merged.found.get(path)
+            if taken and info.kind == FILE:
+                digest = hashes.get((each.rank, path, info))
+                if digest and digest == hashes.get((merged.ranks[path], path, taken)):
+                    continue
+            elif taken == info:
+                continue
+            was_aside = info.kind != FOLDER and aside in stored.outputs
+            above = (merged.found.get(folder) for folder in folders_above(path))
+            if not (taken or was_aside or any(one and one.kind != FOLDER for one in above)):
+                merged.put(path, info, each.rank)
+            elif info.kind != DELETED:
+                merged.put(aside, info, each.rank)
+                merged.found |= dict.fromkeys(folders_above(aside), PathInfo(FOLDER))
+    return merged
+
+
+def for_nodes(index: Index, nodes: int) -> Index:
+    """What a job on this many nodes resumes from. Rank 0 takes over the files of ranks that it lacks."""
+    outputs = {p: i for p, i in index.outputs.items() if (split_rank(p)[0] or 0) < nodes}
+    ranks = {path: rank for path in outputs if 0 < (rank := index.rank_of(path)) < nodes}
+    return Index(outputs, index.objects, ranks)

@@ -1,0 +1,47 @@
+"""The tasks whose files are to be collected, and finding out what they have."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from fetchml_ray.driver.data.ranks import RankListing, Version, maybe_equal
+from fetchml_ray.driver.nodes.node import Node
+from fetchml_ray.driver.tasks import together
+from fetchml_ray.model.outputs import Outputs
+from fetchml_ray.protocol import calls
+
+
+@dataclass(frozen=True)
+class Source:
+    """One task's folder, on a node that is there."""
+
+    rank: int
+    node: Node
+    folder: Path
+    exit_code: int | None = None
+    succeeded: bool = False
+
+    async def listing(self, ended: bool) -> RankListing:
+        found = await self.node.call(calls.ListOutputs(self.folder, ended or self.succeeded))
+        behind_ns = time.time_ns() - found.now_ns
+        return RankListing(self.rank, found, behind_ns, self.exit_code, self.succeeded)
+
+
+async def hash_alike(
+    sources: list[Source], listings: list[RankListing], hashes: dict[Version, str]
+) -> None:
+    """Makes `hashes` have just the files that several ranks may have the same of."""
+    wanted, unknown = set(maybe_equal(listings)), defaultdict[int, Outputs](dict)
+    for version in hashes.keys() - wanted:
+        del hashes[version]
+    for rank, path, info in wanted - hashes.keys():
+        unknown[rank][path] = info
+
+    async def ask(source: Source) -> None:
+        files = unknown[source.rank]
+        found = await source.node.call(calls.HashOutputs(source.folder, files, False))
+        hashes.update({(source.rank, path, files[path]): digest for path, digest in found.items()})
+
+    await together(partial(ask, source) for source in sources if source.rank in unknown)

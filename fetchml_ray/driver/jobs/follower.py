@@ -1,0 +1,106 @@
+"""Taking in a node's reports on one task: its log, its usage and its end."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from fetchml_ray.driver.jobs.readings import MetricReader
+from fetchml_ray.driver.nodes.node import Node
+from fetchml_ray.protocol import calls
+from fetchml_ray.protocol.cluster import NodeError
+from fetchml_ray.protocol.launch import Outcome
+from fetchml_ray.protocol.report import Cursor, TaskQuery, TaskReport
+from fetchml_ray.system.files import size_of
+
+_INTERVAL_S = 1
+_LOG_INTERVAL_S = 0.5
+_EARLY_STOPPING_INTERVAL_S = 0.1
+
+
+class TaskFollower:
+    """An error here is recorded on the job, and never ends it."""
+
+    def __init__(
+        self,
+        folder_on: Callable[[Node], Path],
+        log: Path,
+        reader: MetricReader | None,
+        merge_log: Callable[[bool], bool],
+        on_error: Callable[[str, Exception], None],
+    ) -> None:
+        """Only rank 0 has a `reader`. `merge_log` is told whether the log is whole, and says if it lags."""
+        self._folder_on, self._log, self._reader = folder_on, log, reader
+        self._merge_log, self._on_error = merge_log, on_error
+        self._log_size, self._cursor = size_of(log), Cursor()
+        self._log_linked = self._more = self._drained = False
+        self._node: Node | None = None
+        self.log_error: OSError | None = None
+        self.has_unread_metrics = False
+        self.usage: dict[str, Any] = {}
+        self.outcome: Outcome | None = None
+
+    async def follow(self, node: Node) -> None:
+        """Returns once the keeper is gone. Raises NodeLost."""
+        self._node = node
+        await node.reports.follow(self)
+
+    async def drain(self, node: Node) -> None:
+        """Brings in the rest of the ended task's log and metrics."""
+        self._node, self._drained = node, self._drained and not self.log_error
+        while not self._drained:
+            (report,) = (await node.call(calls.Report(node.facts.work, [self.query()]))).tasks
+            self.take(report)
+            if not report.keeper_gone:
+                await anyio.sleep(_INTERVAL_S)
+
+    def interval_s(self) -> float:
+        if self._more:
+            return 0
+        if self._reader and self._reader.is_urgent():
+            return _EARLY_STOPPING_INTERVAL_S
+        return _INTERVAL_S if self._log_linked else _LOG_INTERVAL_S
+
+    def query(self) -> TaskQuery:
+        assert self._node
+        query = TaskQuery(
+            self._folder_on(self._node),
+            self._cursor,
+            patterns={},
+            search=False,
+            log_offset=None if self._log_linked else self._log_size,
+            link_log_to=self._log if self._node.machine.is_head and not self._log_linked else None,
+        )
+        return self._reader.asking(query) if self._reader else replace(query, every_point=False)
+
+    def take(self, report: TaskReport) -> None:
+        self.outcome, self._more, self.log_error = report.outcome, False, None
+        self._take_log(report)
+        if report.error:
+            self._on_error("reading its log and metrics", NodeError(report.error))
+        if found := report.readings:
+            self.usage = found.usage or self.usage
+            if self._reader:
+                self._more |= self._reader.take(found, report.seconds)
+            else:
+                self.has_unread_metrics |= found.cursor.file > 0
+                self._cursor = found.cursor
+        was_read = bool(report.readings or report.error)
+        self._drained = report.keeper_gone and was_read and not self._more
+
+    def _take_log(self, report: TaskReport) -> None:
+        self._log_linked |= report.log_linked
+        try:
+            if report.log and not self._log_linked:
+                with self._log.open("ab") as stream:
+                    stream.write(report.log)
+                self._more = report.more_log
+            is_whole = report.keeper_gone and bool(report.readings) and not self._more
+            self._more |= self._merge_log(is_whole)
+        except OSError as error:
+            self.log_error, self._more = error, False
+            self._on_error("storing its log", error)
+        if report.log:
+            self._log_size = size_of(self._log)

@@ -1,0 +1,82 @@
+"""Asking for an attempt's metrics, storing them, and saying which could not be read."""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+
+import anyio
+
+from fetchml_ray.protocol.report import Cursor, Readings, TaskQuery
+from fetchml_ray.store.metrics import MAX_NAMES, MAX_POINTS, MetricLog
+from fetchml_ray.system.units import counted
+
+_FIRST_SEARCH_S = 1
+_SEARCH_INTERVAL_S = 5
+_PATTERN_WARNING_AFTER_S = 300
+
+
+class MetricReader:
+    def __init__(
+        self,
+        number: int,
+        patterns: dict[str, str],
+        metrics: MetricLog,
+        is_urgent: Callable[[], bool],
+        on_stored: Callable[[], None],
+        on_error: Callable[[str, Exception], None],
+    ) -> None:
+        self._number, self._patterns, self._metrics = number, patterns, metrics
+        self.is_urgent, self._on_stored, self._on_error = is_urgent, on_stored, on_error
+        self._since = anyio.current_time()
+        self._search_at = self._since + _FIRST_SEARCH_S
+        self._too_slow: set[str] = set()
+        self._unreadable = 0
+
+    def asking(self, query: TaskQuery) -> TaskQuery:
+        """The query, asking also for the metrics that are not stored yet."""
+        state = self._metrics.state
+        stored = {key: state.cursor[key] for key in state.cursor.keys() & asdict(Cursor()).keys()}
+        if (cursor := Cursor(**stored)).attempt != self._number:
+            cursor = replace(cursor, attempt=self._number, log=0, file=0)
+        return replace(
+            query,
+            cursor=cursor,
+            patterns={n: text for n, text in self._patterns.items() if n not in self._too_slow},
+            search=anyio.current_time() >= self._search_at,
+            every_point=sum(state.counts.values()) < MAX_POINTS,
+        )
+
+    def take(self, found: Readings, seconds: float) -> bool:
+        """Returns whether the node has more to ask for at once."""
+        if (now := anyio.current_time()) >= self._search_at:
+            self._search_at = now + max(_SEARCH_INTERVAL_S, 50 * seconds)
+        self._unreadable += found.unreadable
+        self._too_slow.update(found.too_slow)
+        more = False
+        try:
+            self._metrics.add(found.points, asdict(found.cursor))
+            more = found.more
+            self._on_stored()
+        except Exception as error:
+            self._on_error("storing its metrics", error)
+        return more
+
+    def notices(self, final: bool) -> list[str]:
+        known = self._metrics.state.counts
+        waited = anyio.current_time() - self._since > _PATTERN_WARNING_AFTER_S
+        silent = self._patterns.keys() - known.keys() - self._too_slow if final or waited else ()
+        notices = [
+            f"the pattern for the metric {name!r} never matched a number in the log"
+            for name in sorted(silent)
+        ]
+        for name in sorted(self._too_slow):
+            notices.append(f"the pattern for the metric {name!r} is too slow, and was dropped")
+        if self._unreadable:
+            lines = counted(self._unreadable, "line")
+            notices.append(f"{lines} of the metrics file held no JSON object")
+        if self._metrics.state.rebuilt:
+            notices.append("the index of its metrics was damaged, so some points may appear twice")
+        if sum(known.values()) >= MAX_POINTS:
+            notices.append(f"only the first {MAX_POINTS} points, and each metric's last, are kept")
+        if len(known) >= MAX_NAMES:
+            notices.append(f"only the first {MAX_NAMES} metrics are kept")
+        return notices

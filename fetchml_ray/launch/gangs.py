@@ -1,0 +1,61 @@
+"""What lets the tasks of one job find and reach each other."""
+
+from fetchml_ray.model.spec.job import JobSpec
+from fetchml_ray.protocol.facts import NodeFacts
+from fetchml_ray.protocol.launch_request import LaunchRequest
+from fetchml_ray.system.units import format_size
+
+
+def rank_variables(request: LaunchRequest) -> dict[str, str]:
+    """Every job gets these."""
+    addresses = request.peers.addresses if request.peers else ("127.0.0.1",)
+    return {
+        "FETCH_ML_NODES": str(len(addresses)),
+        "FETCH_ML_NODE_RANK": str(request.rank),
+        "FETCH_ML_NODE_IPS": ",".join(addresses),
+    }
+
+
+def peer_defaults(request: LaunchRequest, facts: NodeFacts) -> dict[str, str]:
+    """What torchrun, Lightning, NCCL and Gloo read. torchrun's own flags go before `PET_*`."""
+    if not (peers := request.peers):
+        return {}
+    meeting = {
+        "MASTER_ADDR": peers.addresses[0],
+        "MASTER_PORT": str(peers.port),
+        "NODE_RANK": str(peers.rank),
+    }
+    variables = meeting | {f"PET_{name}": value for name, value in meeting.items()}
+    variables |= {
+        "PET_NNODES": str(len(peers.addresses)),
+        "PET_NPROC_PER_NODE": str(max(1, len(request.gpus))),
+        "PET_RDZV_ENDPOINT": f"{peers.addresses[0]}:{peers.port}",
+        "PET_RDZV_ID": f"{request.job}.{request.attempt}",
+        "PET_LOCAL_ADDR": peers.addresses[peers.rank],
+    }
+    # Left to themselves they go by the host's name, which often means its loopback.
+    if request.spec.is_gang and (interface := facts.interfaces.get(peers.addresses[peers.rank])):
+        variables |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    return variables
+
+
+def rdma_flags(spec: JobSpec, facts: NodeFacts) -> list[str]:
+    """The engine's flags for InfiniBand and RoCE, which need memory that stays where it is."""
+    if not (spec.is_gang and facts.rdma_devices):
+        return []
+    limit = f"--ulimit=memlock={facts.locked_memory}:{facts.locked_memory}"
+    return [*(f"--device={path}" for path in facts.rdma_devices), limit]
+
+
+def gang_notices(spec: JobSpec, facts: NodeFacts, in_container: bool) -> list[str]:
+    notices = []
+    if in_container and not spec.sandbox.network:
+        notices.append("its tasks use their nodes' own network, so that they can reach each other")
+    if facts.rdma_devices and facts.locked_memory >= 0:
+        notices.append(
+            f"{facts.name} lets it lock only {format_size(facts.locked_memory)} of memory, which "
+            "InfiniBand may find too little; start fetchml there with `ulimit -l unlimited`"
+        )
+    if "--standalone" in " ".join(spec.argv()).split():
+        notices.append("with torchrun's --standalone, each node trains alone; leave it out")
+    return notices
