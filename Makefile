@@ -5,8 +5,9 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 IMAGE := localhost/fetchml-test:latest
 DOCKER := /var/tmp/fetchml-docker
+TORCH := $(abspath $(VENV))/torch
 
-.PHONY: demo test test-slow test-image test-docker vm gpu-check outages differential simulate chaos upgrade lint bench docs
+.PHONY: demo test test-slow test-image test-docker vm gpu-check outages training differential simulate chaos upgrade lint bench docs
 
 demo: $(VENV)/ready
 	rm -rf demo-output
@@ -17,7 +18,7 @@ test: $(VENV)/ready
 	$(BIN)/python -m compileall -q fetchml_ray
 	@if command -v podman >/dev/null && command -v mmdebstrap >/dev/null; then \
 	  $(MAKE) --silent test-image || true; fi
-	$(PYTEST) -m 'not slow and not outage and not differential and not hardware' $(ARGS)
+	$(PYTEST) -m 'not slow and not outage and not differential and not hardware and not training' $(ARGS)
 
 test-slow: $(VENV)/ready
 	$(BIN)/python -m compileall -q fetchml_ray
@@ -27,6 +28,13 @@ test-slow: $(VENV)/ready
 outages: $(VENV)/ready
 	$(BIN)/python -m compileall -q fetchml_ray
 	$(BIN)/pytest --numprocesses 2 -m outage $(ARGS)
+
+# PyTorch, Accelerate and Lightning on several hosts in network namespaces. It needs root.
+training: $(VENV)/ready
+	[ -d $(TORCH) ] || { $(BIN)/python -m pip install --quiet --target $(TORCH).part \
+	  torch==2.13.0 numpy accelerate lightning && mv $(TORCH).part $(TORCH); }
+	$(BIN)/python -m compileall -q fetchml_ray
+	FETCH_ML_TEST_TORCH="$(TORCH)" $(BIN)/pytest -m training tests/gangs $(ARGS)
 
 # Every layout of project, beside its own tool.
 differential: $(VENV)/ready

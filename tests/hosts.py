@@ -1,4 +1,4 @@
-"""A real head and worker, each with a network, a host name and a token file of its own."""
+"""A real head and workers, each with a network, a host name and a token file of its own."""
 
 import json
 import signal
@@ -20,38 +20,31 @@ def send(processes, number):
 class Hosts:
     def __init__(self, network, folder):
         self.network = network
-        self.head, self.worker = (
-            Lab(
-                folder / name,
-                prefix=[
-                    *prefix,
-                    "unshare",
-                    "--uts",
-                    "sh",
-                    "-c",
-                    'hostname "$0" && exec "$@"',
-                    name,
-                ],
-            )
-            for name, prefix in zip(("head", "worker"), network.prefixes, strict=True)
-        )
+        names = ("head", "worker", "worker2")[: len(network.prefixes)]
+        named = ["unshare", "--uts", "sh", "-c", 'hostname "$0" && exec "$@"']
+        self.labs = [
+            Lab(folder / name, prefix=[*prefix, *named, name])
+            for name, prefix in zip(names, network.prefixes, strict=True)
+        ]
+        self.head, self.worker = self.labs[:2]
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        for machine in (HEAD, WORKER):
+        for machine in range(len(self.labs)):
             self.power_off(machine)
-        for lab in (self.head, self.worker):
+        for lab in self.labs:
             lab.cli("down", "--force", code=None)
 
     def start(self, head_cpus=0, **settings):
-        """The worker joins with the command that the head prints, and nothing else."""
+        """Each worker joins with the command that the head prints, and nothing else."""
         self.head.home.settings.write_text(json.dumps({**self.head.settings, **settings}))
         said = self.head.cli("up", "--listen", "192.0.2.1", "--cpus", head_cpus).stderr
         self.join_command = said.splitlines()[-1]
-        self.worker.cli("-c", f"{self.join_command} --cpus 2", program="sh")
-        until(lambda: self.worker_state() == "ready")
+        for worker in self.labs[1:]:
+            worker.cli("-c", f"{self.join_command} --cpus 2", program="sh")
+        until(lambda: [each["state"] for each in self.nodes()] == ["ready"] * len(self.labs))
         return self
 
     def power_off(self, machine, but=()):

@@ -1,4 +1,4 @@
-"""Two network namespaces, joined by a cable and to nothing else. The first is 192.0.2.1."""
+"""Network namespaces, joined by a switch and to nothing else. The first is 192.0.2.1."""
 
 import os
 import subprocess
@@ -13,17 +13,20 @@ def _run(command):
 
 
 class Network:
-    def __init__(self):
-        self._names = [f"fetchml-{os.getpid()}-{end}" for end in "ab"]
+    def __init__(self, machines=2):
+        self._names = [f"fetchml-{os.getpid()}-{number}" for number in range(machines)]
+        self._switch = f"fetchml-{os.getpid()}-switch"
         self.prefixes = [["nsenter", f"--net=/run/netns/{name}"] for name in self._names]
 
     def __enter__(self):
-        first, second = self._names
+        switch = self._switch
         try:
-            for name in self._names:
-                _run(f"ip netns add {name}")
-            _run(f"ip -n {first} link add eth0 type veth peer name eth0 netns {second}")
+            _run(f"ip netns add {switch}")
+            _run(f"ip -n {switch} link add hub up type bridge")
             for number, name in enumerate(self._names, 1):
+                _run(f"ip netns add {name}")
+                _run(f"ip -n {name} link add eth0 type veth peer name port{number} netns {switch}")
+                _run(f"ip -n {switch} link set port{number} master hub up")
                 _run(f"ip -n {name} addr add 192.0.2.{number}/24 dev eth0")
                 _run(f"ip -n {name} link set lo up")
                 _run(f"ip -n {name} link set eth0 up")
@@ -33,7 +36,7 @@ class Network:
         return self
 
     def __exit__(self, *_):
-        for name in self._names:
+        for name in (*self._names, self._switch):
             subprocess.run(["ip", "netns", "delete", name])
 
     def slow_down(self, rate):

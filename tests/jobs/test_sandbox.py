@@ -1,12 +1,9 @@
 """Each restriction, proved from inside a real container, as root and rootless."""
 
 import json
-import os
 import pwd
-import shutil
 import socket
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -14,6 +11,7 @@ import pytest
 
 from fetchml_ray.system.units import MB
 from tests import needs
+from tests.jobs.rootless import as_ordinary_user
 from tests.lab import Lab, processes_of, python, until
 
 INSIDE = (Path(__file__).parent / "inside.py").read_text()
@@ -21,32 +19,15 @@ INSIDE = (Path(__file__).parent / "inside.py").read_text()
 
 @pytest.fixture(scope="module")
 def rootless():
-    user = os.environ.get("FETCH_ML_TEST_ROOTLESS_USER")
-    needs.need(user and os.getuid() == 0, "root, and a user named in FETCH_ML_TEST_ROOTLESS_USER")
     needs.need_image()
-    folder = Path(tempfile.mkdtemp(prefix="fetchml-rootless-", dir="/tmp"))
-    prefix = [sys.executable, Path(__file__).parent / "become.py", user, folder]
-    variables = {
-        "HOME": str(folder),
-        "USER": user,
-        "LOGNAME": user,
-        "XDG_RUNTIME_DIR": str(folder / "run"),
-    }
-    (folder / "run").mkdir()
-    (folder / "empty").mkdir()
-    lab = Lab(folder, variables, prefix)
-    subprocess.run(
-        ["podman", "save", "--quiet", "-o", folder / "image.tar", needs.IMAGE], check=True
-    )
-    subprocess.run(["chown", "-R", f"{user}:", folder], check=True)
-    try:
-        lab.cli("load", "-i", folder / "image.tar", program="podman")
-        with lab:
+    with tempfile.TemporaryDirectory(prefix="fetchml-rootless-", dir="/tmp") as name:
+        folder = Path(name)
+        subprocess.run(
+            ["podman", "save", "-q", "-o", folder / "image.tar", needs.IMAGE], check=True
+        )
+        with as_ordinary_user(Lab(folder)) as lab, lab:
+            lab.cli("load", "-i", folder / "image.tar", program="podman")
             yield lab.up("--cpus", 2)
-    finally:
-        # This ends the process that holds the user namespace open.
-        lab.cli("system", "migrate", program="podman", code=None)
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def look(lab, **keys):
