@@ -12,6 +12,8 @@ from fetchml_ray.agent.attempt.leftovers import clear_builds_and_containers, dis
 from fetchml_ray.agent.attempt.ordering import Ordering, Superseded
 from fetchml_ray.agent.attempt.ports import claim_port
 from fetchml_ray.agent.attempt.reports import Reporter
+from fetchml_ray.agent.attempt.sessions import Sessions
+from fetchml_ray.agent.attempt.stacks import dump_stacks
 from fetchml_ray.agent.attempt.stage import hand_over, stage_attempt
 from fetchml_ray.agent.build import images, interpreter
 from fetchml_ray.agent.build.folder import BuildFolder
@@ -44,7 +46,7 @@ from fetchml_ray.system.units import KB
 class Agent:
     def __init__(self, readers: Executor | None = None) -> None:
         self._reporter = Reporter(readers or ThreadPoolExecutor(32))
-        self._ordering = Ordering()
+        self._ordering, self._sessions = Ordering(), Sessions()
         self._clearing = threading.Lock()
         self._builds_cleared = False
         self._mount_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
@@ -72,6 +74,8 @@ class Agent:
                 return self._clear_leftovers(call, serial)
             case calls.CheckMount():
                 return self._check_mount(call)
+            case calls.SessionCall():
+                return self._sessions.run(call)
             case calls.AttemptChange():
                 with self._ordering.changing(call.folder, serial):
                     return _on_attempt(call)
@@ -161,6 +165,8 @@ def _on_attempt(call: calls.AttemptCall[Any]) -> Any:
                 raise NodeError(f"the attempt {folder.path.name} is already running")
             require_free(call.facts.work, call.min_free_disk)
             return stage_attempt(call.request, call.facts, call.content, call.tree, call.repository)
+        case calls.DumpStacks():
+            return dump_stacks(folder)
         case calls.ClaimPort():
             return claim_port(folder)
         case calls.ReadLogEnd():

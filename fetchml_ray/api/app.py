@@ -15,7 +15,17 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fetchml_ray import __version__
-from fetchml_ray.api import admin, content, files, jobs, monitoring, records, sweeps, workspaces
+from fetchml_ray.api import (
+    admin,
+    content,
+    files,
+    jobs,
+    monitoring,
+    records,
+    sessions,
+    sweeps,
+    workspaces,
+)
 from fetchml_ray.api.requests import with_file_names
 from fetchml_ray.driver.services import Services
 from fetchml_ray.model.errors import FetchError, NotFound, StorageError, Unreachable
@@ -41,7 +51,7 @@ def make_app(services: Services, token: str) -> FastAPI:
         responses={"4XX": {"model": Error}, "5XX": {"model": Error}},
     )
     app.state.services = services
-    for module in (admin, content, files, jobs, monitoring, records, sweeps, workspaces):
+    for module in (admin, content, files, jobs, monitoring, records, sessions, sweeps, workspaces):
         app.include_router(module.router)
     app.add_middleware(_RequireToken, token=token)
     expected = FetchError, HTTPException, RequestValidationError, ClientDisconnect
@@ -57,11 +67,16 @@ class _RequireToken:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = Headers(scope=scope).get("authorization", "").encode(errors="replace")
         answer = self._app
-        if not hmac.compare_digest(given, self._expected):
+        if not hmac.compare_digest(given, self._expected) and not _is_of_a_job(scope, given):
             answer = _error(
                 401, "the token is missing or wrong; it is in the file `token` in the home"
             )
         await answer(scope, receive, send)
+
+
+def _is_of_a_job(scope: Scope, given: bytes) -> bool:
+    services: Services = scope["app"].state.services
+    return services.sessions.is_token_of_a_job(given.decode().removeprefix("Bearer "))
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:

@@ -33,6 +33,30 @@ async def list_jobs(
     return driver.queries.listing(asked)
 
 
+@router.post("/v1/search")
+async def search(asked: http.Search, driver: Driver) -> http.Found:
+    """The ids of the jobs that match, in order."""
+    return await driver.finder.find(asked)
+
+
+@router.post("/v1/summaries")
+async def summaries(asked: http.Ids, driver: Driver) -> list[http.JobSummary]:
+    """These jobs, as a listing has them."""
+    return await driver.finder.summaries(asked.ids)
+
+
+@router.get("/v1/accounts")
+async def accounts(asked: Annotated[http.Since, Query()], driver: Driver) -> http.Accounts:
+    """GPU and CPU hours by user, queue and tag."""
+    return await driver.accounting.report(asked.since)
+
+
+@router.post("/v1/update")
+async def update(asked: http.Update, driver: Driver) -> http.Updated:
+    """Changes jobs and sweeps, holds them or releases them."""
+    return await driver.changer.update(asked)
+
+
 @router.get("/v1/jobs/{id}")
 async def manifest(job: JobId, driver: Driver) -> Manifest:
     """The job's record, with what it is waiting for."""

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from fetchml_ray.cli.connecting import driver
-from fetchml_ray.cli.terminal import Ids, say
-from fetchml_ray.client.connection import user_name
+from fetchml_ray.cli.filters import OnlyCount, SomeIds, Yes, chosen, in_parts, with_filters
+from fetchml_ray.cli.terminal import Force, Ids, say
 from fetchml_ray.client.following import job_path, sweep_path
 from fetchml_ray.model import wording
 from fetchml_ray.model.errors import FetchError
@@ -45,13 +45,19 @@ def wait(
 
 
 @app.command()
+@with_filters
 def cancel(
-    ids: Ids,
-    force: Annotated[bool, typer.Option("--force", help="Also another user's job.")] = False,
+    ids: SomeIds = None,
+    force: Force = False,
+    yes: Yes = False,
+    dry_run: OnlyCount = False,
+    *,
+    filters: wording.Data,
 ) -> None:
-    """Cancel jobs. Returns once the request is stored."""
+    """Cancel jobs, by id or by the filters of `ls`. Returns once the request is stored."""
     connection = driver()
-    asked = connection.post("cancel", ids=ids, user=user_name(), force=force)
+    ids = chosen(connection, ids, filters, "cancel", force=force, yes=yes, dry_run=dry_run)
+    asked = in_parts(connection, "cancel", ids, force)
     say(f"cancelling {some(asked)}" if asked else "nothing to cancel: it has already ended")
     for id in [id for id in asked[:_MAX_EXPLAINED] if not is_sweep(id)]:
         if (job := connection.get(job_path(id))).get("node_unreachable"):

@@ -59,6 +59,8 @@ def start(
             submission["entries"][0] |= {"rerun_of": known.get("job"), "resume": bool(known)}
         id = client.connection.post("workspaces", name=name, submission=submission)
     show(_await_address(client.connection, name, client.get_job(id)))
+    for notice in client.get_job(id).manifest().notices:
+        say(f"note: {notice}")
     say(f"job {id} holds its slot until `fetchml jupyter stop {name}`")
 
 

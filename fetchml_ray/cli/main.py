@@ -3,15 +3,18 @@
 import io
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from fetchml_ray import __version__
 from fetchml_ray.cli import (
+    changing,
     cluster,
     doctor,
     ending,
+    entering,
     events,
     getting,
     jupyter,
@@ -25,21 +28,45 @@ from fetchml_ray.cli import (
     showing,
     status,
     sweeping,
+    usage,
     watching,
 )
-from fetchml_ray.cli.terminal import say
+from fetchml_ray.cli.terminal import JobEnded, say
 from fetchml_ray.model.errors import FetchError
+
+TASKS = {
+    "Start work": "run submit sbatch sweep extend rerun init build jupyter",
+    "Find and follow": "ls show logs events wait top usage diff",
+    "Look inside a job": "exec forward stacks",
+    "Change or stop": "update hold release cancel",
+    "Results": "get verify mlflow tensorboard rm gc backup restore move-storage",
+    "The cluster": "up down restart status doctor drain node service login dashboard",
+}
+
+
+class _ByTask(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for task, names in TASKS.items():
+            with formatter.section(task):
+                formatter.write_dl(
+                    [
+                        (name.ljust(width), self.commands[name].get_short_help_str(200))
+                        for name in names.split()
+                    ]
+                )
+
 
 app = typer.Typer(
     help="Queue unmodified training scripts on Ray, each in a sandbox, each with a true record.",
     no_args_is_help=True,
-    add_completion=False,
+    cls=_ByTask,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 _JOBS = (running, ending, sweeping, listing, logs, getting, showing, events, records, watching)
-for module in (*_JOBS, keeping, status, cluster, doctor):
+for module in (*_JOBS, changing, entering, usage, keeping, status, cluster, doctor):
     app.add_typer(module.app)
 app.add_typer(jupyter.app, name="jupyter")
 app.add_typer(nodes.app, name="node")
@@ -66,11 +93,11 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = sys.argv[1:]
     at = arguments.index("--") if "--" in arguments else len(arguments)
-    # `run` passes on the job's exit code, so its own refusals need one that jobs seldom use.
-    refused = 125 if arguments[:1] == ["run"] else 2
+    # These pass on another program's exit code, so their own refusals need one that is seldom used.
+    refused = 125 if arguments[:1] in (["run"], ["exec"]) else 2
     try:
         app(arguments[:at], prog_name="fetchml", obj=arguments[at + 1 :])
-    except running.JobEnded as ended:
+    except JobEnded as ended:
         sys.exit(ended.code)
     except SystemExit as done:
         sys.exit(refused if done.code == 2 else done.code)

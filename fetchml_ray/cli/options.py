@@ -61,11 +61,19 @@ _MANY = {
     "group": ("environment.groups", "NAME", "Install this dependency group."),
     "set": ("set", "KEY=VALUE", "Set any key of the job file, like stop.signal=SIGINT."),
     "after": ("after", "ID", "Start only once this job has succeeded."),
+    "after_any": ("after_any", "ID", "Start only once this job has ended, in any way."),
+    "input": (
+        "inputs",
+        "ID:PATH",
+        "Mount what that job has kept, read-only, once it has succeeded.",
+    ),
+    "tag": ("tags", "T", "A word to find it by."),
     "node": ("only_nodes", "NAME", "Run only on the nodes that are named so."),
     "exclude_node": ("exclude_nodes", "NAME", "Do not run on this node."),
 }
 _FLAGS = {
     "preemptible": ("preemptible", None, "Let a higher priority stop and requeue it."),
+    "hold": ("hold", None, "Keep it waiting until `fetchml release`."),
     "mlflow": ("tracking.mlflow", None, "Track it in MLflow."),
     "tensorboard": ("tracking.tensorboard", None, "Give it a TensorBoard log folder."),
 }

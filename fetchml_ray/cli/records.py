@@ -1,14 +1,14 @@
 """Commands that build ahead, compare, verify and remove."""
 
 import sys
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
 from fetchml_ray.cli.connecting import connected, driver
+from fetchml_ray.cli.filters import OnlyCount, SomeIds, Yes, chosen, in_parts, with_filters
 from fetchml_ray.cli.options import Target, load_spec, with_job_options
-from fetchml_ray.cli.terminal import Id, Ids, Json, say, show, show_json, show_table
-from fetchml_ray.client.connection import user_name
+from fetchml_ray.cli.terminal import Force, Id, Json, say, show, show_json, show_table
 from fetchml_ray.client.following import job_path
 from fetchml_ray.client.listing import each_job
 from fetchml_ray.model import wording
@@ -72,9 +72,19 @@ def verify(id: Id, as_json: Json = False) -> None:
 
 
 @app.command()
+@with_filters
 def rm(
-    ids: Ids,
-    force: Annotated[bool, typer.Option("--force", help="Also another user's job.")] = False,
+    ids: SomeIds = None,
+    force: Force = False,
+    yes: Yes = False,
+    dry_run: OnlyCount = False,
+    *,
+    filters: wording.Data,
 ) -> None:
-    """Remove ended jobs, with their logs and results. `gc` then frees their code and data."""
-    say(f"removed {some(driver().post('remove', ids=ids, user=user_name(), force=force))}")
+    """Remove ended jobs with their logs and results, by id or by the filters of `ls`.
+
+    `gc` then frees their code and data.
+    """
+    connection = driver()
+    ids = chosen(connection, ids, filters, "remove", force=force, yes=yes, dry_run=dry_run)
+    say(f"removed {some(in_parts(connection, 'remove', ids, force))}")

@@ -10,24 +10,30 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fetchml_ray.cli.connecting import connected
+from fetchml_ray.cli.entering import interrupt_on_hang_up
 from fetchml_ray.cli.options import DryRun, Target, load_spec, with_job_options
 from fetchml_ray.cli.streaming import stream
-from fetchml_ray.cli.terminal import Id, Json, say, show, show_json
+from fetchml_ray.cli.terminal import (
+    Id,
+    JobEnded,
+    Json,
+    end_progress,
+    progress,
+    say,
+    show,
+    show_json,
+)
 from fetchml_ray.model import wording
 from fetchml_ray.model.errors import FetchError, Refused
 from fetchml_ray.model.secrets import secrets_of
 from fetchml_ray.model.states import Reason, State, is_sweep
+from fetchml_ray.system.units import counted
 
 if TYPE_CHECKING:
     from fetchml_ray.client.client import Client
     from fetchml_ray.client.job import Job
 
 app = typer.Typer()
-
-
-class JobEnded(Exception):
-    def __init__(self, code: int) -> None:
-        self.code = code
 
 
 def _prepared(
@@ -65,10 +71,15 @@ def run(
     target: Target = ".",
     dry_run: DryRun = False,
     as_json: Json = False,
+    interactive: Annotated[
+        bool, typer.Option("--interactive", "-i", help="A shell on the slot, until you leave it.")
+    ] = False,
     *,
     overrides: dict[str, Any],
 ) -> None:
     """Submit a job, stream its log and exit with its code. A command goes after `--`."""
+    if interactive:
+        raise JobEnded(_run_interactively(target, overrides, dry_run, as_json))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     client, submission = _prepared(target, overrides, dry_run, as_json)
     asked = threading.Event()
@@ -106,6 +117,49 @@ def run(
     if manifest.reason is Reason.TIMEOUT:
         raise JobEnded(124)
     raise JobEnded(0 if manifest.state is State.SUCCEEDED else manifest.exit_code or 125)
+
+
+def _run_interactively(target: str, overrides: dict[str, Any], dry_run: bool, as_json: bool) -> int:
+    from fetchml_ray.client.entering import as_shell, attach, holding, own_terminal
+
+    if as_json and not dry_run:
+        raise Refused("--interactive has no --json, since its output is the shell's")
+    interrupt_on_hang_up()
+    argv = overrides.pop("command", [])
+    client, submission = _prepared(target, as_shell({"sweep": None, **overrides}), dry_run, as_json)
+    (job,) = client.send(submission)
+    told = _announce(job)
+    with holding(
+        client.connection, job.id, progress, argv=argv, terminal=own_terminal()
+    ) as session:
+        end_progress()
+        for notice in [each for each in job.manifest().notices if each not in told]:
+            say(f"note: {notice}")
+        code = attach(session)
+    say(wording.ending(job.wait().model_dump(mode="json")))
+    return code
+
+
+@app.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+def sbatch(
+    context: typer.Context,
+    arguments: Annotated[
+        list[str],
+        typer.Argument(metavar="[OPTIONS] SCRIPT [ARGS]...", help="As for Slurm's sbatch."),
+    ],
+) -> None:
+    """Submit a Slurm batch script from this folder, and print its id."""
+    from fetchml_ray.client.job import Job
+
+    found = connected().sbatch(*arguments, *(["--", *context.obj] if context.obj else []))
+    show(found.id)
+    if isinstance(found, Job):
+        _announce(found)
+        return
+    array = found.status()
+    say(f"its array is the sweep {found.id}, with {counted(array['total'], 'trial')}")
+    for notice in array["notices"]:
+        say(f"note: {notice}")
 
 
 @app.command()

@@ -42,7 +42,8 @@ def _show_sweep(sweep: wording.Data, as_json: bool, as_csv: bool) -> None:
     if as_json:
         show_json(sweep)
     elif as_csv:
-        sys.stdout.write(tables.as_csv(tables.sweep_table(sweep)))
+        table = tables.sweep_table(sweep)
+        sys.stdout.write(tables.as_csv(table.header, table.rows))
     else:
         table = tables.sweep_table(sweep, _SHOWN)
         say(table.heading)
@@ -56,6 +57,8 @@ def _fields(job: wording.Data) -> Iterator[tuple[str, object]]:
     yield "state", job["state"] + (f" ({job['reason']})" if job["reason"] else "")
     yield from ((key.replace("_", " "), job[key]) for key in ("message", "exit_code", "user"))
     yield "queue", job["queue"] + (f", priority {job['priority']}" if job["priority"] else "")
+    yield "tags", ", ".join(job.get("tags", ()))
+    yield "timeout", (limit := job["spec"].get("timeout")) and format_duration(limit)
     yield "command", shlex.join(job["command"])
     yield "params", wording.pairs(job["params"])
     yield "metrics", wording.pairs(job["metrics"])
@@ -78,12 +81,18 @@ def _fields(job: wording.Data) -> Iterator[tuple[str, object]]:
     yield from (
         ("mount", f"{each['source']} at {each['at']}") for each in job["spec"].get("mounts", ())
     )
+    for data in job.get("inputs", ()):
+        size = f", {counted(data['files'], 'file')}, {format_size(data['bytes'])}" * bool(
+            data["id"]
+        )
+        yield "input", f"job {data['job']} at {data['at']}{size}"
     yield "environment", wording.environment(job["environment"])
     yield "sweep", job["sweep"] and f"{job['sweep']}, trial {job['trial']}"
     yield "rerun of", job["rerun_of"]
     yield from (
         (key, wording.clock(job[f"{key}_at"])) for key in ("submitted", "started", "finished")
     )
+    yield "starts by", wording.clock(job.get("estimated_start"))
     for attempt in job["attempts"]:
         yield from _attempt(attempt)
     yield (

@@ -9,15 +9,46 @@ from typing import Annotated, Any
 
 import typer
 
+from fetchml_ray.model.states import is_sweep
 from fetchml_ray.system.text import printable, text_table
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Id = Annotated[str, typer.Argument(help="An id, or a unique prefix of one.", show_default=False)]
-Ids = Annotated[list[str], typer.Argument(help="Ids, or unique prefixes.", show_default=False)]
+Force = Annotated[bool, typer.Option("--force", help="Also another user's job.")]
 
 _CLEAR = "\r\x1b[K"
 _COLOURS = {"running": "cyan", "succeeded": "green", "failed": "red", "cancelled": "yellow"}
 _last_progress = ("", 0.0)
+
+
+class JobEnded(Exception):
+    """The command is to exit with the code of what it ran."""
+
+    def __init__(self, code: int) -> None:
+        self.code = code
+
+
+def complete_id(incomplete: str) -> list[tuple[str, str]]:
+    """For the shell: the newest jobs and sweeps whose ids start so. It never waits for a driver."""
+    from fetchml_ray.client.connection import Connection, remote_login
+    from fetchml_ray.model.home import Home
+
+    connection = Connection(Home.current(), remote_login(Home.current()))
+    found = connection.glance("sweeps" if is_sweep(incomplete) else "jobs") or []
+    fitting = (each for each in found if each["id"].startswith(incomplete))
+    # A name is left out, since shells read the descriptions in their own syntax.
+    return [(each["id"], each["state"]) for each in fitting]
+
+
+Id = Annotated[
+    str,
+    typer.Argument(
+        help="An id, or a unique prefix of one.", show_default=False, autocompletion=complete_id
+    ),
+]
+Ids = Annotated[
+    list[str],
+    typer.Argument(help="Ids, or unique prefixes.", show_default=False, autocompletion=complete_id),
+]
 
 
 def say(text: str) -> None:

@@ -9,6 +9,7 @@ import typer
 from fetchml_ray.cli.connecting import driver
 from fetchml_ray.cli.terminal import Ids, Json, progress, say, show, show_json, show_table
 from fetchml_ray.model import wording
+from fetchml_ray.model.addresses import MLFLOW_RUNS
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.system.units import format_size
 
@@ -76,7 +77,11 @@ def dashboard() -> None:
 def mlflow() -> None:
     """Print the address of the MLflow server, which is started if need be."""
     progress("reaching the MLflow server")
-    show(driver().post("mlflow"))
+    address = driver().post("mlflow")
+    page = f"{address}/#/experiments?{MLFLOW_RUNS}"
+    # A script wants the bare address, as a tracking URI.
+    show(page if sys.stdout.isatty() else address)
+    say(f"scripts reach it at {address}" if sys.stdout.isatty() else f"its runs are at {page}")
 
 
 @app.command()

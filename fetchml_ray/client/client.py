@@ -1,17 +1,21 @@
 """The Python entry point."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from fetchml_ray.client.connection import Connection, remote_login
+from fetchml_ray.client.finding import Since, moment_of, search
 from fetchml_ray.client.job import Job, as_completed
+from fetchml_ray.client.job_list import JobList
 from fetchml_ray.client.launcher import launch
 from fetchml_ray.client.listing import list_jobs
 from fetchml_ray.client.outbox import Outbox, Progress
 from fetchml_ray.client.sweep import Sweep
 from fetchml_ray.model.errors import Refused, Unreachable
 from fetchml_ray.model.home import Home
+from fetchml_ray.model.spec.chaining import WEBHOOK_SECRET
 from fetchml_ray.model.spec.job import JobSpec
 from fetchml_ray.model.spec.sweep import SweepSpec
 from fetchml_ray.model.states import is_sweep
@@ -126,11 +130,43 @@ class Client:
         queue: str | None = None,
         user: str | None = None,
         limit: int | None = None,
-    ) -> list[Job]:
-        """Newest first."""
-        states = [state] if isinstance(state, str) else state
-        found = list_jobs(self.connection, states, limit, queue=queue, user=user)
-        return [Job(self.connection, each["id"]) for each in found]
+        *,
+        tag: str | Iterable[str] = (),
+        name: str | None = None,
+        since: Since | None = None,
+        where: str | None = None,
+        sort: str | Iterable[str] = (),
+    ) -> JobList:
+        """Newest first, unless sorted. It takes the filters of `fetchml ls`, and has `to_pandas`."""
+        states, tags, order = ([x] if isinstance(x, str) else list(x) for x in (state, tag, sort))
+        plain = {"queue": queue, "user": user}
+        if tags or order or (name, since, where) != (None,) * 3:
+            asked = {"tags": tags, "name": name, "since": since, "where": where, "sort": order}
+            found = search(self.connection, state=states, limit=limit, **plain, **asked)
+            if found["unknown"]:
+                warnings.warn(f"no job has {', '.join(found['unknown'])}", stacklevel=2)
+            ids = found["ids"]
+        else:
+            ids = [each["id"] for each in list_jobs(self.connection, states, limit, **plain)]
+        return JobList(Job(self.connection, id) for id in ids)
+
+    def usage(self, since: Since = "30d") -> dict[str, Any]:
+        """GPU and CPU hours under `users`, `queues` and `tags`, removed jobs included."""
+        return dict(self.connection.get("accounts", since=moment_of(since)))
+
+    def sbatch(self, *arguments: str | os.PathLike[str]) -> Job | Sweep:
+        """Takes the options, script and arguments of `fetchml sbatch`. An array is a sweep."""
+        from fetchml_ray.client.slurm.translating import translate
+
+        queues = [queue["name"] for queue in self.status()["queues"]]
+        batch, outbox = translate([os.fspath(each) for each in arguments], queues), self._outbox()
+        outbox.add(batch.spec, batch.files)
+        outbox.upload(self.connection)
+        submission = outbox.submission()
+        submission["entries"][0]["notices"] = [*submission["entries"][0]["notices"], *batch.notices]
+        if batch.spec.sweep:
+            return Sweep(self.connection, self.connection.post("sweeps", **submission))
+        return self.send(submission)[0]
 
     def as_completed(self, jobs: Iterable[Job], timeout: float | None = None) -> Iterator[Job]:
         return as_completed(jobs, timeout)
@@ -156,8 +192,19 @@ class Client:
 
     def prepare_rerun(self, id: str, resume: bool, overrides: dict[str, Any]) -> dict[str, Any]:
         old, outbox = Job(self.connection, id).manifest(), self._outbox()
-        spec = old.job_spec().changed(**{"after": [], **overrides})
-        stored = {"tree": old.code.tree, "rerun_of": old.id, "resume": resume}
+        spec = old.job_spec().changed(**{"after": [], "after_any": [], **overrides})
+        stored: dict[str, Any] = {"tree": old.code.tree, "rerun_of": old.id, "resume": resume}
+        if old.parents and not overrides.keys() & {"after", "after_any"}:
+            stored["keeps_parents"] = True
+        if (
+            spec.notify
+            and spec.notify.secret == WEBHOOK_SECRET
+            and WEBHOOK_SECRET not in os.environ
+        ):
+            spec = spec.changed(notify=None)
+            stored["notices"] = [
+                f"its webhook is not told, since that address was not kept; set {WEBHOOK_SECRET} to it"
+            ]
         if "code" in overrides:
             del stored["tree"]
         if old.snapshot and old.snapshot.id and "snapshot" not in overrides:

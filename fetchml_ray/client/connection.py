@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -66,6 +66,13 @@ class Connection:
     def post(self, path: str, patient: bool = False, /, **body: Any) -> Any:
         poll_s = body.get("timeout") if patient else None
         return self._json("POST", path, patient, poll_s, content=json.dumps(body))
+
+    def glance(self, path: str) -> Any:
+        """One short try, and None if that fails."""
+        with suppress(FetchError):
+            response = self._send("GET", path, timeout=2)
+            return response and response.json()
+        return None
 
     def upload(self, path: str, chunks: Callable[[], Iterable[bytes]]) -> None:
         for _ in self._tries(patient=False):

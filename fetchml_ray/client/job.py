@@ -4,18 +4,23 @@ import math
 import os
 import pickle
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
+from subprocess import CompletedProcess
 from typing import Any
 
 from fetchml_ray.client.connection import Connection, user_name
 from fetchml_ray.client.display import show_live
 from fetchml_ray.client.download import download, read_file, results_owed
 from fetchml_ray.client.following import Output, follow, job_path
+from fetchml_ray.client.forwarding import forwarding
+from fetchml_ray.client.session import Session
 from fetchml_ray.client.tables import Table, as_html, as_text, job_table
 from fetchml_ray.model.errors import JobFailed, NotFound, Refused
 from fetchml_ray.model.manifest import JobEvent, Manifest
 from fetchml_ray.model.spec.command import Param
+from fetchml_ray.model.spec.fields import one_or_many
 from fetchml_ray.model.states import State
 from fetchml_ray.protocol.submission import MAX_JOBS_PER_SUBMISSION
 from fetchml_ray.system.text import last_lines
@@ -24,7 +29,7 @@ from fetchml_ray.system.units import counted
 
 class Job:
     def __init__(self, connection: Connection, id: str) -> None:
-        self._connection, self.id = connection, id
+        self.connection, self.id = connection, id
 
     def __repr__(self) -> str:
         return f"Job({self.id!r})"
@@ -57,11 +62,11 @@ class Job:
         return self.manifest().params
 
     def manifest(self) -> Manifest:
-        return Manifest.model_validate(self._connection.get(job_path(self.id)))
+        return Manifest.model_validate(self.connection.get(job_path(self.id)))
 
     def events(self) -> list[JobEvent]:
         """What has happened to the job and why, oldest first."""
-        found = self._connection.get(f"{job_path(self.id)}/events")
+        found = self.connection.get(f"{job_path(self.id)}/events")
         return [JobEvent.model_validate(each) for each in found]
 
     def metrics(self) -> dict[str, float | None]:
@@ -72,7 +77,7 @@ class Job:
         self, name: str | None = None, points: int = 1000
     ) -> dict[str, list[tuple[int, float | None]]]:
         """Steps and values by metric, evenly thinned to at most `points` each."""
-        found = self._connection.get(f"{job_path(self.id)}/metrics", name=name, points=points)
+        found = self.connection.get(f"{job_path(self.id)}/metrics", name=name, points=points)
         return {name: [(step, value) for step, value in series] for name, series in found.items()}
 
     def wait(self, timeout: float | None = None) -> Manifest:
@@ -94,50 +99,109 @@ class Job:
 
     def logs(self, tail_bytes: int | None = None, rank: int | None = None) -> str:
         """The output so far, of all attempts, and of all ranks or only this one."""
-        chunks = self._connection.download(
+        chunks = self.connection.download(
             f"{job_path(self.id)}/log", offset=-(tail_bytes or 0), rank=rank
         )
         return b"".join(chunks).decode(errors="replace")
 
     def follow(self, rank: int | None = None) -> Iterator[bytes]:
         """The output as it comes, until the job is final."""
-        news = follow(self._connection, self.id, rank=rank)
+        news = follow(self.connection, self.id, rank=rank)
         return (each.data for each in news if isinstance(each, Output) and each.stream == "job")
 
     def cancel(self, force: bool = False) -> None:
         """Returns once the request is stored. `force` is for another user's job."""
-        self._connection.post("cancel", ids=[self.id], user=user_name(), force=force)
+        self.connection.post("cancel", ids=[self.id], user=user_name(), force=force)
+
+    def update(self, force: bool = False, **changes: Any) -> None:
+        """Changes `priority`, `queue` or `timeout`, and adds `tag` or removes `untag`, each one or a list."""
+        update(self.connection, self.id, force, changes)
+
+    def hold(self, force: bool = False) -> None:
+        """Keeps it from starting, until `release`."""
+        self.update(force, hold=True)
+
+    def release(self, force: bool = False) -> None:
+        self.update(force, hold=False)
+
+    def exec(
+        self, argv: Sequence[str], *, input: bytes = b"", rank: int = 0, force: bool = False
+    ) -> "CompletedProcess[bytes]":
+        """Runs a command inside it. For a job that has ended, that is inside a new one with its files."""
+        if isinstance(argv, str) or not argv:
+            raise Refused('give the command as a list, like ["nvidia-smi", "-L"]')
+        output = {1: bytearray(), 2: bytearray()}
+        with self._entered(rank, argv=list(argv), force=force) as session:
+            session.feed_from([input])
+            for stream, data in session.output():
+                output[stream] += data
+        return CompletedProcess(argv, session.exit_code or 0, *map(bytes, output.values()))
+
+    def shell(self, *, rank: int = 0, force: bool = False) -> int:
+        """A shell inside it, on this process's terminal. Returns its exit code."""
+        from fetchml_ray.client.entering import attach, own_terminal
+
+        with self._entered(rank, terminal=own_terminal(), force=force) as session:
+            return attach(session)
+
+    def forward(
+        self, port: int, local: int = 0, *, rank: int = 0, force: bool = False
+    ) -> AbstractContextManager[int]:
+        """For a `with` block, in which a port of this machine's loopback leads to the job's. Yields ours."""
+        ports = port, local
+        return forwarding(self.connection, self.id, ports, rank, force, self.connection.on_outage)
+
+    def stacks(self, *, rank: int | None = None, force: bool = False) -> dict[int, str]:
+        """Where each of its Python processes is now, by rank."""
+        asked = {"user": user_name(), "rank": rank, "force": force}
+        found = self.connection.post(f"{job_path(self.id)}/stacks", **asked)
+        return {int(number): text for number, text in found.items()}
 
     def get(self, destination: str | os.PathLike[str], only: str | None = None) -> Path:
         """Copies the run folder, or the paths in it that match the pattern `only`.
 
         If its node still owes results, this copies what there is, and then raises Refused.
         """
-        missing = results_owed(self._connection, self.id)
-        download(self._connection, self.id, Path(destination).expanduser(), only)
+        missing = results_owed(self.connection, self.id)
+        download(self.connection, self.id, Path(destination).expanduser(), only)
         if missing:
             raise Refused(missing)
         return Path(destination).expanduser()
 
     def diff(self, other: "Job") -> dict[str, Any]:
         """What differs in `code`, `packages`, `params`, `data` and `settings`."""
-        return dict(self._connection.get(f"{job_path(self.id)}/diff", other=other.id))
+        return dict(self.connection.get(f"{job_path(self.id)}/diff", other=other.id))
 
     def verify(self) -> dict[str, str]:
         """The kept files that are not as the manifest says, and how. Empty if all is well."""
-        return dict(self._connection.get(f"{job_path(self.id)}/verify")["problems"])
+        return dict(self.connection.get(f"{job_path(self.id)}/verify")["problems"])
 
     def remove(self, force: bool = False) -> None:
         """Removes a job that has ended, with its logs and results."""
-        self._connection.post("remove", ids=[self.id], user=user_name(), force=force)
+        self.connection.post("remove", ids=[self.id], user=user_name(), force=force)
 
     def read(self, path: str) -> bytes:
         """One file of the run folder, such as `results/model.pt`."""
-        return b"".join(read_file(self._connection, self.id, path))
+        return b"".join(read_file(self.connection, self.id, path))
+
+    def _entered(self, rank: int, **opening: Any) -> AbstractContextManager[Session]:
+        from fetchml_ray.client.entering import entered
+
+        say = self.connection.on_outage
+        return entered(self.connection, self.id, rank, say, lambda _: None, **opening)
 
     def _table(self) -> Table:
-        job = self._connection.get(job_path(self.id))
+        job = self.connection.get(job_path(self.id))
         return job_table(job, last_lines(self.logs(8192).encode(), 8))
+
+
+def update(connection: Connection, id: str, force: bool, changes: dict[str, Any]) -> None:
+    """For a job or a sweep."""
+    given = {k: one_or_many(v) if k in ("tag", "untag") else v for k, v in changes.items()}
+    for note in connection.post("update", ids=[id], user=user_name(), force=force, **given)[
+        "notes"
+    ]:
+        connection.on_outage(note)
 
 
 def as_completed(jobs: Iterable[Job], timeout: float | None = None) -> Iterator[Job]:
@@ -145,7 +209,7 @@ def as_completed(jobs: Iterable[Job], timeout: float | None = None) -> Iterator[
     end = time.monotonic() + (math.inf if timeout is None else timeout)
     poll_s = 0  # Only a driver that has answered once is waited for through an outage.
     while pending:
-        connection = next(iter(pending.values()))._connection
+        connection = next(iter(pending.values())).connection
         left, poll_s = max(0, min(poll_s, end - time.monotonic())), 30
         ended = connection.post(
             "wait", True, ids=list(pending)[:MAX_JOBS_PER_SUBMISSION], timeout=left

@@ -15,6 +15,7 @@ _MAX_CURVES = 100
 _STYLES = {
     "finished": ("#3b78b5", "o"),
     "stopped early": ("#a8a8a8", "x"),
+    "running": ("#2a9d4a", "^"),
     "best": ("#e8590c", "*"),
 }
 
@@ -63,13 +64,14 @@ def plot_sweep(sweep: Data, history: History, kind: str | None) -> Any:
             else:
                 _against(axes, trials, metric, name, space[name])
         best = f"best {metric} {trials[0]['metrics'][metric]:.4g}, in trial {trials[0]['trial']}"
+        best += " (still running)" * (not trials[0]["finished_at"])
         figure.suptitle(cell(f"{sweep['name']}: {best}"))
         found = {
             label: handle
             for axes in figure.axes
             for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
         }
-        figure.legend(found.values(), found, loc="outside lower center", ncols=3, frameon=False)
+        figure.legend(found.values(), found, loc="outside lower center", ncols=4, frameon=False)
     if in_notebook():
         # Without pyplot, a notebook has not been told how to show a figure.
         import_module("matplotlib_inline.backend_inline").set_matplotlib_formats("png")
@@ -77,6 +79,8 @@ def plot_sweep(sweep: Data, history: History, kind: str | None) -> Any:
 
 
 def _group(trial: Data, best: Data) -> str:
+    if not trial["finished_at"]:
+        return "running"
     if trial is best:
         return "best"
     return "stopped early" if trial["reason"] == "early_stopped" else "finished"

@@ -10,7 +10,7 @@ from typing import Any
 from fetchml_ray.client.connection import Connection, user_name
 from fetchml_ray.client.display import in_notebook, show_live
 from fetchml_ray.client.following import sweep_path
-from fetchml_ray.client.job import Job, as_completed
+from fetchml_ray.client.job import Job, as_completed, update
 from fetchml_ray.client.tables import Table, as_html, as_text, sweep_table
 from fetchml_ray.model.errors import Refused, missing_extra
 from fetchml_ray.model.secrets import secrets_of
@@ -73,12 +73,12 @@ class Sweep:
 
     def wait(self, timeout: float | None = None) -> State:
         """Returns the final state, or raises TimeoutError. Interrupting it cancels nothing."""
-        update = show_live(self._table) if in_notebook() else lambda: None
+        refresh = show_live(self._table) if in_notebook() else lambda: None
         try:
             next(as_completed([Job(self._connection, self.id)], timeout))
         except TimeoutError:
             raise TimeoutError(f"sweep {self.id} is not final after {timeout:g} s") from None
-        update()
+        refresh()
         return self.state
 
     def as_completed(self, timeout: float | None = None) -> Iterator[Job]:
@@ -103,6 +103,10 @@ class Sweep:
     def cancel(self, force: bool = False) -> None:
         """Cancels its open trials, and makes no more."""
         self._connection.post("cancel", ids=[self.id], user=user_name(), force=force)
+
+    def update(self, force: bool = False, **changes: Any) -> None:
+        """As `Job.update`, for its open and later trials. `hold=True` holds them."""
+        update(self._connection, self.id, force, changes)
 
     def extend(self, trials: int) -> None:
         """Adds this many trials, also to a sweep that has ended."""

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections.abc import Iterable
 from html import escape
 from typing import Any, NamedTuple
 
@@ -120,14 +121,15 @@ def as_html(table: Table) -> str:
     )
 
 
-def as_csv(table: Table) -> str:
+def as_csv(header: list[str], rows: Iterable[list[Any]]) -> str:
     def inert(value: Any) -> Any:
-        """A spreadsheet would run text that starts like a formula."""
-        risky = isinstance(value, str) and (
-            value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
-        )
-        return f"'{value}" if risky else value
+        """A spreadsheet would run text that starts like a formula, and a terminal an escape."""
+        if not isinstance(value, str):
+            return value
+        text = printable(value)
+        is_risky = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith("\t")
+        return f"'{text}" if is_risky else text
 
     text = io.StringIO()
-    csv.writer(text).writerows(map(inert, row) for row in (table.header, *table.rows))
+    csv.writer(text).writerows(map(inert, row) for row in (header, *rows))
     return text.getvalue()

@@ -74,6 +74,11 @@ class Supervisor:
             self._supervision.extend_lease(until)
         return boot_clock()
 
+    def set_timeout(self, folder: str, seconds: float | None) -> None:
+        with self._lock:
+            if folder == self._folder:
+                self._supervision.set_timeout(seconds)
+
     def outcome(self, folder: str) -> str | None:
         """That of the attempt in this folder, if it was started here and has ended."""
         outcome = self._supervision.wait(_OUTCOME_TIMEOUT_S) if folder == self._folder else None

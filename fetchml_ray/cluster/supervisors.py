@@ -71,6 +71,9 @@ class Supervisors:
     async def renew_lease(self, supervisor: str, folder: str, until: float | None) -> float:
         return float(await _call(await self._actor(supervisor), "renew", folder, until))
 
+    async def set_timeout(self, supervisor: str, folder: str, seconds: float | None) -> None:
+        await _call(await self._actor(supervisor), "set_timeout", folder, seconds)
+
     async def stop_task(self, supervisor: str, reason: str) -> None:
         await _call(await self._actor(supervisor), "stop", reason)
 

@@ -26,12 +26,9 @@ from fetchml_ray.protocol.cluster import Cluster
 from fetchml_ray.protocol.facts import Finding
 from fetchml_ray.scheduling.capacity import Room
 from fetchml_ray.scheduling.events import StopAsked
-from fetchml_ray.scheduling.jobs import Phase
 from fetchml_ray.scheduling.policy import Scope
-from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.store.ledger import PORT_NOTE, Ledger
 from fetchml_ray.system.units import WHOLE, counted, format_size
-
-_PORT_NOTE = "port"
 
 
 @dataclass(frozen=True)
@@ -50,13 +47,13 @@ class AdminService:
 
     def last_port(self) -> int | None:
         """The port on which the last driver served."""
-        port: int | None = self.ledger.note(_PORT_NOTE)
+        port: int | None = self.ledger.note(PORT_NOTE)
         return port
 
     def remember_port(self, port: int) -> None:
         if port != self.last_port():
             with suppress(TryAgain), self.engine.deciding():
-                self.ledger.set_note(_PORT_NOTE, port)
+                self.ledger.set_note(PORT_NOTE, port)
 
     async def status(self) -> http.Status:
         with suppress(TryAgain):
@@ -130,7 +127,7 @@ class AdminService:
         def busy() -> list[str]:
             self.engine.require_serving()
             jobs = self.engine.state.jobs.values()
-            return [job.id for job in jobs if job.phase not in (Phase.WAITING, Phase.DEPENDING)]
+            return [job.id for job in jobs if not job.phase.is_idle]
 
         def is_out_of_reach(job: str) -> bool:
             attempt = self.ledger.get(job).uncollected_attempt

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 
 import anyio
 
+from fetchml_ray.driver.accounting import Accounting
 from fetchml_ray.driver.admin import AdminService
 from fetchml_ray.driver.backups import RegularBackups
 from fetchml_ray.driver.build_ahead import BuildService
@@ -17,7 +18,10 @@ from fetchml_ray.driver.data.moving import StorageMover
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.admit import Admission
 from fetchml_ray.driver.jobs.attempt import Attempts
+from fetchml_ray.driver.jobs.changing import Changer
+from fetchml_ray.driver.jobs.estimates import Estimates
 from fetchml_ray.driver.jobs.finalize import Finalizer
+from fetchml_ray.driver.jobs.finding import Finder
 from fetchml_ray.driver.jobs.leftovers import Leftovers
 from fetchml_ray.driver.jobs.monitor import Monitors
 from fetchml_ray.driver.jobs.prepare import Preparer
@@ -33,11 +37,13 @@ from fetchml_ray.driver.nodes.autoscale import Autoscaling
 from fetchml_ray.driver.nodes.feasibility import Feasibility
 from fetchml_ray.driver.nodes.known import KnownNodes
 from fetchml_ray.driver.nodes.registry import NodeRegistry
+from fetchml_ray.driver.notifier import Notifier
 from fetchml_ray.driver.provision.provisioner import Provisioner
 from fetchml_ray.driver.provision.request import RecentResults
 from fetchml_ray.driver.queue_page import QueuePage
 from fetchml_ray.driver.retention import Retention
 from fetchml_ray.driver.services import Services
+from fetchml_ray.driver.sessions import Sessions
 from fetchml_ray.driver.sweeps.runner import SweepRunner
 from fetchml_ray.driver.sweeps.service import SweepService
 from fetchml_ray.driver.tasks import Tasks, backoff_s, deadline
@@ -154,7 +160,9 @@ class Driver:
         admission = Admission(
             home.runs, ledger, engine, transitions, content, secrets, feasibility, settings
         )
-        queries = JobQueries(ledger, engine, jobs, nodes, artifacts, content.blobs)
+        queries = JobQueries(
+            ledger, engine, jobs, nodes, artifacts, content.blobs, Estimates(ledger, engine)
+        )
         sweeps: SweepService = SweepService(
             ledger, engine, admission, queries, trackers, secrets, tasks, new_sweep_runner
         )
@@ -162,6 +170,7 @@ class Driver:
             engine, nodes, content, settings, jobs_in_use, leftovers.discard_collected
         )
         retention = Retention(ledger, engine, jobs, artifacts, gc, settings)
+        accounting = Accounting(ledger, engine, jobs, settings)
         backups = RegularBackups(home, settings)
         self.services = Services(
             admission,
@@ -186,6 +195,10 @@ class Driver:
             retention,
             StorageMover(ledger, content, artifacts),
             membership,
+            Finder(ledger, jobs, queries),
+            Changer(ledger, engine, transitions, jobs, task_steps, settings),
+            accounting,
+            Sessions(ledger, transitions, nodes, secrets, settings),
         )
         self._cluster, self._ledger, self._tasks, self._engine = cluster, ledger, tasks, engine
         self._configuration, self._nodes, self._secrets, self._relay = (
@@ -200,6 +213,7 @@ class Driver:
             (2, nodes.refresh),
             (2, autoscaling.report),
             (1, membership.attend),
+            (1, Notifier(ledger, engine, transitions, secrets, tasks, jobs.clean_up).attend),
             (2, leftovers.attend),
             (2, provisioner.pull_ahead),
             (2, QueuePage(engine, queries, show).refresh),
@@ -208,6 +222,7 @@ class Driver:
             (10, nodes.check_awaited_mounts),
             (30, trackers.close_sweeps),
             (30, relay.reopen),
+            (60, accounting.count_recent_use),
         )
 
     async def start(self) -> None:
@@ -234,7 +249,11 @@ class Driver:
             jobs.take_over()
             decision.events += self._nodes.announcements()
         sweeps.take_over()
-        needing = *ledger.cleanup_pending(), *ledger.sweeps.ids(running=True)
+        needing = (
+            *ledger.cleanup_pending(),
+            *ledger.notifications.jobs(),
+            *ledger.sweeps.ids(running=True),
+        )
         self._secrets.keep_only(
             {*self._engine.state.jobs, *needing, *ledger.sweeps.ids(cleanup_pending=True)}
         )

@@ -2,16 +2,20 @@
 
 from dataclasses import dataclass
 
+from fetchml_ray.driver.accounting import Accounting
 from fetchml_ray.driver.admin import AdminService
 from fetchml_ray.driver.build_ahead import BuildService
 from fetchml_ray.driver.data.content import ContentStore
 from fetchml_ray.driver.data.moving import StorageMover
 from fetchml_ray.driver.jobs.admit import Admission
+from fetchml_ray.driver.jobs.changing import Changer
+from fetchml_ray.driver.jobs.finding import Finder
 from fetchml_ray.driver.jobs.queries import JobQueries
 from fetchml_ray.driver.jobs.service import JobService
 from fetchml_ray.driver.membership import Membership
 from fetchml_ray.driver.metrics import Metrics
 from fetchml_ray.driver.retention import Retention
+from fetchml_ray.driver.sessions import Sessions
 from fetchml_ray.driver.sweeps.service import SweepService
 from fetchml_ray.driver.trackers.runs import Trackers
 from fetchml_ray.driver.workspaces import WorkspaceService
@@ -32,3 +36,7 @@ class Services:
     retention: Retention
     mover: StorageMover
     membership: Membership
+    finder: Finder
+    changer: Changer
+    accounting: Accounting
+    sessions: Sessions

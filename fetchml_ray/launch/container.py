@@ -3,14 +3,13 @@
 from fetchml_ray.launch.gangs import rdma_flags
 from fetchml_ray.launch.gpus import gpu_flags
 from fetchml_ray.launch.identity import group_flags, identity
-from fetchml_ray.launch.view import View, attachments, borrowed, downloads_of
+from fetchml_ray.launch.view import CONTROL, View, attachments, borrowed, downloads_of
 from fetchml_ray.model.site import CA_IN_CONTAINER
 from fetchml_ray.protocol.facts import Engine, NodeFacts
 from fetchml_ray.protocol.launch import Launch
 from fetchml_ray.protocol.launch_request import LaunchRequest
 
 LABEL = "io.fetchml.node"
-CONTROL = "/fetchml/control"
 DEFAULT_OPEN_FILES = 65_536
 DEFAULT_PROCESSES = 16_384
 

@@ -31,6 +31,8 @@ def peer_defaults(request: LaunchRequest, facts: NodeFacts) -> dict[str, str]:
         "PET_NPROC_PER_NODE": str(max(1, len(request.gpus))),
         "PET_RDZV_ENDPOINT": f"{peers.addresses[0]}:{peers.port}",
         "PET_RDZV_ID": f"{request.job}.{request.attempt}",
+        # c10d would ask whether the container's own name is the endpoint's, and it never is.
+        "PET_RDZV_CONF": f"is_host={int(not peers.rank)}",
         "PET_LOCAL_ADDR": peers.addresses[peers.rank],
     }
     # Left to themselves they go by the host's name, which often means its loopback.

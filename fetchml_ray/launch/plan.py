@@ -6,7 +6,7 @@ from fetchml_ray.launch.container import contain
 from fetchml_ray.launch.gangs import gang_notices
 from fetchml_ray.launch.identity import group_flags
 from fetchml_ray.launch.site import site_variables
-from fetchml_ray.launch.trackers import is_tunnelled
+from fetchml_ray.launch.trackers import tunnel_to
 from fetchml_ray.launch.view import job_command, job_variables, view_of
 from fetchml_ray.model.spec.job import JobSpec
 from fetchml_ray.protocol.facts import NodeFacts
@@ -103,9 +103,7 @@ def plan_launch(request: LaunchRequest, facts: NodeFacts) -> Launch:
         # Most scripts print only on rank 0.
         stall_timeout=None if request.rank else spec.stall_timeout,
         rank=request.rank,
-        relay=request.provisioned.relay[:2]
-        if request.provisioned.relay and is_tunnelled(request)
-        else None,
+        relay=tunnel_to(request),
         serve_on=request.provisioned.address if spec.jupyter else None,
         gpu_memory=spec.resources.gpu_memory,
         gpu_uuids=[gpu.uuid for gpu in request.gpus if gpu.vendor == "nvidia" and gpu.uuid],

@@ -1,4 +1,4 @@
-"""The environment variables that connect a script to its trackers."""
+"""The environment variables that connect a script to its trackers, and a notebook to the driver."""
 
 from fetchml_ray.protocol.launch_request import LaunchRequest
 
@@ -6,13 +6,23 @@ _FORWARDED_PORT = 27_183
 """On the container's own loopback, below the ports that the kernel hands out."""
 
 
-def is_tunnelled(request: LaunchRequest) -> bool:
-    """Whether the job has its own network, and so needs a tunnel to reach the MLflow relay."""
+def tunnel_to(request: LaunchRequest) -> tuple[str, int] | None:
+    """What the job reaches through a tunnel, since it has a network of its own."""
+    if request.runtime == "process" or request.spec.network == "host":
+        return None
     return (
-        bool(request.provisioned.relay)
-        and request.runtime != "process"
-        and request.spec.network != "host"
+        request.provisioned.relay[:2] if request.provisioned.relay else request.provisioned.driver
     )
+
+
+def driver_variables(request: LaunchRequest) -> dict[str, str]:
+    if not (address := request.provisioned.driver):
+        return {}
+    variables = {"FETCH_ML_USER": request.user, "FETCH_ML_ADDRESS": "http://{}:{}".format(*address)}
+    if tunnel_to(request):
+        variables["FETCH_ML_ADDRESS"] = f"http://127.0.0.1:{_FORWARDED_PORT}"
+        variables["FETCH_ML_FORWARDED_PORT"] = str(_FORWARDED_PORT)
+    return variables
 
 
 def tracker_variables(request: LaunchRequest, folder: str) -> dict[str, str]:
@@ -26,7 +36,7 @@ def tracker_variables(request: LaunchRequest, folder: str) -> dict[str, str]:
         variables["MLFLOW_DISABLE_TELEMETRY"] = "true"
     elif relay := request.provisioned.relay:
         host, port = (
-            ("127.0.0.1", _FORWARDED_PORT) if is_tunnelled(request) else (relay.host, relay.port)
+            ("127.0.0.1", _FORWARDED_PORT) if tunnel_to(request) else (relay.host, relay.port)
         )
         variables |= {
             "MLFLOW_TRACKING_URI": f"http://{host}:{port}/{relay.key}",
@@ -34,7 +44,7 @@ def tracker_variables(request: LaunchRequest, folder: str) -> dict[str, str]:
             "MLFLOW_EXPERIMENT_ID": relay.experiment_id,
             "MLFLOW_DISABLE_TELEMETRY": "true",
             "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-            "FETCH_ML_FORWARDED_PORT": str(port) if is_tunnelled(request) else None,
+            "FETCH_ML_FORWARDED_PORT": str(port) if tunnel_to(request) else None,
         }
     if tracking.tensorboard:
         variables["TENSORBOARD_LOG_DIR"] = f"{folder}/tensorboard"

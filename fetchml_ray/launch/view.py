@@ -9,12 +9,13 @@ from fetchml_ray.launch.gangs import peer_defaults, rank_variables
 from fetchml_ray.launch.gpus import gpu_variables
 from fetchml_ray.launch.identity import identity
 from fetchml_ray.launch.site import bypassing_proxies, site_variables
-from fetchml_ray.launch.trackers import tracker_variables
+from fetchml_ray.launch.trackers import driver_variables, tracker_variables
 from fetchml_ray.model.spec.command import fill, fill_arguments, param_variable
 from fetchml_ray.protocol.attempt_folder import WORKSPACE
 from fetchml_ray.protocol.facts import NodeFacts
 from fetchml_ray.protocol.launch_request import LaunchRequest
 
+CONTROL = "/fetchml/control"
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "RAYON_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 """PyTorch, MKL, OpenBLAS and numexpr all fall back on the first."""
@@ -35,6 +36,7 @@ class View:
 
     job: str
     tmp: str
+    control: str
     cache: str
     environment: str | None
     snapshot: str | None
@@ -59,12 +61,15 @@ def view_of(request: LaunchRequest, facts: NodeFacts) -> View:
     if request.runtime != "process":
         path = None if request.spec.image and not provisioned.environment else _SYSTEM_PATH
         snapshot = provisioned.snapshot and "/fetchml/snapshot"
-        return View("/job", "/tmp", "/fetchml/cache", provisioned.environment, snapshot, path, True)
+        return View(
+            "/job", "/tmp", CONTROL, "/fetchml/cache", provisioned.environment, snapshot, path, True
+        )
     folder = facts.work.attempt(request.job, request.attempt)
     cache = str(downloads_of(request, facts))
     return View(
         str(folder.job),
         str(folder.tmp),
+        str(folder.control),
         cache,
         provisioned.environment,
         provisioned.snapshot,
@@ -81,9 +86,10 @@ def downloads_of(request: LaunchRequest, facts: NodeFacts) -> Path:
 
 
 def attachments(request: LaunchRequest) -> list[tuple[str, str, bool]]:
-    """Returns (source, path in the workspace, writable) for each mount and the snapshot."""
+    """Returns (source, path in the workspace, writable) for each mount, input and snapshot."""
     spec, snapshot = request.spec, request.provisioned.snapshot
     found = [(mount.source, mount.at, mount.writable) for mount in spec.mounts]
+    found += [(folder, at, False) for at, folder in request.provisioned.inputs.items()]
     if snapshot and spec.snapshot and spec.snapshot.at:
         found.append((snapshot, spec.snapshot.at, False))
     return found
@@ -168,7 +174,7 @@ def job_variables(request: LaunchRequest, facts: NodeFacts, view: View) -> dict[
     defaults |= request.provisioned.variables
     site = site_variables(request, facts)
     defaults |= _thread_variables(request) | peer_defaults(request, facts) | site.plain
-    defaults |= tracker_variables(request, f"{view.job}/tracking")
+    defaults |= tracker_variables(request, f"{view.job}/tracking") | driver_variables(request)
     values = _placeholders(request, view)
     variables = {
         **{name: value for name, value in defaults.items() if name not in spec.run_secrets},
@@ -178,15 +184,18 @@ def job_variables(request: LaunchRequest, facts: NodeFacts, view: View) -> dict[
         **rank_variables(request),
         "FETCH_ML_JOB_ID": request.job,
         "FETCH_ML_ATTEMPT": str(request.attempt),
+        **({"FETCH_ML_SWEEP_ID": request.sweep} if request.sweep else {}),
+        **({"FETCH_ML_PRESENCE": f"{view.control}/presence"} if spec.interactive else {}),
         "FETCH_ML_RESULTS_DIR": view.results,
         "FETCH_ML_METRICS_FILE": f"{view.job}/metrics.jsonl",
     }
     direct = [request.provisioned.relay.host] if request.provisioned.relay else []
+    direct += request.provisioned.driver[:1] if request.provisioned.driver else ()
     direct += request.peers.addresses if request.peers else ()
     variables |= bypassing_proxies(
         variables, [*site.secrets, *site.inherited, *spec.run_secrets], direct
     )
-    if request.provisioned.projects:
+    if request.provisioned.projects or spec.jupyter:
         variables["PYTHONPATH"] = ":".join(
             filter(None, [f"{view.job}/site", variables.get("PYTHONPATH")])
         )

@@ -2,6 +2,8 @@
 
 import re
 
+MLFLOW_RUNS = "workflowType=machine_learning"
+"""Without this query, MLflow opens on its pages for generative AI."""
 S3_SCHEME = "s3://"
 
 

@@ -135,6 +135,7 @@ class Task(_OnNode):
     usage: dict[str, float] = {}
     """Its peaks, as in the manifest's `usage`."""
     owed: bool = False
+    finished_at: datetime | None = None
 
     @property
     def has_succeeded(self) -> bool:
@@ -249,6 +250,8 @@ class Manifest(Stored):
     user: str
     queue: str
     priority: int = 0
+    tags: list[str] = []
+    held: bool = False
     state: State = State.QUEUED
     reason: Reason | None = None
     message: str | None = None
@@ -262,6 +265,8 @@ class Manifest(Stored):
     code: Code
     environment: EnvironmentRecord
     snapshot: SnapshotRecord | None = None
+    inputs: list[SnapshotRecord] = []
+    """What it reads of other jobs, each frozen once that job has ended."""
     metrics: dict[str, float | None] = {}
     """The last value of each. None stands for NaN or infinity."""
     usage: dict[str, float] = {}
@@ -272,6 +277,8 @@ class Manifest(Stored):
     """Only while it runs."""
     node_unreachable: bool = False
     """It has not ended, and the node that runs it or has its newest files does not answer."""
+    estimated_start: datetime | None = None
+    """While it waits, if the time limits of the jobs ahead allow one."""
     phases: Phases | None = None
     sweep: str | None = None
     trial: int | None = None
@@ -286,6 +293,11 @@ class Manifest(Stored):
     attempts: list[Attempt] = []
     spec: dict[str, Any]
     """The job's keys, where they are not the defaults."""
+
+    @property
+    def parents(self) -> list[str]:
+        """The jobs and sweeps that it runs after."""
+        return [*self.spec.get("after", ()), *self.spec.get("after_any", ())]
 
     @property
     def owing_tasks(self) -> list[Task]:

@@ -80,6 +80,9 @@ class Settings(Hardware):
     per_user: Limit = Field(default_factory=Limit, description="For each user, over all queues.")
     users: dict[Label, Limit] = Field({}, description="For named users, in place of `per_user`.")
     max_running: int | None = Field(None, ge=0, description="Jobs at once on the whole cluster.")
+    fair_share_half_life: Duration = Field(
+        7 * 86400, ge=0, description="How fast past use fades from fair share. With 0 none counts."
+    )
     max_losses: int = Field(
         5, ge=1, description="A job fails once it has lost this many supervisors or nodes."
     )

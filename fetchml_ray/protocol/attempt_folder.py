@@ -92,6 +92,16 @@ class AttemptFolder(NamedTuple):
         return self.path / "keeper.lock"
 
     @property
+    def started(self) -> Path:
+        """Exists once the job's command has been started."""
+        return self.path / "started"
+
+    @property
+    def entered(self) -> Path:
+        """Exists once a user has run a command inside the job."""
+        return self.path / "entered"
+
+    @property
     def usage(self) -> Path:
         return self.path / "usage.json"
 

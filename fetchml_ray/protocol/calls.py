@@ -17,6 +17,7 @@ from fetchml_ray.protocol.facts import Engine, Finding, Gpu, InImage, NodeFacts,
 from fetchml_ray.protocol.launch import Outcome
 from fetchml_ray.protocol.launch_request import GpuAccess, LaunchRequest, Provisioned
 from fetchml_ray.protocol.report import NodeReport, TaskQuery
+from fetchml_ray.protocol.session import Output, Terminal
 from fetchml_ray.protocol.work_folder import WorkFolder
 from fetchml_ray.system.scan import PathInfo
 
@@ -307,6 +308,54 @@ class Discard(AttemptChange[None]):
     deadline_s = _FOLDER_S
     job_removed: bool = False
     """Unless it is, a folder with files that could not be collected stays."""
+
+
+# Inside a job
+
+
+@dataclass(frozen=True)
+class DumpStacks(AttemptCall[str]):
+    """Returns what py-spy prints for each of the task's Python processes."""
+
+
+@dataclass(frozen=True)
+class SessionCall(AttemptCall[T]):
+    deadline_s = 45
+    session: str
+
+
+@dataclass(frozen=True)
+class OpenSession(SessionCall[None]):
+    """Starts a command, with none a shell, or a connection to `port`."""
+
+    argv: list[str]
+    port: int | None
+    terminal: Terminal | None
+    secrets: dict[str, str] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class FeedSession(SessionCall[int]):
+    """Gives it the input that starts at `offset`. Returns how much it has taken in all."""
+
+    offset: int
+    data: bytes
+    last: bool
+    terminal: Terminal | None
+
+
+@dataclass(frozen=True)
+class ReadSession(SessionCall[Output]):
+    """Returns the chunks from `offset` on, once there are any or after `wait_s`."""
+
+    offset: int
+    wait_s: float
+
+
+@dataclass(frozen=True)
+class CloseSession(SessionCall[None]):
+    leaving: bool
+    """An interactive job is to end."""
 
 
 # Caches

@@ -110,6 +110,9 @@ class Cluster(Protocol):
     async def renew_lease(self, supervisor: str, folder: str, until: float | None) -> float:
         """Lets the task in this folder run until that time on its node's clock. Returns that clock."""
 
+    async def set_timeout(self, supervisor: str, folder: str, seconds: float | None) -> None:
+        """Gives the task in this folder another time limit, which counts from its start."""
+
     async def stop_task(self, supervisor: str, reason: str) -> None:
         """Asks for the stop signal, and for the kill after the grace period."""
 

@@ -3,13 +3,14 @@
 from datetime import datetime
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import AwareDatetime, Base64Bytes, BaseModel, ConfigDict, Field, field_validator
 
 from fetchml_ray.model.manifest import Code, Granted, Manifest
 from fetchml_ray.model.spec.command import Param
 from fetchml_ray.model.spec.fields import Label, Text, Variable, Word
+from fetchml_ray.model.spec.job import MAX_PRIORITY, MAX_TAGS, MAX_TIMEOUT_S
 from fetchml_ray.model.states import NodeState, Reason, State
-from fetchml_ray.model.strict import Document, Size
+from fetchml_ray.model.strict import Document, Duration, Section, Size
 from fetchml_ray.protocol.facts import Finding
 from fetchml_ray.protocol.submission import MAX_JOBS_PER_SUBMISSION, Submission
 
@@ -51,6 +52,42 @@ class Listing(Document):
     @classmethod
     def _split(cls, given: list[str]) -> list[str]:
         return [word for text in given for word in text.split(",")]
+
+
+class Search(Document):
+    state: list[State] = []
+    queue: Label | None = None
+    user: Label | None = None
+    sweep: Label | None = None
+    tags: list[Label] = Field([], max_length=MAX_TAGS, description="A job must have them all.")
+    name: Label | None = Field(None, description="A name, or a pattern like `resnet*`.")
+    since: AwareDatetime | None = Field(None, description="Of its submission.")
+    where: str | None = Field(None, description="Like `params.lr < 0.01 and metrics.loss < 1`.")
+    sort: list[Label] = Field([], max_length=8, description="Fields. `-` before one makes it fall.")
+    limit: int | None = Field(None, ge=1, le=2**31)
+
+
+class Ids(Document):
+    ids: list[Label] = Field(max_length=1000)
+
+
+class Update(JobSelection):
+    """What is left out stays as it is."""
+
+    priority: int | None = Field(None, ge=-MAX_PRIORITY, le=MAX_PRIORITY)
+    queue: Label | None = None
+    timeout: Duration | None = Field(None, gt=0, le=MAX_TIMEOUT_S, description="Null lifts it.")
+    tag: list[Label] = Field([], max_length=MAX_TAGS)
+    untag: list[Label] = Field([], max_length=MAX_TAGS)
+    hold: bool | None = None
+
+    @property
+    def changes_timeout(self) -> bool:
+        return "timeout" in self.model_fields_set
+
+
+class Since(Document):
+    since: AwareDatetime
 
 
 class LogRange(Document):
@@ -106,6 +143,48 @@ class Reopen(Document):
 
 class Owner(Document):
     user: Label
+
+
+class Stacks(Owner):
+    force: bool = False
+    rank: int | None = Field(None, ge=0)
+
+
+class TerminalSize(Section):
+    rows: int = Field(ge=0, lt=2**16)
+    columns: int = Field(ge=0, lt=2**16)
+    name: Label = "xterm"
+
+
+class OpenSession(Owner):
+    session: Word = Field(description="A new name, so that a repeat starts nothing more.")
+    rank: int = Field(0, ge=0)
+    force: bool = False
+    argv: list[Text] = Field([], max_length=10_000, description="Left out, a shell.")
+    port: int | None = Field(None, ge=1, lt=2**16, description="In place of a command.")
+    terminal: TerminalSize | None = None
+
+
+class InSession(Document):
+    session: Word
+    attempt: int = Field(ge=1)
+    rank: int = Field(0, ge=0)
+
+
+class FeedSession(InSession):
+    offset: int = Field(ge=0, description="How many bytes came before these.")
+    data: Base64Bytes = Field(b"", repr=False)
+    last: bool = False
+    terminal: TerminalSize | None = None
+
+
+class ReadSession(InSession):
+    offset: int = Field(ge=0, description="How many chunks have been read.")
+    timeout: float = Field(0, ge=0, le=30)
+
+
+class CloseSession(InSession):
+    leaving: bool = Field(False, description="An interactive job is to end.")
 
 
 class StartWorkspace(Document):
@@ -165,6 +244,53 @@ class JobSummary(_Named):
     metrics: dict[str, float | None]
     resources: Granted
     started_at: datetime | None
+    tags: list[str] = []
+    held: bool = False
+    estimated_start: datetime | None = None
+
+
+class Found(Answer):
+    ids: list[str]
+    fields: list[str]
+    """The parameters and metrics that the search names."""
+    unknown: list[str]
+    """Those of them that no job has."""
+
+
+class Opened(Answer):
+    attempt: int
+
+
+class Fed(Answer):
+    offset: int
+    """How much of its input it has taken."""
+
+
+class SessionOutput(Answer):
+    chunks: list[tuple[int, str]]
+    """In base64, each with 1 for standard output or 2 for standard error."""
+    exit_code: int | None
+
+
+class Updated(Answer):
+    changed: list[str]
+    notes: list[str]
+
+
+class Account(Answer):
+    name: str
+    jobs: int
+    gpu_hours: float
+    cpu_hours: float
+    gpu_percent: float | None
+    """How busy the GPUs were on average, where that was measured."""
+
+
+class Accounts(Answer):
+    since: datetime
+    users: list[Account]
+    queues: list[Account]
+    tags: list[Account]
 
 
 class JobUsage(JobSummary):

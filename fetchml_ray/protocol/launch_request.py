@@ -54,8 +54,12 @@ class Provisioned:
     """Its command is a launcher such as torchrun, which chooses the number of threads itself."""
     snapshot: str | None = None
     snapshot_id: str | None = None
+    inputs: dict[str, str] = field(default_factory=dict)
+    """The folder of each, by its place in the code."""
     seccomp: str | None = None
     relay: Relay | None = None
+    driver: tuple[str, int] | None = None
+    """Where a Jupyter job reaches the driver."""
     address: str = "127.0.0.1"
     """The node's address, as other machines reach it."""
     checkpoint: str | None = None
@@ -89,6 +93,7 @@ class LaunchRequest:
     name: str = "job"
     site: dict[str, str | None] = field(default_factory=dict)
     """The setting `env`. A value that holds a login is None, and comes with the secrets."""
+    sweep: str | None = None
     peers: Peers | None = None
     """For a job with the key `nodes`, once its slots are granted."""
 

@@ -4,8 +4,10 @@ from typing import Any
 
 from pydantic import Field, model_validator
 
-from fetchml_ray.model.errors import Invalid
+from fetchml_ray.model.errors import Invalid, Refused
 from fetchml_ray.model.manifest import GitRecord
+from fetchml_ray.model.secrets import secrets_of
+from fetchml_ray.model.spec.chaining import WEBHOOK_SECRET, is_webhook
 from fetchml_ray.model.spec.fields import Argv, Label, ParamName, ParamValue, Text, Variable
 from fetchml_ray.model.spec.job import JobSpec
 from fetchml_ray.model.strict import Document, Section
@@ -40,12 +42,23 @@ class Entry(Section):
     git: GitRecord | None = None
     snapshot: str | None = Field(None, pattern=r"^[0-9a-f]{64}$")
     """The id of the captured data, which is already uploaded."""
-    notices: list[Text] = Field([], max_length=20)
+    notices: list[Text] = Field([], max_length=50)
     left_out: list[Text] = Field([], max_length=MAX_LEFT_OUT)
     rerun_of: Label | None = None
     """An earlier job whose exact packages and image this job must use."""
     resume: bool = False
     """Whether to start from that job's outputs."""
+    keeps_parents: bool = False
+    """Whether to wait for the jobs that that one was to run after, if it never started."""
+
+    def secrets_from(self, known: dict[str, str]) -> dict[str, str]:
+        """The values to keep for its jobs, the address of their webhook among them."""
+        found = secrets_of(self.spec.all_secrets, known)
+        if notify := self.spec.notify:
+            found[WEBHOOK_SECRET] = found[notify.secret] if notify.secret else notify.webhook
+            if not is_webhook(found[WEBHOOK_SECRET]):
+                raise Refused(f"notify: {notify.secret} is not an address like https://host/path")
+        return found
 
 
 class Submission(Document):

@@ -17,6 +17,8 @@ import docker
 from docker.errors import DockerException, NotFound
 from docker.types import DeviceRequest, Ulimit
 
+from fetchml_ray.runner.docker_exec import run_inside
+
 _PROGRESS_INTERVAL_S = 5
 _PODMAN_ONLY = ("pull", "http-proxy", "image-volume", "rm")
 _INT_OPTIONS = {
@@ -127,6 +129,8 @@ def main(arguments: list[str]) -> int:
     match arguments:
         case ["run", *rest]:
             return _run(client, rest)
+        case ["exec", *rest]:
+            return run_inside(client, rest)
         case ["rm", *_, name]:
             with suppress(NotFound):
                 container = client.containers.get(name)

@@ -62,6 +62,7 @@ class Keeper:
         self.client: subprocess.Popen[bytes] | None = None
         self.deadline: float | None = time.monotonic() + _START_TIMEOUT_S
         self.started = self.stopping = self.ending = self.out_of_memory = self.engine_failed = False
+        self.timeout, self.started_at = launch.timeout, 0.0
         self.exit_code: int | None = None
         self.reason: Reason | None = None
         self.detail: str | None = None
@@ -158,6 +159,9 @@ class Keeper:
                 self._spawn(request["secrets"], request["cores"])
             elif "lease_until" in request:
                 self.lease.extend(request["lease_until"])
+            elif "timeout" in request:
+                self.timeout = request["timeout"]
+                self._apply_timeout()
             elif "kill_targets" in request:
                 self.lease.cover(request["kill_targets"])
             elif "watchdog_problem" in request:
@@ -192,8 +196,10 @@ class Keeper:
         for line in os.read(self.status, 4096).decode(errors="replace").splitlines():
             word, _, code = line.partition(" ")
             if word == "started" and not self.ending:
-                self.started, timeout = True, self.launch.timeout
-                self.deadline = None if timeout is None else time.monotonic() + timeout
+                self.started, self.started_at = True, time.monotonic()
+                self._apply_timeout()
+                with suppress(OSError):
+                    self.folder.started.touch()
             elif word == "oom":
                 self.out_of_memory = True
             elif word == "exit" and code.isdigit():
@@ -201,6 +207,10 @@ class Keeper:
                 self.ending = self.ending or not self.stopping
             elif word in _FAULTS:
                 self._stop(Reason.START_FAILED, _FAULTS[word].format(self.launch.command[0]))
+
+    def _apply_timeout(self) -> None:
+        if self.started and not self.stopping and not self.ending:
+            self.deadline = None if self.timeout is None else self.started_at + self.timeout
 
     def _stop(self, reason: Reason, detail: str | None = None, now: bool = False) -> None:
         """The first reason stands, and none counts once the job has exited by itself."""

@@ -55,6 +55,9 @@ class Supervision:
     def extend_lease(self, until: float) -> None:
         self._send({"lease_until": until})
 
+    def set_timeout(self, seconds: float | None) -> None:
+        self._send({"timeout": seconds})
+
     def wait(self, timeout: float) -> Outcome | None:
         """The outcome, or None if the job still runs after the timeout or was never started."""
         if self._begun:

@@ -21,6 +21,7 @@ class Sampler:
         self._launch, self._file = launch, AttemptFolder(Path(launch.folder)).usage
         self._last = time.monotonic(), 0.0
         self._peak: dict[str, float] = {}
+        self._busy_s = self._measured_s = 0.0
         self.gpu_fault: str | None = None
 
     def sample(self, init: psutil.Process, processes: list[psutil.Process]) -> None:
@@ -38,9 +39,13 @@ class Sampler:
             now["gpu_memory"], self.gpu_fault = use.memory, use.fault
             if use.percent is not None:
                 now["gpu_percent"] = use.percent
+                self._busy_s += use.percent * (at - last_at)
+                self._measured_s += at - last_at
         self._peak |= {name: max(value, self._peak.get(name, 0)) for name, value in now.items()}
+        mean = self._busy_s / self._measured_s if self._measured_s else None
+        figures = {"now": now, "peak": self._peak, "mean_gpu_percent": mean}
         with suppress(OSError):
-            write_whole(self._file, json.dumps({"now": now, "peak": self._peak}), durable=False)
+            write_whole(self._file, json.dumps(figures), durable=False)
 
 
 def resident(processes: list[psutil.Process]) -> int:

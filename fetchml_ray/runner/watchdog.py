@@ -12,7 +12,7 @@ from fetchml_ray.protocol.attempt_folder import AttemptFolder
 from fetchml_ray.protocol.launch import GPU_FAILED, Launch
 from fetchml_ray.runner.stalling import StallWatch
 from fetchml_ray.runner.usage import Sampler, gpu_use, resident
-from fetchml_ray.system.processes import find_init
+from fetchml_ray.system.processes import find_entered, find_init
 from fetchml_ray.system.scan import scan_folder
 from fetchml_ray.system.units import format_size
 
@@ -25,6 +25,7 @@ class Watchdog:
         self._init: psutil.Process | None = None
         self._sampler, self._sample_at = Sampler(launch), 0.0
         self._count_files_at = 0.0
+        self._visitors: list[psutil.Process] = []
         self.kill_targets: list[int] = []
         """For a job with a lease, its process groups, as negative numbers."""
         timeout = launch.stall_timeout
@@ -46,6 +47,7 @@ class Watchdog:
                 return None
         except psutil.Error:
             return None
+        processes += self._entered()
         if self._launch.lease_until:
             self.kill_targets = _groups_of(processes)
         if time.monotonic() >= self._sample_at:
@@ -63,6 +65,13 @@ class Watchdog:
         if message := self._check_disk():
             return Reason.OUT_OF_DISK, message
         return (Reason.STALLED, None) if self._stall and self._stall.stalled() else None
+
+    def _entered(self) -> list[psutil.Process]:
+        """What users have started inside it. Finding those takes a look at every process."""
+        folder = AttemptFolder(Path(self._launch.folder))
+        if time.monotonic() >= self._sample_at and folder.entered.exists():
+            self._visitors = find_entered(f"{folder.path.name}/")
+        return [each for each in self._visitors if each.is_running()]
 
     def _check_memory(self, processes: list[psutil.Process]) -> str | None:
         limit = self._launch.memory

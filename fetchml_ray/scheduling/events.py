@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fetchml_ray.model.states import Reason, State
 from fetchml_ray.scheduling.capacity import Node, Slot
-from fetchml_ray.scheduling.jobs import Job, Preparation
+from fetchml_ray.scheduling.jobs import Job, Preparation, Shape
 from fetchml_ray.scheduling.policy import Policy
 
 
@@ -72,6 +72,23 @@ class Adopted:
     slots: dict[str, Slot]
     """By node, those of its tasks that have not ended."""
     stopping: bool = False
+
+
+@dataclass(frozen=True)
+class Changed:
+    """A user has changed a job that has not ended."""
+
+    job: str
+    shape: Shape
+    timeout: float | None
+    held: bool
+
+
+@dataclass(frozen=True)
+class UseCounted:
+    """By user, the GPUs and CPUs that they have lately held on average."""
+
+    recent: dict[str, tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -179,6 +196,8 @@ Event = (
     | FeaturesChanged
     | Submitted
     | Adopted
+    | Changed
+    | UseCounted
     | StopAsked
     | Preparing
     | PrepareFailed

@@ -13,7 +13,10 @@ from fetchml_ray.system.units import WHOLE, counted, format_size, some
 
 def why_waiting(state: SchedulerState, job: Job) -> str | None:
     if job.phase is Phase.DEPENDING:
-        return f"waiting for job {', '.join(job.after[:5])} to succeed"
+        end = "end" if {*job.after} <= {*job.after_any} else "succeed"
+        return f"waiting for job {', '.join(job.after[:5])} to {end}" + ", and held" * job.held
+    if job.phase is Phase.HELD:
+        return f"held until `fetchml release {job.id}`"
     if job.phase in (Phase.STARTING, Phase.WITHDRAWING):
         nodes = some(list(state.allocations[job.id].slots))
         return f"waiting for Ray to start its supervisor on {nodes}"

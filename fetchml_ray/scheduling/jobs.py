@@ -12,12 +12,18 @@ from fetchml_ray.scheduling.policy import Scope, scopes_of
 
 class Phase(Enum):
     DEPENDING = auto()
+    HELD = auto()
     WAITING = auto()
     STARTING = auto()
     """The scheduler has given it a slot, and Ray is being asked for it."""
     WITHDRAWING = auto()
     RUNNING = auto()
     FINALIZING = auto()
+
+    @property
+    def is_idle(self) -> bool:
+        """The job holds no slot, and has nothing to finish."""
+        return self in (Phase.DEPENDING, Phase.HELD, Phase.WAITING)
 
 
 class Shape(NamedTuple):
@@ -53,6 +59,10 @@ class Job:
     failures: int = 0
     losses: int = 0
     after: tuple[str, ...] = ()
+    after_any: tuple[str, ...] = ()
+    """Those of `after` that need not succeed."""
+    timeout: float | None = None
+    held: bool = False
     cancel: Reason | None = None
     phase: Phase = Phase.WAITING
     preparations: dict[str, Preparation] = field(default_factory=dict)

@@ -82,13 +82,14 @@ class PlacementPass:
         return self.instructions
 
     def _order(self, cursor: _Cursor) -> tuple[int, ...]:
-        """Priority; then a claim; then the user who holds least, or was served longest ago."""
+        """Priority; a claim; the user who holds and lately held least, or was served longest ago."""
         job = cursor.job
         queue, priority = self.state.rank(job.shape)
         if job.claim:
             return -queue, -priority, 0, job.arrival
         user = Scope(user=job.shape.user)
-        held = self.usage.gpus[user], self.usage.cpus[user]
+        gpus, cpus = self.state.recent_use.get(job.shape.user, (0, 0))
+        held = gpus + self.usage.gpus[user], cpus + self.usage.cpus[user]
         return -queue, -priority, 1, *held, self.served.get(job.shape.user, 0), job.arrival
 
     def _serve(self, cursor: _Cursor) -> Obstacle | None:

@@ -52,6 +52,10 @@ class Scheduler:
                 state.jobs[new.id] = new
                 new.phase = Phase.RUNNING
                 state.book(new, slots).stopping = stopping
+            case ev.Changed(id) if id in state.jobs:
+                self._change(state.jobs[id], event)
+            case ev.UseCounted(recent):
+                state.recent_use = recent
             case ev.StopAsked(id, reason) if id in state.jobs:
                 self._stop(state.jobs[id], reason)
             case ev.Preparing(id, attempt, name, preparation) if job := self._current(id, attempt):
@@ -142,8 +146,22 @@ class Scheduler:
     def _queue(self, job: Job) -> None:
         if job.cancel:
             self._finalize(job, State.CANCELLED, job.cancel)
+        elif job.held:
+            job.phase, job.passed_at, job.claim = Phase.HELD, None, ()
         else:
             self.state.enqueue(job)
+
+    def _change(self, job: Job, change: ev.Changed) -> None:
+        is_queued = job.phase in (Phase.WAITING, Phase.HELD)
+        if job.phase is Phase.WAITING:
+            self.state.dequeue(job)
+        if allocation := self.state.allocations.get(job.id):
+            self.state.reshape(allocation, change.shape)
+        job.shape, job.timeout, job.held = change.shape, change.timeout, change.held
+        if is_queued:
+            self._queue(job)
+        elif allocation and job.held and job.phase is Phase.STARTING:
+            self._out += self.state.stop(allocation, Reason.PREEMPTED)
 
     def _stop(self, job: Job, reason: Reason) -> None:
         if reason in (Reason.CANCELLED, Reason.EARLY_STOPPED):
@@ -228,7 +246,7 @@ class Scheduler:
             if dependent.phase is not Phase.DEPENDING:
                 continue
             dependent.after = tuple(id for id in dependent.after if id != ended)
-            if state is not State.SUCCEEDED:
+            if state is not State.SUCCEEDED and ended not in dependent.after_any:
                 self._fail_after(dependent, ended)
             elif not dependent.after:
                 self._queue(dependent)

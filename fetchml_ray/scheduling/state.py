@@ -45,6 +45,7 @@ class SchedulerState:
         self.packer = Packer()
         self.starts = 0
         self.last_served: dict[str, int] = {}
+        self.recent_use: dict[str, tuple[int, int]] = {}
 
     def rank(self, shape: Shape) -> tuple[int, int]:
         """Returns (queue priority, job priority). A higher rank goes first, and may preempt."""
@@ -84,6 +85,11 @@ class SchedulerState:
         """Gives an allocation other slots, or fewer."""
         self._account(allocation, -1)
         allocation.slots = slots
+        self._account(allocation, 1)
+
+    def reshape(self, allocation: Allocation, shape: Shape) -> None:
+        self._account(allocation, -1)
+        allocation.job.shape = shape
         self._account(allocation, 1)
 
     def release(self, allocation: Allocation) -> None:

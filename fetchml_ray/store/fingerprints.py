@@ -59,13 +59,21 @@ def _is_plain(file: Path) -> bool:
     return file.is_file() and not file.is_symlink()
 
 
-def results_tree(run: RunFolder, results: Results) -> Tree:
-    """A job's results folder as a tree, by the hashes that were taken when it ended."""
-    stated, items = _stated(run, results), {}
+def results_tree(run: RunFolder, results: Results, whole: bool = False) -> Tree:
+    """A job's results folder as a tree, by the hashes that were taken when it ended.
+
+    The `whole` tree has that folder, the workspace and other ranks' files side by side.
+    """
+    stated, items = (
+        _stated(run, results),
+        dict.fromkeys(("results", "workspace") * whole, Item(FOLDER)),
+    )
     for path, output in run.outputs().items():
         area, _, inner = path.partition("/")
-        if area != "results":
+        if area == "tracking" or not (whole or area == "results"):
             continue
+        if whole:
+            items[area], inner = Item(FOLDER), path
         if output.kind == scan.FOLDER:
             items[inner] = Item(FOLDER)
         elif output.kind == scan.LINK and outputs.link_stays_inside(path, output.target):
@@ -79,20 +87,20 @@ def results_tree(run: RunFolder, results: Results) -> Tree:
 
 
 def store_results(
-    run: RunFolder, tree: Tree, store: BlobStore, stored: Callable[[str], None]
+    run: RunFolder, tree: Tree, store: BlobStore, stored: Callable[[str], None], whole: bool
 ) -> None:
     """Copies the files of `results_tree` into the content store, and refuses any that changed.
 
     `stored` is told of each.
     """
-    index = run.read_index()
+    index, area = run.read_index(), "" if whole else "results/"
     for path, item in tree.files():
         try:
             if store.missing([item.content]):
-                store.receive(item.content, run.chunks(f"results/{path}", index))
+                store.receive(item.content, run.chunks(area + path, index))
                 stored(item.content)
         except (Refused, FileNotFoundError):
-            raise _changed(run, f"results/{path}") from None
+            raise _changed(run, area + path) from None
     store.add(tree.encoded)
 
 

@@ -25,10 +25,11 @@ class JobWriter:
         """Saves the record when the block ends without an error, unless nothing has changed."""
         record = self._ledger.get(id)
         yield record
-        text = record.model_dump_json()
+        job, text = record.manifest, record.model_dump_json()
         self._db.execute(
-            "UPDATE jobs SET state = ?, cleanup_pending = ?, record = ? WHERE id = ? AND record != ?",
-            (record.manifest.state.value, record.cleanup_pending, text, id, text),
+            "UPDATE jobs SET state = ?, queue = ?, cleanup_pending = ?, record = ? "
+            "WHERE id = ? AND record != ?",
+            (job.state.value, job.queue, record.cleanup_pending, text, id, text),
         )
 
     def add_event(self, id: str, event: JobEvent) -> None:

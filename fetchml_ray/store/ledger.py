@@ -5,7 +5,8 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,15 +16,20 @@ from pydantic import ValidationError
 from fetchml_ray.model.errors import Refused, unknown
 from fetchml_ray.model.manifest import JobEvent
 from fetchml_ray.model.states import State, is_sweep
+from fetchml_ray.model.wording import moment
 from fetchml_ray.store.damage import DamagedRows, describe_damage
 from fetchml_ray.store.migrations import migrate
+from fetchml_ray.store.notifications import Notifications
 from fetchml_ray.store.record import Record
 from fetchml_ray.store.runs import RunFolders
 from fetchml_ray.store.sweeps import SweepTable
+from fetchml_ray.store.usage import UsageTable
 from fetchml_ray.system.units import MB
 
 NODES_NOTE = "nodes"
 """The note that lists the machines of this home's cluster."""
+PORT_NOTE = "port"
+"""The note that has the port on which the driver serves."""
 KEY_LIFETIME_S = 30 * 86400
 WORKSPACES = "workspaces"
 _JOURNAL_ROOM = 16 * MB
@@ -54,10 +60,18 @@ class Ledger:
             )
         self.damaged = DamagedRows(self.db, runs)
         self.sweeps = SweepTable(self.db, self.damaged)
+        self.usage, self.notifications = UsageTable(self.db), Notifications(self.db)
+        self._path = path
         _reserve(path.with_name(f"{path.name}-wal"))
 
     def close(self) -> None:
         self.db.close()
+
+    def reader(self) -> closing[sqlite3.Connection]:
+        """A connection of its own, for a long query in a thread."""
+        db = sqlite3.connect(f"{self._path.absolute().as_uri()}?mode=ro", uri=True)
+        db.text_factory = self.db.text_factory
+        return closing(db)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -103,12 +117,14 @@ class Ledger:
         query = """
             SELECT jobs.id, value FROM jobs, json_each(record, '$.manifest.spec.after')
             WHERE state IN ('queued', 'running')
+            UNION ALL SELECT jobs.id, value FROM jobs, json_each(record, '$.manifest.spec.after_any')
+            WHERE state IN ('queued', 'running')
             UNION ALL SELECT id, json_extract(record, '$.manifest.resumed_from') FROM jobs
             WHERE state IN ('queued', 'running')
         """
         needed = {other: f"job {id}" for id, other in self.db.execute(query) if other}
         for sweep in self.sweeps.all(running=True):
-            id, after = sweep.manifest.id, sweep.manifest.spec.get("after", ())
+            id, after = sweep.manifest.id, sweep.manifest.parents
             needed |= dict.fromkeys([*self.sweeps.jobs(id), *after], f"sweep {id}")
         for name, workspace in (self.note(WORKSPACES) or {}).items():
             needed |= dict.fromkeys(workspace["jobs"], f"the Jupyter workspace {name}")
@@ -120,13 +136,16 @@ class Ledger:
         query = """
             SELECT DISTINCT json_extract(
                 record, '$.manifest.code.tree', '$.manifest.snapshot.id', '$.manifest.environment.lock',
-                '$.manifest.code.git.repository'
+                '$.manifest.code.git.repository', '$.manifest.inputs'
             ) FROM (SELECT record FROM jobs UNION ALL SELECT json_extract(record, '$.template') FROM sweeps)
         """
         rows = [json.loads(row) for (row,) in self.db.execute(query)]
         recent = "SELECT json_extract(value, '$.lock') FROM notes WHERE name LIKE 'lock %'"
         locks = {row[2] for row in rows} | {lock for (lock,) in self.db.execute(recent)}
-        return {tree for row in rows for tree in (*row[:2], row[3]) if tree}, locks
+        inputs = {each.get("id") for row in rows for each in row[4] or ()}
+        return {
+            *filter(None, inputs | {tree for row in rows for tree in (*row[:2], row[3])})
+        }, locks
 
     def snapshots_only(self) -> set[str]:
         """The trees that are some job's snapshot, and no job's code."""
@@ -172,6 +191,29 @@ class Ledger:
 
     def running(self) -> list[str]:
         return [id for (id,) in self.db.execute("SELECT id FROM jobs WHERE state = 'running'")]
+
+    def attempt_starts(self) -> dict[str, datetime]:
+        """When the last attempt of each running job started."""
+        query = """
+            SELECT id, json_extract(record, '$.manifest.attempts[#-1].started_at') FROM jobs
+            WHERE state = 'running' AND json_valid(record)
+        """
+        return {id: moment(at) for id, at in self.db.execute(query) if at}
+
+    def reruns_of(self, id: str) -> list[str]:
+        """Oldest first."""
+        query = """
+            SELECT arrival, id FROM summaries WHERE rerun_of = ?1 UNION ALL
+            SELECT arrival, id FROM jobs WHERE state IN ('queued', 'running')
+                AND json_valid(record) AND json_extract(record, '$.manifest.rerun_of') = ?1
+        """
+        return [rerun for _, rerun in sorted(self.db.execute(query, (id,)))]
+
+    def needs_secrets(self, id: str) -> bool:
+        """Whether a job or sweep has not ended, or has a tracker to close or a message to post."""
+        query = f"SELECT state IN ('queued', 'running') OR cleanup_pending FROM {_table(id)} WHERE id = ?"
+        (is_open,) = self.db.execute(query, (id,)).fetchone() or [False]
+        return bool(is_open or self.notifications.first(id))
 
     def cleanup_pending(self) -> list[str]:
         """Final jobs with a step of their finalization still to be repeated."""

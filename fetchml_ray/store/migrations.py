@@ -7,6 +7,18 @@ import sqlite3
 
 from fetchml_ray.model.errors import Refused
 
+_SUMMARIZE = """
+    REPLACE INTO summaries SELECT arrival, id, state, queue, user, sweep, {}
+    FROM jobs WHERE state NOT IN ('queued', 'running') AND json_valid(record)
+""".format(
+    ", ".join(
+        f"json_extract(record, '$.manifest.{name}')"
+        for name in """name reason exit_code priority submitted_at started_at finished_at
+        rerun_of tags params metrics""".split()
+    )
+)
+"""Part of the third step."""
+
 STEPS = [
     """
     CREATE TABLE jobs (
@@ -86,6 +98,38 @@ STEPS = [
         PRIMARY KEY (job, number)
     ) WITHOUT ROWID;
     CREATE TABLE damaged (id TEXT PRIMARY KEY, problem TEXT NOT NULL, record BLOB);
+    """,
+    f"""
+    CREATE TABLE summaries (
+        arrival INTEGER PRIMARY KEY, id, state, queue, user, sweep, name, reason, exit_code, priority,
+        submitted_at, started_at, finished_at, rerun_of, tags, params, metrics
+    );
+    CREATE INDEX summaries_by_origin ON summaries (rerun_of) WHERE rerun_of IS NOT NULL;
+    {_SUMMARIZE};
+    CREATE TRIGGER summarize_new AFTER INSERT ON jobs WHEN new.state NOT IN ('queued', 'running')
+    BEGIN {_SUMMARIZE} AND arrival = new.arrival; END;
+    CREATE TRIGGER summarize_changed AFTER UPDATE ON jobs WHEN new.state NOT IN ('queued', 'running')
+    BEGIN {_SUMMARIZE} AND arrival = new.arrival; END;
+    CREATE TRIGGER forget_summary AFTER DELETE ON jobs
+    BEGIN DELETE FROM summaries WHERE arrival = old.arrival; END;
+    CREATE TABLE usage (
+        job TEXT, attempt INTEGER, rank INTEGER, user TEXT, queue TEXT, tags TEXT,
+        began REAL, ended REAL, cpus REAL, gpus REAL, gpu_percent REAL,
+        PRIMARY KEY (job, attempt, rank)
+    ) WITHOUT ROWID;
+    CREATE INDEX usage_by_end ON usage (ended);
+    INSERT OR IGNORE INTO usage SELECT
+        job.id, attempt.key + 1, 0, user, queue, '[]',
+        (julianday(json_extract(attempt.value, '$.started_at')) - 2440587.5) * 86400,
+        (julianday(json_extract(attempt.value, '$.finished_at')) - 2440587.5) * 86400,
+        json_extract(record, '$.manifest.resources.cpus'),
+        (SELECT total(json_extract(gpu.value, '$.share')) FROM json_each(attempt.value, '$.gpus') AS gpu),
+        NULL
+    FROM jobs AS job, json_each(iif(json_valid(record), record, '[]'), '$.manifest.attempts') AS attempt
+    WHERE attempt.key < json_extract(record, '$.collected')
+        AND json_extract(attempt.value, '$.started_at') IS NOT NULL;
+    CREATE TABLE notifications (number INTEGER PRIMARY KEY, job TEXT NOT NULL, text TEXT NOT NULL);
+    CREATE INDEX notifications_by_job ON notifications (job)
     """,
 ]
 

@@ -67,6 +67,9 @@ class Record(Stored):
     cancel: Reason | None = None
     stop: Reason | None = None
     """Why the running attempt was told to stop."""
+    stop_detail: str | None = None
+    timeout_changed: bool = False
+    """Since the running attempt was launched."""
     verdict: Verdict | None = None
     running: list[RunningTask] = []
     """By rank, while the phase is `running`."""

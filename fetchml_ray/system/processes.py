@@ -10,6 +10,8 @@ import psutil
 
 MARK = "FETCH_ML_ATTEMPT_MARK"
 """The variable that tags a containerless job's processes, to find them if the keeper dies."""
+ENTERED = "FETCH_ML_SESSION"
+"""The variable that tags what a user has started inside a job, which is no child of its init."""
 
 
 def _is_alive(process: psutil.Process) -> bool:
@@ -52,6 +54,23 @@ def end_all(mark: str, descendants: bool = True) -> None:
     """Kills the processes that `signal_all` selects, repeating until none is left."""
     while signal_all(mark, signal.SIGKILL, descendants):
         time.sleep(0.005)
+
+
+def find_entered(prefix: str) -> list[psutil.Process]:
+    """The processes whose tag starts so, and their descendants."""
+    found = _find_processes(
+        lambda p: p.environ().get(ENTERED, "").startswith(prefix) and _is_alive(p)
+    )
+    for process in list(found):
+        with suppress(psutil.Error):
+            found += process.children(recursive=True)
+    return list(dict.fromkeys(found))
+
+
+def end_entered(prefix: str) -> None:
+    for process in find_entered(prefix):
+        with suppress(psutil.Error):
+            process.kill()
 
 
 def is_running(argv: list[str]) -> bool:

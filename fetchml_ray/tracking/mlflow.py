@@ -8,10 +8,12 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from fetchml_ray.model.addresses import MLFLOW_RUNS
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.model.states import State
+from fetchml_ray.model.wording import pairs
 from fetchml_ray.store.metrics import MetricLog
 from fetchml_ray.tracking.mlflow_api import Api, Servers
 from fetchml_ray.tracking.tracker import Entry
@@ -21,6 +23,7 @@ STARTED_BY_TAG = "fetchml.started_by"
 """Tags the extra runs that a script opens, so that they are closed when the job ends."""
 
 _STATUS = {State.SUCCEEDED: "FINISHED", State.FAILED: "FAILED", State.CANCELLED: "KILLED"}
+_OF_TRAINING = {"key": "mlflow.experimentKind", "value": "custom_model_development"}
 _BATCH_SIZES = {"params": 100, "metrics": 1000}
 _MAX_HISTORY_POINTS = 2000
 """After this many points, only the latest value of a metric is fetched from MLflow."""
@@ -55,7 +58,7 @@ class Mlflow:
             created = await api.post(
                 "runs/create",
                 experiment_id=experiment,
-                run_name=f"{job.name} {job.trial}" if job.trial else job.name,
+                run_name=_run_name(job, entry),
                 start_time=_now_ms(),
                 tags=_tags(job, entry),
             )
@@ -69,7 +72,7 @@ class Mlflow:
         )
         entry.update(tracking_uri=api.uri, experiment_id=experiment, run_id=run)
         entry.update(
-            url=f"{api.uri}/#/experiments/{experiment}/runs/{run}",
+            url=f"{api.uri}/#/experiments/{experiment}/runs/{run}?{MLFLOW_RUNS}",
             artifact_uri=found[0]["artifact_uri"],
         )
 
@@ -111,6 +114,25 @@ class Mlflow:
             still_open = f"tags.`{STARTED_BY_TAG}` = '{job.id}' and attributes.status = 'RUNNING'"
             for other in await _search(api, experiments, still_open):
                 await api.post("runs/update", run_id=other["run_id"], **ending)
+
+    async def name_best(self, entry: Entry, best: Manifest, secrets: dict[str, str]) -> None:
+        """Gives a sweep's parent run the job, parameters and last metrics of its best trial."""
+        api, run = await self.api(entry, secrets), entry["run_id"]
+        tags = {"fetchml.best_job": best.id, "fetchml.best_params": pairs(best.params)[:5000]}
+        await api.post(
+            "runs/log-batch", run_id=run, tags=[{"key": k, "value": v} for k, v in tags.items()]
+        )
+        points = [
+            {"key": _key(f"best_{name}"), "value": value, "step": 0, "timestamp": _now_ms()}
+            for name, value in best.metrics.items()
+            if value is not None
+        ]
+        await _log_batches(api, run, "metrics", points)
+
+
+def _run_name(job: Manifest, entry: Entry) -> str:
+    swept = {name: job.params.get(name) for name in entry.get("swept", ())}
+    return f"{job.name} {job.trial}: {pairs(swept)}"[:200] if job.trial else job.name
 
 
 def _now_ms() -> int:
@@ -154,7 +176,11 @@ async def _ensure_experiment(api: Api, name: str) -> str:
         found = (await api.get("experiments/get-by-name", experiment_name=name))["experiment"]
     except Refused:
         with suppress(Refused):
-            return str((await api.post("experiments/create", name=name))["experiment_id"])
+            return str(
+                (await api.post("experiments/create", name=name, tags=[_OF_TRAINING]))[
+                    "experiment_id"
+                ]
+            )
         found = (await api.get("experiments/get-by-name", experiment_name=name))["experiment"]
     if found.get("lifecycle_stage") == "deleted":
         await api.post("experiments/restore", experiment_id=found["experiment_id"])

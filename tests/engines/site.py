@@ -56,9 +56,8 @@ class Site:
                     folder, {address: _REGISTRY.format(folder=folder, address=address, auth=auth)}
                 )
                 self._start("listening on", "docker-registry", "serve", folder / address)
-            stack.callback(
-                subprocess.run, ["umount", folder / "exec/netns/default"], capture_output=True
-            )
+            mounts = folder / "exec/netns/default", folder / "data"
+            stack.callback(subprocess.run, ["umount", *mounts], capture_output=True)
             self._start(
                 "API listen on",
                 "dockerd",

@@ -147,6 +147,13 @@ class SimulatedCluster:
 
         return await self._call("renew_lease", renew, self._node_of(supervisor))
 
+    async def set_timeout(self, supervisor, folder, seconds):
+        def change():
+            if (found := self._find(supervisor)).process and found.folder == folder:
+                found.process.set_timeout(seconds)
+
+        await self._call("set_timeout", change, self._node_of(supervisor))
+
     async def stop_task(self, supervisor, reason):
         def stop():
             if process := self._find(supervisor).process:

@@ -122,9 +122,17 @@ class Process:
             path.touch()
         self.torn = torn_checkpoints(self.folder.results, self.nodes)
         self._save(0) if self.nodes == 1 else self._save_part(0)
+        self._began, self._limit = asyncio.get_running_loop().time(), None
+        self.set_timeout(self.launch.timeout)
         self.lease_until = self.launch.lease_until
         if self.lease_until:
             self._check_lease()
+
+    def set_timeout(self, seconds):
+        if self._limit:
+            self._limit.cancel()
+        call_at = asyncio.get_running_loop().call_at
+        self._limit = seconds and call_at(self._began + seconds, self.stop, Reason.TIMEOUT)
 
     def renew(self, until):
         if self.lease_until and self.lease_until > self.node.clock():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from importlib.resources import files
 from pathlib import Path
 
@@ -45,6 +46,10 @@ def stage_attempt(
         downloads.path.mkdir(exist_ok=True)
     if request.provisioned.projects:
         add_projects(CacheEntry(Path(request.provisioned.projects)), folder, view.workspace)
+    if request.spec.jupyter:  # So that a notebook can queue jobs, whatever its environment.
+        shutil.copytree(
+            str(files("fetchml_ray")), folder.job / "site/fetchml_ray", dirs_exist_ok=True
+        )
     for source, at, _ in attachments(request):
         _make_way(folder.workspace, at, Path(source), view.in_container)
     # Folders that a rootless engine makes for its mounts belong to an id that we cannot clean up after.

@@ -13,6 +13,7 @@ from anyio.to_thread import run_sync
 from fetchml_ray.driver.data.content import ContentStore
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.for_scheduler import shape_of, submitted, submitted_alike
+from fetchml_ray.driver.jobs.links import link
 from fetchml_ray.driver.jobs.preview import preview
 from fetchml_ray.driver.jobs.transitions import Transitions
 from fetchml_ray.driver.jobs.validate import Validator
@@ -20,11 +21,8 @@ from fetchml_ray.driver.jobs.variants import variant_fields
 from fetchml_ray.driver.log import about
 from fetchml_ray.driver.nodes.feasibility import Feasibility
 from fetchml_ray.model.errors import Refused
-from fetchml_ray.model.manifest import Manifest
-from fetchml_ray.model.secrets import secrets_of
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.model.spec.contradictions import checked
-from fetchml_ray.model.spec.job import JUPYTER_TOKEN
 from fetchml_ray.protocol.submission import MAX_STORED_PER_SUBMISSION, Entry, Submission
 from fetchml_ray.store.ledger import Ledger
 from fetchml_ray.store.record import Record, Row
@@ -84,7 +82,7 @@ class Admission:
                 await self.feasibility.name_nodes(manifest.spec)
             await self.feasibility.check(set(map(shape_of, records)))
             for entry, record in zip(submission.entries, records, strict=True):
-                self._resolve_other_jobs(entry, record.manifest)
+                link(self.ledger, record.manifest, entry)
             yield records
         self.content.end_uploads(trees)
 
@@ -92,16 +90,6 @@ class Admission:
         named = entry.spec.snapshot.id if entry.spec.snapshot else None
         repository = entry.git.repository if entry.git else None
         return entry.tree, entry.snapshot, repository, named and self.content.blobs.complete(named)
-
-    def _resolve_other_jobs(self, entry: Entry, manifest: Manifest) -> None:
-        after = entry.spec.after
-        if (snapshot := manifest.snapshot) and snapshot.job and not snapshot.id:
-            snapshot.job = self.ledger.resolve(snapshot.job)
-            after = [*after, snapshot.job]
-        if after:
-            manifest.spec["after"] = list(dict.fromkeys(map(self.ledger.resolve, after)))
-        if entry.rerun_of:
-            _inherit(manifest, self.ledger.get(entry.rerun_of).manifest, entry)
 
     def _store(
         self,
@@ -114,7 +102,7 @@ class Admission:
         with self.engine.deciding() as decision:
             # A job that these need may have been removed since they were checked.
             for manifest in (record.manifest for record in records):
-                for other in filter(None, [*manifest.spec.get("after", ()), manifest.resumed_from]):
+                for other in filter(None, [*manifest.parents, manifest.resumed_from]):
                     self.ledger.resolve(other)
             self._store_secrets(submission, jobs)
             firsts = [submitted(self.ledger, 0, record) for record in records]
@@ -125,16 +113,16 @@ class Admission:
             along(ids)
 
     def _store_secrets(self, submission: Submission, jobs: list[tuple[int, Row]]) -> None:
-        names = [tuple(entry.spec.all_secrets) for entry in submission.entries]
-        alike: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
+        given = [entry.secrets_from(submission.secrets) for entry in submission.entries]
+        alike: defaultdict[tuple[tuple[str, str], ...], list[str]] = defaultdict(list)
         for at, row in jobs:
-            if submission.entries[at].spec.jupyter:
-                token = {JUPYTER_TOKEN: os.urandom(24).hex()}
-                self.secrets.put(row.id, secrets_of(names[at], submission.secrets) | token)
+            if names := submission.entries[at].spec.made_secrets:
+                made = {name: f"{row.id}.{os.urandom(24).hex()}" for name in names}
+                self.secrets.put(row.id, given[at] | made)
             else:
-                alike[names[at]].append(row.id)
-        for wanted, (first, *others) in alike.items():
-            self.secrets.put(first, secrets_of(wanted, submission.secrets))
+                alike[tuple(given[at].items())].append(row.id)
+        for values, (first, *others) in alike.items():
+            self.secrets.put(first, dict(values))
             self.secrets.share(first, others)
 
 
@@ -159,34 +147,3 @@ def _rows(runs: Path, submission: Submission, records: list[Record]) -> list[tup
             )
         rows.append((at, row))
     return rows
-
-
-def _inherit(new: Manifest, old: Manifest, entry: Entry) -> None:
-    """A rerun gets the very image and packages, unless it asks for others."""
-    new.rerun_of = old.id
-    if new.code.tree == old.code.tree:
-        new.code = old.code
-    same_image = (new.image and new.image.reference) == (old.image and old.image.reference)
-    if same_image:
-        new.image = old.image
-    # A later release may choose or hash its files otherwise, so the job's own keys are compared.
-    same_keys = new.code.tree == old.code.tree and all(
-        new.spec.get(key) == old.spec.get(key)
-        for key in ("environment", "workdir", "notebook", "jupyter")
-    )
-    scripts = [
-        each.environment.file if each.environment.kind == "script" else None for each in (new, old)
-    ]
-    same_script = scripts[0] == scripts[1] or new.spec.get("command") == old.spec.get("command")
-    if same_image and same_keys and same_script:
-        new.environment = old.environment.model_copy(
-            update={"key": None, "image": None, "packages": {}}
-        )
-    elif same_image and new.environment.inputs == old.environment.inputs:
-        new.environment.lock = old.environment.lock
-    if entry.resume:
-        if not old.state.final:
-            raise Refused(
-                f"job {old.id} is {old.state}; cancel it or let it end before resuming it"
-            )
-        new.resumed_from = old.id if old.attempts else old.resumed_from

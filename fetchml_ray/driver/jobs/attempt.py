@@ -66,7 +66,9 @@ class Attempts:
         self.metrics.slot_requested(waited - max(each.seconds for each in prepared))
 
     def record_launch(self, launch: instructions.Launch, prepared: list[Prepared]) -> None:
-        addresses = tuple(each.node.machine.address for each in prepared)
+        # A job on one node may have a network of its own, without the node's address.
+        alone = len(prepared) == 1
+        addresses = tuple("127.0.0.1" if alone else each.node.machine.address for each in prepared)
         port = prepared[0].request.provisioned.port
 
         def plan(manifest: Manifest) -> list[RunningTask]:
@@ -79,7 +81,9 @@ class Attempts:
                     Peers(rank, addresses, port) if port else None,
                 )
                 attempt.update_task(rank, gpus=gpu_records(node.facts, slot))
-                planned = plan_and_record(manifest, replace(request, peers=peers), node.facts, slot)
+                spec = request.spec.model_copy(update={"timeout": manifest.spec.get("timeout")})
+                whole = replace(request, spec=spec, peers=peers)
+                planned = plan_and_record(manifest, whole, node.facts, slot)
                 lease_s = 0 if node.machine.is_head else self.settings().node_timeout
                 running.append(RunningTask(slot=slot, launch=planned.encode(), lease_s=lease_s))
             return running

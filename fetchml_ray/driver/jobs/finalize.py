@@ -142,7 +142,7 @@ class Finalizer:
         ending.written = await self._write_manifest(written, on_error)
         # An error that was recorded on the job meanwhile is not in that file.
         ending.written &= written == ending.conclude(self.ledger.get(job))
-        self.transitions.finalized(job, ending.conclude)
+        self.transitions.finalized(job, ending.conclude, monitor.gpu_means if monitor else [])
         if attempt and not ending.recollect:
             self._discard(job, attempt, but=ending.left_on_nodes)
         return closing

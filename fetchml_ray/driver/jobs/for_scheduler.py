@@ -31,7 +31,8 @@ def _setup(manifest: Manifest) -> str:
     """Equal for jobs that wait for the same builds."""
     image, snapshot = manifest.image, manifest.snapshot
     tracking = manifest.spec.get("tracking")
-    return f"{manifest.environment.inputs} {image and image.reference} {snapshot and snapshot.id} {tracking}"
+    data = snapshot and snapshot.id, *(each.job for each in manifest.inputs)
+    return f"{manifest.environment.inputs} {image and image.reference} {data} {tracking}"
 
 
 def job_of(arrival: int, record: Record) -> Job:
@@ -46,6 +47,8 @@ def job_of(arrival: int, record: Record) -> Job:
         attempts=len(reasons),
         failures=sum(reason in OWN_FAILURES for reason in reasons),
         losses=sum(reason in LOSSES for reason in reasons),
+        timeout=manifest.spec.get("timeout"),
+        held=manifest.held,
         cancel=record.cancel,
     )
 
@@ -54,19 +57,18 @@ def submitted(ledger: Ledger, arrival: int, record: Record) -> Submitted:
     """The event that queues the job, behind those whose end or results it needs."""
     job = job_of(arrival, record)
     # A job that has run was already released by those before it, which may since be removed.
-    states = {
-        id: ledger.state(id)
-        for id in ([] if job.attempts else record.manifest.spec.get("after", ()))
-    }
+    states = {id: ledger.state(id) for id in ([] if job.attempts else record.manifest.parents)}
+    job.after_any = tuple(states.keys() - record.manifest.spec.get("after", ()))
     unfinished = [id for id, state in states.items() if state and not state.final]
     needed = [] if job.attempts else [*states, record.manifest.resumed_from]
     job.after = (*unfinished, *(id for id in needed if id and ledger.owes_results(id)))
     failed = (id for id, state in states.items() if state in (State.FAILED, State.CANCELLED))
-    return Submitted(job, next(failed, None))
+    return Submitted(job, next((id for id in failed if id not in job.after_any), None))
 
 
 def submitted_alike(first: Submitted, id: str, arrival: int) -> Submitted:
     """The event for a new job that was made from the same record as `first`."""
     job = first.job
     own = Job(id, arrival, job.shape, job.preemptible, job.retries, after=job.after)
+    own.after_any, own.timeout, own.held = job.after_any, job.timeout, job.held
     return Submitted(own, first.failed_dependency)

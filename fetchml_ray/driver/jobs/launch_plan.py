@@ -30,6 +30,7 @@ def launch_request(
         provisioned,
         manifest.name,
         {**settings.env, **dict.fromkeys(settings.secret_env)},
+        sweep=manifest.sweep,
     )
 
 
@@ -55,6 +56,8 @@ def plan_and_record(
             )
         return launch
     manifest.runtime, manifest.command = request.runtime, list(map(_storable, launch.command))
+    if request.spec.interactive:
+        manifest.command = ["interactive"]
     if manifest.environment.kind == "node":
         manifest.environment.python = facts.python.version
         manifest.environment.packages = facts.packages

@@ -11,6 +11,7 @@ from fetchml_ray.system.units import counted, format_duration, format_size, some
 
 _QUOTING = (Reason.EXIT_CODE, Reason.OUT_OF_MEMORY, Reason.TIMEOUT, Reason.STALLED)
 _MAX_LINE = 300
+SHUT_DOWN = "it was stopped since the cluster was shut down, and queued again"
 
 
 def placed(attempt: Attempt) -> str:
@@ -27,7 +28,9 @@ def started(manifest: Manifest) -> str:
     return f"it started with the runtime {manifest.runtime}{where}"
 
 
-def stopping(reason: Reason) -> str:
+def stopping(reason: Reason, is_down: bool) -> str:
+    if is_down:
+        return "it was told to stop, since the cluster is shutting down"
     why = {
         Reason.PREEMPTED: "to make room for another job, or since its node is shutting down",
         Reason.EARLY_STOPPED: "since other trials are doing better",
@@ -88,8 +91,10 @@ def cause(manifest: Manifest, task: Task, reason: Reason | None, outcome: Outcom
             return f"it ran out of memory ({detail or limit}); ask for more, or use less"
         case Reason.OUT_OF_DISK:
             return f"it passed its disk limit ({detail}); raise resources.disk, or write less"
+        case Reason.TIMEOUT if timeout := manifest.spec.get("timeout"):
+            return f"it passed its timeout of {format_duration(timeout)}"
         case Reason.TIMEOUT:
-            return f"it passed its timeout of {format_duration(manifest.spec['timeout'])}"
+            return "it passed its timeout before that was lifted"
         case Reason.STALLED:
             return f"it wrote no output, metric or file for {format_duration(manifest.spec['stall_timeout'])}"
         case Reason.EARLY_STOPPED:

@@ -88,6 +88,11 @@ class Monitor:
         """By rank."""
         return [each.usage.get("peak", {}) for each in self.followers]
 
+    @property
+    def gpu_means(self) -> list[float | None]:
+        """By rank, how busy its GPUs have been, in percent."""
+        return [each.usage.get("mean_gpu_percent") for each in self.followers]
+
     async def follow(self, rank: int, node: Node) -> None:
         """Returns once the task's keeper is gone. Raises NodeLost."""
         if not self.syncer:

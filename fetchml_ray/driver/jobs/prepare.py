@@ -26,7 +26,8 @@ from fetchml_ray.driver.tasks import Task, Tasks, backoff_s, retrying
 from fetchml_ray.driver.trackers.relay import TrackerRelay
 from fetchml_ray.driver.trackers.runs import Trackers, trackers_of
 from fetchml_ray.model.errors import BuildFailed, Refused, StorageError, TryAgain
-from fetchml_ray.model.manifest import Attempt, EnvironmentRecord, Results, SnapshotRecord
+from fetchml_ray.model.manifest import Attempt, EnvironmentRecord, Manifest, Results, SnapshotRecord
+from fetchml_ray.model.outputs import Outputs
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.model.states import Reason
 from fetchml_ray.protocol import calls
@@ -35,9 +36,10 @@ from fetchml_ray.protocol.launch_request import LaunchRequest
 from fetchml_ray.scheduling import events
 from fetchml_ray.scheduling.jobs import Preparation
 from fetchml_ray.store.fingerprints import results_tree, store_results
-from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.store.ledger import PORT_NOTE, Ledger
 from fetchml_ray.store.secrets import Secrets
-from fetchml_ray.system.text import cell
+from fetchml_ray.system.text import cell, printable
+from fetchml_ray.system.units import some
 
 _TRACKER_WAIT_S = 0.5
 """How long a job keeps its place in line while its tracker's run is made."""
@@ -79,7 +81,7 @@ class Preparer:
         manifest, secrets = self.ledger.get(job).manifest, self.secrets.get(job)
         spec, folder = manifest.job_spec(), node.folder(job, number)
         await run_sync(run.create)
-        if lacking := sorted({*spec.all_secrets} - secrets.keys()):
+        if lacking := sorted({*spec.all_secrets, *spec.made_secrets} - secrets.keys()):
             raise Refused(
                 f"its secrets ({', '.join(lacking)}) are not stored, as after a restore; rerun it"
             )
@@ -87,9 +89,10 @@ class Preparer:
         opening = trackers_of(manifest) and self.tasks.spawn(partial(self.trackers.set_up, job))
         if manifest.attempts and manifest.attempts[-1].owed and not spec.is_gang:
             await self._wait_for_newer_files(job, manifest.attempts[-1], report)
-        if manifest.snapshot and not manifest.snapshot.id:
-            report("freezing the results that it reads")
-            await self._freeze(job, manifest.snapshot)
+        for read in (*filter(None, [manifest.snapshot]), *manifest.inputs):
+            if not read.id:
+                report("freezing the results that it reads")
+                await self._freeze(manifest, read)
         waiter = Waiter(
             job, run.log_build, {name: secrets[name] for name in spec.environment.secrets}
         )
@@ -108,8 +111,16 @@ class Preparer:
                 await opening.done.wait()
         if spec.tracking.mlflow:
             provisioned.relay = await self.relay.for_job(job)
+        elif spec.jupyter and (port := self.ledger.note(PORT_NOTE)):
+            provisioned.driver = node.head_address, port
         earlier, index = await self.artifacts.to_resume_from(manifest)
         outputs = index.outputs
+        if number == 1 and (hidden := await self._hidden_edits(manifest, outputs)):
+            text = (
+                f"{some(hidden)} changed both in your folder and in job {manifest.resumed_from}, "
+                "whose version it keeps; copy yours in under another name to compare them"
+            )
+            self.transitions.told(job, [text])
         # Where only rank 0 deletes old checkpoints, the other ranks' parts of them are left over.
         first = {path: info for path, info in outputs.items() if path not in index.ranks}
         provisioned.checkpoint = newest_checkpoint(spec, first) or newest_checkpoint(spec, outputs)
@@ -150,20 +161,38 @@ class Preparer:
                 report(f"waiting for its newest files from {lost.node}, to go on from them")
                 await anyio.sleep(1)
 
-    async def _freeze(self, job: str, snapshot: SnapshotRecord) -> None:
-        """Makes a snapshot of the results of the job that this one reads."""
-        id = self.ledger.one_job(snapshot.job or "")
+    async def _freeze(self, job: Manifest, read: SnapshotRecord) -> None:
+        """Makes a snapshot of another job's results, or for an input of all that it has kept."""
+        id, whole = self.ledger.one_job(read.job or ""), read is not job.snapshot
         while self.ledger.owes_results(id):  # The scheduler waits only for the end of a sweep.
             await anyio.sleep(_OWED_CHECK_S)
         source = self.ledger.get(id).manifest
-        if source.results and (why := source.results.partial.get("results/")):
+        results = source.results or Results()
+        if why := results.partial.get("results/"):
             raise Refused(f"the results of job {id} are not whole: {why}")
         run = self.artifacts.run_folder(source.id)
-        tree = await run_sync(results_tree, run, source.results or Results())
+        tree = await run_sync(results_tree, run, results, whole)
+        if not tree.file_count:
+            job.notice(
+                f"job {id} wrote only beside its code, so this snapshot is empty; "
+                f"--input {id}:PATH gives those files too"
+                if results.files and not whole
+                else f"job {id} kept no file, so this job gets none from it"
+            )
         async with self.content.lease(blobs={tree.id, *(item.content for _, item in tree.files())}):
-            await run_sync(store_results, run, tree, self.content.blobs, self.content.offload)
-            snapshot.id, snapshot.files, snapshot.bytes = tree.id, tree.file_count, tree.size
-            self.transitions.snapshot_taken(job, snapshot)
+            blobs, offload = self.content.blobs, self.content.offload
+            await run_sync(store_results, run, tree, blobs, offload, whole)
+            read.id, read.files, read.bytes = tree.id, tree.file_count, tree.size
+            self.transitions.data_frozen(job)
+
+    async def _hidden_edits(self, job: Manifest, outputs: Outputs) -> list[str]:
+        """The files of its new code that the job it resumes had changed as well."""
+        earlier = job.resumed_from and self.ledger.get(job.resumed_from).manifest.code.tree
+        if not earlier or earlier == job.code.tree:
+            return []
+        old, new = await self.content.tree(earlier), await self.content.tree(job.code.tree)
+        edited = (path for path, item in new.files() if item != old.items.get(path))
+        return [printable(path) for path in edited if f"workspace/{path}" in outputs]
 
 
 class Preparations:

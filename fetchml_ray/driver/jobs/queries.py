@@ -1,7 +1,7 @@
 """What the driver tells about jobs. Nothing here changes one."""
 
 import math
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from fetchml_ray.driver.data.artifacts import ArtifactStore
 from fetchml_ray.driver.data.reading import Read, open_file
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.compare import compare
+from fetchml_ray.driver.jobs.estimates import Estimates
 from fetchml_ray.driver.jobs.service import JobService
 from fetchml_ray.driver.nodes.node import without_mounts
 from fetchml_ray.driver.nodes.registry import NodeRegistry
@@ -23,6 +24,7 @@ from fetchml_ray.model.wording import owed
 from fetchml_ray.protocol import http
 from fetchml_ray.scheduling.explain import why_waiting
 from fetchml_ray.scheduling.jobs import Job, Obstacle
+from fetchml_ray.scheduling.jobs import Phase as QueuePhase
 from fetchml_ray.store.fingerprints import verify
 from fetchml_ray.store.ledger import Ledger
 from fetchml_ray.store.metrics import MetricLog
@@ -30,7 +32,7 @@ from fetchml_ray.store.record import Phase, Record
 from fetchml_ray.store.runs import Log
 from fetchml_ray.system.files import size_of
 from fetchml_ray.system.scan import PathInfo
-from fetchml_ray.system.units import counted, some
+from fetchml_ray.system.units import counted, format_duration, some
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class JobQueries:
     nodes: NodeRegistry
     artifacts: ArtifactStore
     content: BlobStore
+    estimates: Estimates
 
     def id_of(self, prefix: str) -> str:
         """The job with this prefix, or the best trial of the sweep with it."""
@@ -150,7 +153,12 @@ class JobQueries:
                 group.start_soon(sync)
                 await self.engine.until(lambda: self.nodes.out_of_reach(attempt), math.inf)
                 group.cancel_scope.cancel()
-        return await run_sync(self.artifacts.run_folder(job).files)
+        run, record = self.artifacts.run_folder(job), self.ledger.get(job)
+        # Once it is being finalized, that step writes the file.
+        if record.phase not in (Phase.FINALIZING, Phase.DONE):
+            with suppress(OSError):
+                run.write_manifest(self._live(record))
+        return await run_sync(run.files)
 
     def file(self, job: str, path: str) -> AbstractAsyncContextManager[tuple[Read, PathInfo]]:
         return open_file(self.artifacts.run_folder(job), path)
@@ -214,6 +222,16 @@ class JobQueries:
             manifest.message = (
                 job and why_waiting(state, job)
             ) or "waiting for the driver to recover"
+            if (
+                job
+                and job.phase is QueuePhase.WAITING
+                and (start := self.estimates.start_of(job.id))
+            ):
+                manifest.estimated_start = start
+                minutes = max(1, math.ceil((start - now()).total_seconds() / 60))
+                manifest.message += (
+                    f"; by time limits it starts within {format_duration(60 * minutes)}"
+                )
             if job and (absent := self._absent_nodes_for(job)):
                 manifest.message = f"{manifest.message}; {absent}"
             if job and job.after and self.ledger.owes_results(first := job.after[0]):

@@ -169,7 +169,7 @@ class JobRunner:
     async def _clean_up(self, record: Record) -> bool:
         if self._job in self._engine.state.jobs:
             raise WrongPhase("its record is final, and it is still in the queue")
-        if not is_pending(record.manifest):
+        if not is_pending(record.manifest) and not self._ledger.notifications.first(self._job):
             self._secrets.drop(self._job)
         if not record.cleanup_pending:
             return True

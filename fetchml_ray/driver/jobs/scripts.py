@@ -20,7 +20,12 @@ def scripts_run(store: BlobStore, tree: Tree, spec: JobSpec) -> Iterator[tuple[s
     words = (spec.shell or "").split() or spec.argv()
     for at, word in enumerate(words[:_MAX_WORDS]):
         item = tree.items.get(path := posixpath.normpath(posixpath.join(spec.workdir, word)))
-        if item and item.is_file and item.size < MB and (not at or path.endswith((".sh", ".bash"))):
+        if (
+            item
+            and item.is_file
+            and item.size < MB
+            and (not at or path.endswith((".sh", ".bash", ".slurm", ".sbatch")))
+        ):
             yield path, store.read(item.content)
 
 

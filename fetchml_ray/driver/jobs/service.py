@@ -234,7 +234,7 @@ class JobService:
 
 
 def _cancelled_first(job: jobs.Job) -> tuple[bool, int]:
-    return job.phase not in (jobs.Phase.WAITING, jobs.Phase.DEPENDING), -job.arrival
+    return not job.phase.is_idle, -job.arrival
 
 
 def _check_removable(record: Record, by: str, force: bool, needed_by: str | None) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 
 import anyio
 
@@ -17,7 +18,7 @@ from fetchml_ray.driver.jobs.transitions import Transitions, ending_reason
 from fetchml_ray.driver.nodes.node import Node
 from fetchml_ray.driver.nodes.registry import NodeRegistry
 from fetchml_ray.driver.tasks import Task as Background
-from fetchml_ray.driver.tasks import Tasks, backoff_s, deadline, retrying
+from fetchml_ray.driver.tasks import Tasks, backoff_s, deadline, retrying, together
 from fetchml_ray.model.manifest import Manifest, Task
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.model.states import LOSSES, Reason
@@ -97,6 +98,12 @@ class TaskSteps:
                     await self._confirm_gone(job, number, node)
                     break
 
+    def pass_on_timeout(self, job: str) -> Background[list[None]]:
+        """Tells the job's running tasks of its time limit, until each has taken it or has ended."""
+        attempts = self.ledger.get(job).manifest.attempts
+        sends = [partial(self._send_timeout, job, len(attempts), t) for t in attempts[-1].tasks]
+        return self.tasks.spawn(partial(together, sends))
+
     async def remove(self, supervisor: str, last_words: str, reusable: bool = False) -> None:
         async for trying in retrying():
             with trying, deadline("removing a supervisor"):
@@ -137,6 +144,8 @@ class TaskSteps:
             if started and stop_asked.is_set():  # The request may have come before the start.
                 with suppress(ClusterError):
                     await self._stop(job, task)
+            if self.ledger.get(job).timeout_changed:
+                self.tasks.spawn(partial(self._send_timeout, job, number, task))
             await monitor.follow(task.rank, node)
             # A start or a stop that is still on its way must not reach another job.
             reusable = started and (
@@ -199,6 +208,27 @@ class TaskSteps:
                     await self.remove(task.supervisor, f"job {job}: {message}")
                     return False
             await anyio.sleep(backoff_s(tries, longest=5))
+
+    async def _send_timeout(self, job: str, number: int, task: Task) -> None:
+        """It goes on until what it last sent is what is stored."""
+        sent: object = ()
+        for tries in count(1):
+            record = self.ledger.get(job)
+            timeout = record.manifest.spec.get("timeout")
+            if not record.running or len(record.manifest.attempts) != number or timeout == sent:
+                return
+            folder = Launch.decode(record.running[task.rank].launch).folder
+            try:
+                with deadline("changing its time limit"):
+                    await self.cluster.set_timeout(task.supervisor, folder, timeout)
+                sent = timeout
+            except SupervisorLost:
+                return
+            except ClusterError as error:
+                if tries == _SUPERVISOR_TRIES:
+                    text = f"its new time limit has not reached {task.node} ({cell(error)})"
+                    self.transitions.note(job, "error", text, number, task.node)
+                await anyio.sleep(backoff_s(tries, longest=10))
 
     async def _stop(self, job: str, task: Task) -> None:
         reason = self.ledger.get(job).stop or Reason.RANK_FAILED

@@ -16,7 +16,6 @@ from fetchml_ray.model.manifest import (
     JobEvent,
     Manifest,
     Results,
-    SnapshotRecord,
     Task,
     now,
 )
@@ -27,6 +26,7 @@ from fetchml_ray.scheduling import events, instructions
 from fetchml_ray.store.job_writer import JobWriter
 from fetchml_ray.store.ledger import Ledger
 from fetchml_ray.store.record import Phase, Record, Row, RunningTask, Verdict
+from fetchml_ray.store.usage import held_by
 from fetchml_ray.system.text import printable
 
 _NEXT = {
@@ -88,9 +88,29 @@ class Transitions:
             for notice in notices:
                 record.manifest.notice(printable(notice))
 
-    def snapshot_taken(self, job: str, snapshot: SnapshotRecord) -> None:
+    def data_frozen(self, found: Manifest) -> None:
+        """Stores the snapshot and inputs that `found` has."""
+        with self._edit(found.id) as record:
+            record.manifest.snapshot, record.manifest.inputs = found.snapshot, found.inputs
+
+    def changed(self, job: str, by: str, change: Callable[[Manifest], list[str]]) -> Record | None:
+        """`change` returns what it did in words. With none, this returns None."""
         with self._edit(job) as record:
-            record.manifest.snapshot = snapshot
+            timeout = record.manifest.spec.get("timeout")
+            if not (said := change(record.manifest)):
+                return None
+            record.timeout_changed |= timeout != record.manifest.spec.get("timeout")
+            record.cleanup_pending |= record.phase is Phase.DONE
+            self._ledger.usage.retag(record.manifest)
+            self.note(job, "changed", f"by {by}: {', '.join(said)}")
+        return record
+
+    def notified(self, job: str, problem: str | None) -> None:
+        with self._edit(job) as record:
+            if problem:
+                record.manifest.notice(problem)
+                record.cleanup_pending |= record.phase is Phase.DONE
+            self.note(job, "error" if problem else "notified", problem or "its webhook was told")
 
     def tracker_changed(self, job: str, name: str, entry: dict[str, Any]) -> None:
         with self._edit(job) as record:
@@ -131,8 +151,11 @@ class Transitions:
         with self._edit(job, Phase.RUNNING) as record:
             manifest, attempt = record.manifest, record.manifest.attempts[-1]
             record.running, attempt.started_at = plan(manifest), now()
-            manifest.started_at = manifest.started_at or attempt.started_at
             manifest.state, manifest.reason, manifest.message = State.RUNNING, None, None
+            if not manifest.started_at:
+                manifest.started_at = attempt.started_at
+                self._ledger.notifications.add(manifest, "started")
+            record.timeout_changed = False
             self._note_attempt(job, attempt, "started", messages.started(manifest))
 
     def leased(self, job: str, rank: int, seconds: float) -> None:
@@ -144,8 +167,11 @@ class Transitions:
     def stopping(self, job: str, reason: Reason) -> None:
         with self._edit(job) as record:
             record.stop = reason
+            # While nothing may start, no job makes room for another.
+            is_down = reason is Reason.PREEMPTED and self._engine.state.policy.all_drained
+            record.stop_detail = messages.SHUT_DOWN if is_down else None
             self._note_attempt(
-                job, record.manifest.attempts[-1], "stopping", messages.stopping(reason)
+                job, record.manifest.attempts[-1], "stopping", messages.stopping(reason, is_down)
             )
 
     def task_ended(self, job: str, rank: int, outcome: Outcome, error: str | None) -> None:
@@ -164,6 +190,8 @@ class Transitions:
         with self._engine.deciding() as decision, self._edit(job, Phase.FINALIZING) as record:
             manifest, attempt = record.manifest, record.manifest.attempts[-1]
             attempt.failed_rank = rank
+            if record.stop and ending_reason(record, outcome) is Reason.PREEMPTED:
+                outcome = outcome._replace(detail=outcome.detail or record.stop_detail)
             _end_attempt(manifest, ending_reason(record, outcome), outcome, error)
             record.running, record.stop = [], None
             self._note_attempt(job, attempt, "ended", attempt.message or "it exited with code 0")
@@ -189,13 +217,18 @@ class Transitions:
             message = order.message and printable(order.message)
             record.verdict = Verdict(state=order.state, reason=order.reason, message=message)
 
-    def finalized(self, job: str, conclude: Callable[[Record], object]) -> None:
+    def finalized(
+        self, job: str, conclude: Callable[[Record], object], gpu_means: list[float | None]
+    ) -> None:
         """Publishes the verdict, which `conclude` writes into the record with what was collected."""
         with self._engine.deciding() as decision, self._writer.edit(job) as record:
             assert record.verdict
             manifest, state = record.manifest, record.verdict.state
             _move(record, Phase.DONE if state.final else Phase.WAITING)
             conclude(record)
+            if attempt := record.uncollected_attempt:
+                self._ledger.usage.add(held_by(manifest, attempt, gpu_means))
+            self._ledger.notifications.add(manifest, state.value)
             record.verdict, record.collected = None, len(manifest.attempts)
             self.note(job, state.value if state.final else "requeued", messages.concluded(manifest))
             decision.events.append(events.Finalized(job, state, record.recollect))
@@ -209,7 +242,11 @@ class Transitions:
                 decision.events.append(events.Collected(manifest.id))
             # What was stored meanwhile is not in the manifest's file yet.
             written, stored = manifest.model_copy(deep=True), record.manifest
-            manifest.attempts = stored.attempts
+            manifest.attempts, manifest.tags, manifest.spec = (
+                stored.attempts,
+                stored.tags,
+                stored.spec,
+            )
             for notice in stored.notices:
                 manifest.notice(notice)
             pending |= manifest != written
@@ -250,6 +287,9 @@ class Transitions:
                 if record.phase is not Phase.DONE:
                     _fail(record, printable(message))
                     self.note(job, "failed", message)
+                    if attempt := record.uncollected_attempt:
+                        self._ledger.usage.add(held_by(record.manifest, attempt, []))
+                    self._ledger.notifications.add(record.manifest, "failed")
             decision.after_commit.append(lambda: self._on_final(record.manifest))
 
     def removed(self, job: str) -> None:
@@ -293,6 +333,7 @@ def ending_reason(record: Record, outcome: Outcome) -> Reason | None:
 
 def _end_task(manifest: Manifest, task: Task, reason: Reason | None, outcome: Outcome) -> None:
     attempt, task.reason = manifest.attempts[-1], reason
+    task.finished_at = task.finished_at or now()
     attempt.update_task(task.rank, exit_code=outcome.exit_code)
     whose = f"attempt {attempt.number}" + f", rank {task.rank}" * (len(attempt.tasks) > 1)
     for notice in messages.notices(outcome):
@@ -308,6 +349,8 @@ def _end_attempt(
     _end_task(manifest, attempt.deciding_task, reason, outcome)
     attempt.reason, attempt.message = reason, messages.ending(manifest, reason, outcome, error)
     attempt.finished_at = datetime.fromtimestamp(at, timezone.utc) if at else now()
+    if at:
+        attempt.deciding_task.finished_at = attempt.finished_at
 
 
 def _move(record: Record, phase: Phase) -> None:

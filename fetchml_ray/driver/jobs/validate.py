@@ -2,11 +2,13 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from fetchml_ray.content.blobs import BlobStore
 from fetchml_ray.content.tree import Tree, read_tree
 from fetchml_ray.dependencies.choosing import script_of
 from fetchml_ray.dependencies.declare import declare
+from fetchml_ray.driver.jobs.scripts import scripts_run
 from fetchml_ray.driver.jobs.variants import own_fields
 from fetchml_ray.launch.plan import required_features
 from fetchml_ray.model.errors import Refused, missing_extra
@@ -18,13 +20,14 @@ from fetchml_ray.model.manifest import (
     Manifest,
     SnapshotRecord,
 )
-from fetchml_ray.model.secrets import secrets_of
 from fetchml_ray.model.settings import Settings
+from fetchml_ray.model.spec.chaining import WEBHOOK_SECRET
 from fetchml_ray.model.spec.job import JobSpec
 from fetchml_ray.model.spec.resources import Resources
 from fetchml_ray.model.spec.sandbox import above_floor
 from fetchml_ray.protocol.submission import Entry, Submission
 from fetchml_ray.store.record import Record
+from fetchml_ray.system.text import printable
 from fetchml_ray.system.units import format_size
 
 
@@ -43,16 +46,19 @@ class Validator:
     def _record(self, entry: Entry) -> Record:
         spec, tree = self._within_floor(entry.spec), self._tree(entry.tree, "max_code_size")
         self._check(spec, tree)
+        entry.secrets_from(self._submission.secrets)
         environment, notices = self._environment(entry, spec)
         if entry.git and entry.git.repository:
             self._tree(entry.git.repository, "max_code_size")
         manifest = Manifest(
             **own_fields(self._runs, spec),
-            spec=spec.model_dump(exclude_defaults=True, exclude={"sweep"}),
+            spec=_stored(spec),
             user=self._submission.user,
             queue=self._settings.queue_named(spec.queue),
             priority=spec.priority,
-            notices=[*entry.notices, *notices],
+            tags=list(dict.fromkeys(spec.tags)),
+            held=spec.hold,
+            notices=[*entry.notices, *notices, *self._batch_script_notices(spec, tree)],
             resources=self._granted(spec.resources, spec.nodes or 1),
             image=ImageRecord(reference=spec.image) if spec.image else None,
             code=Code(
@@ -65,6 +71,7 @@ class Validator:
             ),
             environment=environment,
             snapshot=self._snapshot(entry),
+            inputs=[SnapshotRecord(job=each.job, at=each.at) for each in spec.inputs],
         )
         return Record(manifest=manifest, features=required_features(spec))
 
@@ -95,7 +102,6 @@ class Validator:
                 and not (path in tree.items and tree.items[path].is_file)
             ):
                 raise Refused(f"{key}: there is no file {path!r} in the captured code")
-        secrets_of(spec.all_secrets, self._submission.secrets)
         if spec.tracking.wandb and not find_spec("wandb"):
             raise missing_extra("wandb on the head", "wandb")
         roots = self._settings.mount_roots
@@ -106,6 +112,14 @@ class Validator:
                     f"({', '.join(roots) or 'none are set'}); "
                     "add its folder to that setting"
                 )
+
+    def _batch_script_notices(self, spec: JobSpec, tree: Tree) -> list[str]:
+        scripts = () if spec.slurm else scripts_run(self._store, tree, spec)
+        return [
+            f"the #SBATCH lines of {printable(path)} are not read; `fetchml sbatch` runs it as Slurm would"
+            for path, text in scripts
+            if b"\n#SBATCH" in text
+        ]
 
     def _tree(self, id: str, setting: str) -> Tree:
         if id not in self._trees:
@@ -174,3 +188,10 @@ class Validator:
             gpu_memory=asked.gpu_memory,
             gpu_type=asked.gpu_type,
         )
+
+
+def _stored(spec: JobSpec) -> dict[str, Any]:
+    keys = spec.model_dump(exclude_defaults=True, exclude={"sweep", "hold"})
+    if spec.notify and not spec.notify.secret:
+        keys["notify"]["webhook"] = f"${{{WEBHOOK_SECRET}}}"
+    return keys

@@ -16,13 +16,17 @@ from fetchml_ray.system.text import printable
 def own_fields(runs: Path, spec: JobSpec) -> dict[str, Any]:
     """The parts of a new manifest that the jobs made from one record do not share."""
     id, command = os.urandom(6).hex(), spec.argv()
+    if spec.slurm:  # Batch scripts do sums with their job's id.
+        id = "".join(str(1 + byte % 9) for byte in os.urandom(12))
+    if spec.interactive:
+        command = ["interactive"]
     if spec.params and not spec.shell:
         texts = spec.param_text()
         command = fill_arguments(command, texts, spec.params)
     run = f"{runs}/{id}"
     return {
         "id": id,
-        "name": spec.name or _folder_name(spec.code),
+        "name": spec.name or _folder_name(spec.code) or _script_name(command),
         "command": command,
         "params": spec.params,
         "submitted_at": now(),
@@ -46,4 +50,11 @@ def variant_fields(runs: Path, record: Record, spec: JobSpec) -> dict[str, Any]:
 
 @lru_cache(maxsize=64)
 def _folder_name(code: str | None) -> str:
-    return printable(Path(code or "").name)[:200] or "job"
+    """`ray job submit` unpacks a project into a folder that is named by its hash."""
+    name = printable(Path(code or "job").name)[:200] or "job"
+    return "" if name.startswith("_ray_pkg_") else name
+
+
+def _script_name(command: list[str]) -> str:
+    scripts = (Path(word) for word in command if word.endswith((".py", ".sh", ".ipynb")))
+    return printable(next(scripts, Path("job")).stem)[:200] or "job"

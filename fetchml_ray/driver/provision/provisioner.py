@@ -87,6 +87,9 @@ class Provisioner:
         if manifest.snapshot and (id := manifest.snapshot.id):
             provisioned.snapshot_id = id
             provisioned.snapshot = await provide_snapshot(request, id, linked=bool(engine))
+        for id, at in ((each.id, each.at) for each in manifest.inputs):
+            if id and at:
+                provisioned.inputs[at] = await provide_snapshot(request, id, linked=bool(engine))
         if profile := spec.sandbox.seccomp:
             # The stored copy, which an earlier attempt cannot have changed.
             item = (await self._content.tree(manifest.code.tree)).items.get(profile)

@@ -162,6 +162,8 @@ class SweepRunner:
             arrivals = self._transitions.submitted([record.row() for record in records])
             for arrival, record in zip(arrivals, records, strict=True):
                 decision.events.append(submitted(self._ledger, arrival, record))
+            if not sweep.created:
+                self._ledger.notifications.add(sweep.manifest, "started")
             sweep.created = max(sweep.created, *numbers)
             sweep.again = [number for number in sweep.again if number not in chosen]
         for number, record in zip(numbers, records, strict=True):
@@ -220,4 +222,5 @@ class SweepRunner:
             own, verdict = sweep.manifest, sweep.halt or verdict
             own.state, own.message, own.finished_at = verdict.state, verdict.message, now()
             sweep.template.cleanup_pending = True
+            self._ledger.notifications.add(own, own.state.value)
             decision.events.append(Finalized(self._id, verdict.state))

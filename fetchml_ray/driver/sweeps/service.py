@@ -1,6 +1,7 @@
 """All sweeps: starting, changing and showing them, and giving each running one its runner."""
 
 import json
+import os
 from collections.abc import Callable
 from functools import partial
 
@@ -10,6 +11,7 @@ from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.admit import Admission
 from fetchml_ray.driver.jobs.queries import JobQueries
 from fetchml_ray.driver.log import about
+from fetchml_ray.driver.sweeps.reattaching import REATTACHED, differences
 from fetchml_ray.driver.sweeps.runner import SweepRunner
 from fetchml_ray.driver.sweeps.samplers import propose
 from fetchml_ray.driver.sweeps.unused_params import unused_params
@@ -18,10 +20,11 @@ from fetchml_ray.driver.trackers.runs import Trackers
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.secrets import secrets_of
+from fetchml_ray.model.spec.chaining import WEBHOOK_SECRET
 from fetchml_ray.model.spec.sweep import MAX_TRIALS
 from fetchml_ray.model.states import SWEEP_PREFIX, Reason, State
 from fetchml_ray.protocol import http
-from fetchml_ray.protocol.submission import Submission
+from fetchml_ray.protocol.submission import Entry, Submission
 from fetchml_ray.store.ledger import Ledger
 from fetchml_ray.store.metrics import MetricLog
 from fetchml_ray.store.record import Verdict
@@ -72,6 +75,7 @@ class SweepService:
                 raise Refused(
                     f"the key {spec.key!r} belongs to sweep {id}, which has another {name}; choose a new key"
                 )
+        await self._note_differences(id, submission.entries[0])
         return id
 
     def cancel(self, id: str, by: str, force: bool) -> bool:
@@ -106,7 +110,7 @@ class SweepService:
                     raise Refused(f"a sweep has at most {MAX_TRIALS} trials; start another")
                 if (most := sweep.spec().total) < trials:
                     raise Refused(f"the grid of sweep {id} has only {most} points")
-            self._secrets.put(id, secrets_of(own.job_spec().all_secrets, secrets))
+            self._secrets.put(id, _secrets_again(own, self._secrets.get(id), secrets))
             own.state, own.message, own.finished_at, sweep.halt = State.RUNNING, None, None, None
         self._attend(id)
 
@@ -131,7 +135,7 @@ class SweepService:
             total=sweep.options["trials"],
             format_version=1,
             options=sweep.options,
-            secrets=sweep.manifest.job_spec().all_secrets,
+            secrets=_asked_again(sweep.manifest),
             ended=sum(trial.state.final for trial in order),
             best=order[0].id if order and order[0].value(spec) is not None else None,
             trials=[trial._asdict() for trial in order],
@@ -175,15 +179,23 @@ class SweepService:
             own = template.manifest
             own.id, own.state = SWEEP_PREFIX + own.id[1:], State.RUNNING
             own.notices += await run_sync(unused_params, content.blobs, entry.tree, entry.spec)
+            made = {name: os.urandom(24).hex() for name in entry.spec.made_secrets}
             if not self._ledger.sweeps.with_key(key):
                 with self._engine.deciding():
                     self._ledger.sweeps.add(
                         SweepRecord(template=template, options=spec.settled()), key
                     )
-                    self._secrets.put(
-                        own.id, secrets_of(entry.spec.all_secrets, submission.secrets)
-                    )
+                    self._secrets.put(own.id, entry.secrets_from(submission.secrets) | made)
                 self._attend(own.id)
+
+    async def _note_differences(self, id: str, asked: Entry) -> None:
+        """For a sweep that is started again under its key, says what of the new request has no effect."""
+        blobs, sweep = self._admission.content.blobs, self._ledger.sweeps.get(id)
+        notices = await run_sync(differences, blobs, sweep, asked)
+        kept = [each for each in sweep.manifest.notices if not each.startswith(REATTACHED)]
+        if kept + notices != sweep.manifest.notices:
+            with self._engine.deciding(), self._ledger.sweeps.edit(id) as sweep:
+                sweep.manifest.notices = kept + notices
 
     def _attend(self, id: str) -> SweepRunner:
         """Starts the runner of a sweep that has none, and tells it that the record has changed."""
@@ -199,3 +211,20 @@ class SweepService:
         finally:
             del self._runners[id]
         await self._trackers.close_sweep(id)
+
+
+def _asked_again(sweep: Manifest) -> list[str]:
+    """The secrets that going on with it takes. An address that was written out has no name to ask by."""
+    return [name for name in sweep.job_spec().all_secrets if name != WEBHOOK_SECRET]
+
+
+def _secrets_again(
+    sweep: Manifest, stored: dict[str, str], given: dict[str, str]
+) -> dict[str, str]:
+    spec = sweep.job_spec()
+    made = {name: os.urandom(24).hex() for name in spec.made_secrets}
+    found = made | stored | secrets_of(_asked_again(sweep), given)
+    if spec.notify:
+        # Without an address, the message that it cannot post leaves a notice.
+        found[WEBHOOK_SECRET] = found.get(spec.notify.secret or "", "")
+    return found

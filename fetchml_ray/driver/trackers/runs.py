@@ -10,7 +10,7 @@ from anyio.to_thread import run_sync
 
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.transitions import Transitions
-from fetchml_ray.model.errors import FetchError, NotFound, TryAgain
+from fetchml_ray.model.errors import FetchError, NotFound, Refused, TryAgain
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.settings import Settings
@@ -150,6 +150,9 @@ class Trackers:
                     )
                     entry["teardown"] = DONE
                     await self.mlflow.tear_down(entry, own, self._secrets.get(id))
+                    with suppress(Refused):  # No trial has a value.
+                        best = self._ledger.get(self._ledger.sweeps.best(id)).manifest
+                        await self.mlflow.name_best(entry, best, self._secrets.get(id))
                 with self._engine.deciding() as decision, self._ledger.sweeps.edit(id) as sweep:
                     # It may have been extended meanwhile.
                     if sweep.manifest.state.final and sweep.manifest.finished_at == own.finished_at:
@@ -157,13 +160,15 @@ class Trackers:
                             own.tracking,
                             False,
                         )
-                        decision.after_commit.append(lambda: self._secrets.drop(id))
+                        if not self._ledger.notifications.first(id):
+                            decision.after_commit.append(lambda: self._secrets.drop(id))
 
     async def _open(self, name: str, entry: Entry, job: Manifest) -> None:
         secrets = self._secrets.get(job.id)
         if name == "mlflow" and job.sweep and not entry.get("parent_run_id"):
             async with self._locks.setdefault(job.sweep, anyio.Lock()):
                 entry["parent_run_id"] = await self._parent(job.sweep, secrets)
+            entry["swept"] = list(self._ledger.sweeps.get(job.sweep).options["space"])
         await self._all[name].set_up(entry, job, secrets)
 
     async def _parent(self, id: str, secrets: dict[str, str]) -> str:

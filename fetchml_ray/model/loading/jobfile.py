@@ -14,7 +14,7 @@ from fetchml_ray.model.spec.command import read_scalar
 _JOB_FILE_NAMES = ("fetchml.yaml", "fetchml.yml")
 _INTERPRETERS = {".py": "python", ".sh": "bash"}
 
-WAYS_TO_RUN = ("command", "shell", "notebook", "function", "jupyter")
+WAYS_TO_RUN = ("command", "shell", "notebook", "function", "jupyter", "interactive")
 _ALTERNATIVES: dict[KeyPath, Collection[str]] = {
     (): WAYS_TO_RUN,
     ("resources",): ("gpus", "gpu_slots", "gpu_memory"),
@@ -94,9 +94,10 @@ def _move_to_workspace(data: dict[str, Any], member: Path, root: Path) -> None:
     ):
         move(snapshot, "source", member)
     mounts = data["mounts"] if isinstance(data.get("mounts"), list) else []
+    inputs = data["inputs"] if isinstance(data.get("inputs"), list) else []
     for section, key in [(data, "workdir"), (data, "notebook"), (data.get("sandbox"), "seccomp")]:
         move(section, key)
-    for section in (snapshot, *mounts):
+    for section in (snapshot, *mounts, *inputs):
         move(section, "at")
 
 
@@ -118,7 +119,7 @@ def _merge(file: YamlFile, into: dict[str, Any], overrides: dict[str, Any], at: 
             _merge(file, into[key], value, (*at, key))
         elif value is True and isinstance(into.get(key), dict):
             continue  # A section that is already switched on keeps its keys.
-        elif key in ("packages", "secrets") and (earlier := into.get(key)):
+        elif key in ("packages", "secrets", "tags") and value and (earlier := into.get(key)):
             into[key] = [*_as_list(earlier), *_as_list(value)]
         else:
             into[key] = value

@@ -40,17 +40,19 @@ def _contradiction(spec: "JobSpec") -> tuple[str, str] | None:
             "nodes",
             f"its tasks cannot reach each other with sandbox.network {spec.network}; use host",
         )
-    if spec.is_gang and spec.jupyter:
-        return "nodes", "a Jupyter server runs on one node"
+    if spec.is_gang and (spec.jupyter or spec.interactive):
+        return "nodes", "a Jupyter server or an interactive shell runs on one node"
     if spec.is_gang and spec.sweep and spec.sweep.reuse_supervisors:
         return "nodes", "sweep.reuse_supervisors is only for trials on one node; drop it"
     texts = [*(spec.command or ()), *spec.env.values()]
     if not spec.snapshot and "{snapshot_dir}" in "\n".join(texts):
         return "snapshot", "{snapshot_dir} is used, and the job has no snapshot"
-    if spec.mounts:
-        places = [f"{each.at}/" for each in (spec.snapshot, *spec.mounts) if each and each.at]
+    if spec.mounts or spec.inputs:
+        attached = spec.snapshot, *spec.mounts, *spec.inputs
+        places = [f"{each.at}/" for each in attached if each and each.at]
         if any(a.startswith(b) for a, b in permutations(places, 2)):
-            return "mounts", "two places under `at` are the same, or one lies inside another"
+            key = "inputs" if spec.inputs else "mounts"
+            return key, "two places under `at` are the same, or one lies inside another"
     if both := spec.env.keys() & spec.secrets:
         return "secrets", f"{min(both)} is under `env` too; keep one"
     variables: dict[str, str] = {}

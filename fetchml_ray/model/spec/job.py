@@ -3,12 +3,13 @@
 import json
 import os
 import posixpath
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from fetchml_ray.model.loading.jobfile import load_job_file, overridden
 from fetchml_ray.model.spec import fields
+from fetchml_ray.model.spec.chaining import Input, Notify
 from fetchml_ray.model.spec.command import Param, read_scalar
 from fetchml_ray.model.spec.contradictions import checked
 from fetchml_ray.model.spec.data import Mount, Snapshot
@@ -18,11 +19,28 @@ from fetchml_ray.model.spec.sweep import SweepSpec
 from fetchml_ray.model.spec.tracking import Metrics, Tracking
 from fetchml_ray.model.strict import Document, Duration, Section
 
-_YEAR_S = 366 * 86400
-
 MAX_NODES = 1024
+MAX_TAGS = 100
+MAX_TIMEOUT_S = 366 * 86400
+MAX_PRIORITY = 10**9
 CALL_FOLDER = ".fetchml"
 JUPYTER_TOKEN = "JUPYTER_TOKEN"
+DRIVER_TOKEN = "FETCH_ML_TOKEN"
+SRUN_KEY = "FETCH_ML_SRUN_KEY"
+_CLIENT_PACKAGES = (
+    "cloudpickle httpx packaging pathspec psutil pydantic regex ruamel.yaml tomli".split()
+)
+"""What `import fetchml_ray` needs in a notebook. With no versions, they never conflict with a project's."""
+_WHILE_PRESENT = """
+left=600
+while [ $((left -= 1)) -gt 0 ]; do
+    read -r now 2>/dev/null <"$FETCH_ML_PRESENCE"
+    [ "$now" = gone ] && exit
+    [ "$now" = "$before" ] || { before=$now; left=600; }
+    sleep 0.1
+done
+echo "nobody has been inside for a minute"
+"""
 _JUPYTER_COMMAND = """
 python3 -m jupyterlab --no-browser --allow-root --ServerApp.sock=../jupyter.sock
 --ServerApp.allow_remote_access=True --LabApp.news_url=None --LabApp.extension_manager=readonly
@@ -78,6 +96,7 @@ class JobSpec(Document):
         ".", description="The folder to capture, or none. In a job file, relative to that file."
     )
     name: fields.Label | None = Field(None, description="Left out, the folder's name.")
+    tags: fields.Labels = Field([], max_length=MAX_TAGS, description="Words to find it by.")
     command: fields.Argv | None = Field(
         None, description="A list of arguments, or a line that is split into one. No shell runs."
     )
@@ -102,7 +121,7 @@ class JobSpec(Document):
     only_nodes: fields.Labels = Field([], description="Names of the only nodes that it may run on.")
     exclude_nodes: fields.Labels = Field([], description="Names of nodes that it must not run on.")
     queue: fields.Label | None = Field(None, description="Left out, the default queue.")
-    priority: int = Field(0, ge=-(10**9), le=10**9, description="Higher goes first.")
+    priority: int = Field(0, ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="Higher goes first.")
     preemptible: bool = Field(
         False, description="A higher priority may stop the job, which is then queued again."
     )
@@ -122,18 +141,24 @@ class JobSpec(Document):
     )
     cache: bool = Field(True, description="Whether download caches last from job to job.")
     timeout: Duration | None = Field(
-        None, gt=0, le=_YEAR_S, description="The limit for each attempt, like `2h`."
+        None, gt=0, le=MAX_TIMEOUT_S, description="The limit for each attempt, like `2h`."
     )
     stall_timeout: Duration | None = Field(
         None,
         ge=1,
-        le=_YEAR_S,
+        le=MAX_TIMEOUT_S,
         description="Ends an attempt after this long with no output, metric or file.",
     )
     retries: int = Field(0, ge=0, le=1000, description="More attempts after the job's own failure.")
     resume: Resume | None = Field(None, description="How a later attempt picks up.")
     stop: Stop = Field(default_factory=Stop, description="How the job is asked to stop.")
     after: fields.Labels = Field([], description="Ids of jobs that must succeed first.")
+    after_any: fields.Labels = Field([], description="Ids of jobs that must end first, in any way.")
+    inputs: Annotated[list[Input], BeforeValidator(fields.one_or_many)] = Field(
+        [], max_length=32, description="What other jobs have kept. `ID:PATH` for short."
+    )
+    hold: bool = Field(False, description="It waits for `fetchml release`.")
+    notify: Notify | None = Field(None, description="A message to Slack, Mattermost or the like.")
     sandbox: Sandbox = Field(default_factory=Sandbox, description="The container's restrictions.")
 
     sweep: SweepSpec | None = Field(
@@ -144,6 +169,10 @@ class JobSpec(Document):
     """In place of `command`, for a Python function that the client has added to the code."""
     jupyter: bool = Field(False, repr=False)
     """In place of `command`, for `fetchml jupyter`."""
+    interactive: bool = Field(False, repr=False)
+    """In place of `command`: it holds its slot for as long as someone is inside it."""
+    slurm: bool = Field(False, repr=False)
+    """The client has added a batch script to the code, and what stands in for Slurm's commands."""
     spelling: dict[str, fields.Text] = Field({}, repr=False)
     """Parameters as they were typed, so that `1e-3` reaches the script as `1e-3`."""
 
@@ -169,12 +198,18 @@ class JobSpec(Document):
     @property
     def all_secrets(self) -> list[str]:
         """The names of the secrets that the submitter must provide, for the build and the run."""
-        return [*self._own_secrets(), *self.environment.secrets]
+        webhook = [self.notify.secret] if self.notify and self.notify.secret else []
+        return [*self._own_secrets(), *self.environment.secrets, *webhook]
+
+    @property
+    def made_secrets(self) -> list[str]:
+        """The names of those that the driver makes for each job."""
+        return [JUPYTER_TOKEN, DRIVER_TOKEN] * self.jupyter + [SRUN_KEY] * self.slurm
 
     @property
     def run_secrets(self) -> list[str]:
         """The names of the secrets that the running job receives."""
-        return self._own_secrets() + [JUPYTER_TOKEN] * self.jupyter
+        return self._own_secrets() + self.made_secrets
 
     def _own_secrets(self) -> list[str]:
         remote = self.tracking.wandb and self.tracking.wandb.mode != "offline"
@@ -183,7 +218,11 @@ class JobSpec(Document):
     @property
     def tools(self) -> list[str]:
         """Extra packages that a notebook or Jupyter job needs."""
-        return ["papermill", "ipykernel"] if self.notebook else ["jupyterlab"] * self.jupyter
+        return (
+            ["papermill", "ipykernel"]
+            if self.notebook
+            else ["jupyterlab", *_CLIENT_PACKAGES] * self.jupyter
+        )
 
     def argv(self) -> list[str]:
         """Returns the job's command, with its placeholders not yet filled in."""
@@ -192,6 +231,8 @@ class JobSpec(Document):
         if self.function:
             runner = posixpath.relpath(f"/{CALL_FOLDER}/call.py", f"/{self.workdir}")
             return ["python3", runner, *self._param_flags()]
+        if self.interactive:
+            return ["sh", "-c", _WHILE_PRESENT]
         if self.jupyter:
             return list(_JUPYTER_COMMAND)
         if not self.notebook:

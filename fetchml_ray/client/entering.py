@@ -1,0 +1,114 @@
+"""Getting inside a job in whatever state it is, and tying a session to this process's own terminal."""
+
+import os
+import queue
+import signal
+import sys
+import termios
+import threading
+import tty
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from fetchml_ray.client.connection import Connection, user_name
+from fetchml_ray.client.following import job_path
+from fetchml_ray.client.session import Session, Terminal, chunks_of
+from fetchml_ray.model.errors import FetchError, Refused
+from fetchml_ray.model.states import State
+
+Tell = Callable[[str], None]
+_NOT_FOR_A_SHELL = (
+    "resume stall_timeout timeout metrics tracking notify nodes retries slurm".split()
+)
+
+
+def as_shell(overrides: dict[str, Any]) -> dict[str, Any]:
+    """The overrides that turn a job into one that only holds its slot."""
+    return {**dict.fromkeys(_NOT_FOR_A_SHELL), **overrides, "interactive": True}
+
+
+@contextmanager
+def entered(
+    connection: Connection, id: str, rank: int, say: Tell, progress: Tell, **opening: Any
+) -> Iterator[Session]:
+    """Waits for a job that is queued. For one that has ended, a new job with its files is entered."""
+    job = connection.get(job_path(id))
+    if not State(job["state"]).final:
+        _await_start(connection, job, progress)
+        with Session(connection, job["id"], rank, **opening) as session:
+            yield session
+        return
+    from fetchml_ray.client.client import Client
+
+    if rank:
+        raise Refused(
+            f"job {job['id']} has ended; leave --rank out, and find each rank's files together"
+        )
+    keys = as_shell({"name": f"exec {job['name']}"[:200], "after": []})
+    new = Client(connection).rerun(job["id"], resume=True, **keys)
+    say(f"job {job['id']} has ended, so this is the new job {new.id}, with the files that it left")
+    with holding(connection, new.id, progress, **opening) as session:
+        yield session
+
+
+@contextmanager
+def holding(connection: Connection, id: str, progress: Tell, **opening: Any) -> Iterator[Session]:
+    """Enters an interactive job of our own, which ends with the session."""
+    try:
+        _await_start(connection, connection.get(job_path(id)), progress)
+        session = Session(connection, id, 0, leaving=True, **opening)
+    except BaseException:
+        with suppress(FetchError):
+            connection.post("cancel", ids=[id], user=user_name())
+        raise
+    with session:
+        yield session
+
+
+def _await_start(connection: Connection, job: dict[str, Any], progress: Tell) -> None:
+    id, news = job["id"], job
+    while news["state"] == State.QUEUED:
+        progress(news["message"] or "waiting")
+        seen = {key: news[key] for key in ("mark", "log_bytes", "build_bytes") if key in news}
+        news = connection.get(f"{job_path(id)}/watch", True, timeout=30, **seen)
+    if news["state"] != State.RUNNING:
+        raise Refused(f"job {id} {news['state']} before it could be entered: {news['message']}")
+
+
+def own_terminal() -> Terminal | None:
+    if not (os.isatty(0) and os.isatty(1)):
+        return None
+    columns, rows = os.get_terminal_size(1)
+    return {"rows": rows, "columns": columns, "name": os.environ.get("TERM") or "xterm"}
+
+
+def attach(session: Session) -> int:
+    """Passes this process's input and output on, until the command exits. Returns its code."""
+    with ExitStack() as undo:
+        if has_terminal := bool(own_terminal()):
+            undo.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
+            tty.setraw(0, termios.TCSANOW)
+            _pass_on_resizes(session, undo)
+        session.feed_from(chunks_of(partial(os.read, 0)), then_end=not has_terminal)
+        for number, data in session.output():
+            target = sys.stderr if number == 2 else sys.stdout
+            target.buffer.write(data)
+            target.buffer.flush()
+    return session.exit_code or 0
+
+
+def _pass_on_resizes(session: Session, undo: ExitStack) -> None:
+    """From a thread, since the signal may come in the middle of a request."""
+    resized: queue.SimpleQueue[bool] = queue.SimpleQueue()
+
+    def send() -> None:
+        while resized.get() and (terminal := own_terminal()):
+            session.resize(terminal)
+
+    before = signal.signal(signal.SIGWINCH, lambda *_: resized.put(True))
+    undo.callback(resized.put, False)
+    undo.callback(signal.signal, signal.SIGWINCH, before)
+    threading.Thread(target=send, daemon=True).start()
+    resized.put(True)  # It may have changed while the job was waited for.

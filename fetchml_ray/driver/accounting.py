@@ -1,0 +1,62 @@
+"""Adding up what users have held: for `fetchml usage`, and for fair share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+
+from anyio.to_thread import run_sync
+
+from fetchml_ray.driver.engine import Engine
+from fetchml_ray.driver.jobs.service import JobService
+from fetchml_ray.model.settings import Settings
+from fetchml_ray.protocol import http
+from fetchml_ray.scheduling.events import UseCounted
+from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.store.usage import Held, UsageTable, held_by
+from fetchml_ray.system.units import to_units
+
+_GROUPS = ("user", "queue", "tag")
+
+
+@dataclass(frozen=True)
+class Accounting:
+    ledger: Ledger
+    engine: Engine
+    jobs: JobService
+    settings: Callable[[], Settings]
+
+    async def report(self, since: datetime) -> http.Accounts:
+        running = self._running()
+
+        def add_up() -> dict[str, list[dict[str, object]]]:
+            with self.ledger.reader() as db:
+                totals = (UsageTable(db).totals(by, since.timestamp(), running) for by in _GROUPS)
+                rows = ([total._asdict() for total in each] for each in totals)
+                return dict(zip((f"{by}s" for by in _GROUPS), rows, strict=True))
+
+        return http.Accounts(since=since, **await run_sync(add_up))
+
+    async def count_recent_use(self) -> None:
+        """A regular step. Amounts are rounded, so that users who have used little take turns."""
+        half_life, running = self.settings().fair_share_half_life, self._running()
+
+        def add_up() -> dict[str, tuple[float, float]]:
+            with self.ledger.reader() as db:
+                return UsageTable(db).recent(half_life, running)
+
+        found = await run_sync(add_up) if half_life else {}
+        recent = {
+            user: (to_units(round(gpus, 2)), to_units(round(cpus, 1)))
+            for user, (gpus, cpus) in found.items()
+        }
+        if recent != self.engine.state.recent_use:
+            self.engine.feed(UseCounted(recent))
+
+    def _running(self) -> list[Held]:
+        """Attempts that are not in the table yet."""
+        found: list[Held] = []
+        for job in self.ledger.running():
+            record, monitor = self.ledger.get(job), self.jobs.monitor(job)
+            if attempt := record.uncollected_attempt:
+                found += held_by(record.manifest, attempt, monitor.gpu_means if monitor else [])
+        return found

@@ -1,0 +1,130 @@
+"""Changing jobs after they were submitted: priority, queue, time limit, tags, and holding them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import anyio
+
+from fetchml_ray.driver.engine import Engine
+from fetchml_ray.driver.jobs.for_scheduler import shape_of
+from fetchml_ray.driver.jobs.service import JobService
+from fetchml_ray.driver.jobs.task import TaskSteps
+from fetchml_ray.driver.jobs.transitions import Transitions
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.model.settings import Settings
+from fetchml_ray.model.spec.job import MAX_TAGS
+from fetchml_ray.model.states import State, is_sweep
+from fetchml_ray.protocol import http
+from fetchml_ray.scheduling import events
+from fetchml_ray.scheduling.explain import beyond_limits
+from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.store.record import Phase, Record
+from fetchml_ray.system.units import format_duration
+
+_BATCH = 20
+_PAUSE_S = 0.02
+_DELIVERY_WAIT_S = 5
+
+
+@dataclass(frozen=True)
+class Changer:
+    ledger: Ledger
+    engine: Engine
+    transitions: Transitions
+    jobs: JobService
+    task_steps: TaskSteps
+    settings: Callable[[], Settings]
+
+    async def update(self, asked: http.Update) -> http.Updated:
+        """All are checked before any is changed. A sweep stands for its trials, also later ones."""
+        self.engine.require_serving()
+        ids, notes = await self.jobs.resolve(asked.ids), list[str]()
+        if asked.queue is not None:
+            self.settings().queue_named(asked.queue)
+        for id in ids:
+            self._check(self._record(id), asked)
+            await anyio.sleep(0)
+        changed, jobs = [], [id for id in ids if not is_sweep(id)]
+        for id in filter(is_sweep, ids):
+            with self.engine.deciding(), self.ledger.sweeps.edit(id) as sweep:
+                changed += [id] * bool(_apply(sweep.manifest, asked))
+            jobs += self.ledger.sweeps.jobs(id)
+        for at in range(0, len(jobs), _BATCH):
+            with self.engine.deciding():
+                done = [id for id in jobs[at : at + _BATCH] if self._change(id, asked)]
+            changed += [id for id in done if id in ids]
+            for id in done:
+                self.jobs.clean_up(id)
+            await anyio.sleep(_PAUSE_S if len(jobs) > _BATCH else 0)
+        running = [id for id in jobs if id in self.engine.state.allocations]
+        if asked.hold:
+            still = [id for id in running if self.ledger.state(id) is State.RUNNING]
+            notes += [f"job {id} runs on, and is held only if it is queued again" for id in still]
+        if asked.changes_timeout:
+            notes += await self._pass_on_timeouts(running)
+        return http.Updated(changed=changed, notes=notes)
+
+    def _record(self, id: str) -> Record:
+        return self.ledger.sweeps.get(id).template if is_sweep(id) else self.ledger.get(id)
+
+    def _check(self, record: Record, asked: http.Update) -> None:
+        job = record.manifest
+        what = f"{'sweep' if is_sweep(job.id) else 'job'} {job.id}"
+        if job.user != asked.user and not asked.force:
+            raise Refused(f"{what} belongs to {job.user}; add --force to change it")
+        others = asked.priority, asked.queue, asked.hold
+        if job.state.final and (asked.changes_timeout or others != (None,) * 3):
+            raise Refused(f"{what} has ended, so only its tags can be changed")
+        _apply(job, asked)
+        if len(job.tags) > MAX_TAGS:
+            raise Refused(f"{what} would have over {MAX_TAGS} tags")
+        if asked.queue and (problem := beyond_limits(self.engine.state, shape_of(record))):
+            raise Refused(f"{what} cannot move: {problem}")
+
+    def _change(self, id: str, asked: http.Update) -> bool:
+        if not self.ledger.state(id):
+            return False
+        record = self.transitions.changed(id, asked.user, partial(_apply, asked=asked))
+        if record and record.phase is not Phase.DONE:
+            job = record.manifest
+            with self.engine.deciding() as decision:
+                change = events.Changed(id, shape_of(record), job.spec.get("timeout"), job.held)
+                decision.events.append(change)
+        return bool(record)
+
+    async def _pass_on_timeouts(self, jobs: list[str]) -> list[str]:
+        sending = {job: self.task_steps.pass_on_timeout(job) for job in jobs}
+        with anyio.move_on_after(_DELIVERY_WAIT_S):
+            for task in sending.values():
+                await task.done.wait()
+        return [
+            f"job {job} still has its old time limit, until its node takes the new one"
+            for job, task in sending.items()
+            if not task.done.is_set()
+        ]
+
+
+def _apply(job: Manifest, asked: http.Update) -> list[str]:
+    """Changes the manifest, and returns each change in words. An ended job's tags alone change."""
+    tags = [tag for tag in dict.fromkeys([*job.tags, *asked.tag]) if tag not in asked.untag]
+    said = [f"tag {tag} added" for tag in tags if tag not in job.tags]
+    said += [f"tag {tag} removed" for tag in job.tags if tag not in tags]
+    if said:
+        job.tags = job.spec["tags"] = tags
+    if job.state.final:
+        return said
+    for key, value in (("priority", asked.priority), ("queue", asked.queue)):
+        if value not in (None, was := getattr(job, key)):
+            said.append(f"{key} from {was} to {value}")
+            setattr(job, key, value)
+            job.spec[key] = value
+    if asked.changes_timeout and asked.timeout != (was := job.spec.get("timeout")):
+        old, new = (format_duration(each) if each else "none" for each in (was, asked.timeout))
+        said.append(f"timeout from {old} to {new}")
+        job.spec["timeout"] = asked.timeout
+    if asked.hold is not None and asked.hold != job.held:
+        said.append("held" if asked.hold else "released")
+        job.held = asked.hold
+    return said

@@ -1,0 +1,40 @@
+"""Estimated starts of waiting jobs, worked out when somebody asks."""
+
+import time
+from datetime import datetime, timedelta
+
+from fetchml_ray.driver.engine import Engine
+from fetchml_ray.model.manifest import now
+from fetchml_ray.scheduling.forecast import forecast
+from fetchml_ray.store.ledger import Ledger
+
+_FRESH_FOR_S = 30
+_SHARE_OF_TIME = 0.02
+"""On a busy cluster, the most that is spent on them."""
+
+
+class Estimates:
+    def __init__(self, ledger: Ledger, engine: Engine) -> None:
+        self._ledger, self._engine = ledger, engine
+        self._starts: dict[str, datetime] = {}
+        self._decisions, self._not_before, self._stale_at = -1, 0.0, 0.0
+
+    def start_of(self, job: str) -> datetime | None:
+        """None unless it must wait for jobs that all have time limits."""
+        began = time.monotonic()
+        is_stale = self._decisions != self._engine.decisions or began > self._stale_at
+        if is_stale and began >= self._not_before:
+            self._work_out()
+            self._decisions, self._stale_at = self._engine.decisions, began + _FRESH_FOR_S
+            self._not_before = began + (time.monotonic() - began) / _SHARE_OF_TIME
+        return self._starts.get(job)
+
+    def _work_out(self) -> None:
+        state, moment, started = self._engine.state, now(), self._ledger.attempt_starts()
+        left_s = {
+            id: held.job.timeout - (moment - started.get(id, moment)).total_seconds()
+            for id, held in state.allocations.items()
+            if held.job.timeout
+        }
+        waits = forecast(state, left_s) if left_s else {}
+        self._starts = {id: moment + timedelta(seconds=wait) for id, wait in waits.items() if wait}

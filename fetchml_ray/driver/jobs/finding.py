@@ -1,0 +1,57 @@
+"""Answering searches, in a thread, so that a long one holds up no other request."""
+
+from dataclasses import dataclass
+
+import anyio
+from anyio.to_thread import run_sync
+
+from fetchml_ray.driver.jobs.queries import JobQueries
+from fetchml_ray.driver.jobs.service import JobService
+from fetchml_ray.model.filters import parse_condition, parse_field
+from fetchml_ray.protocol import http
+from fetchml_ray.store import search
+from fetchml_ray.store.ledger import Ledger
+
+_BATCH = 50
+
+
+@dataclass(frozen=True)
+class Finder:
+    ledger: Ledger
+    jobs: JobService
+    queries: JobQueries
+
+    async def find(self, asked: http.Search) -> http.Found:
+        sweep = asked.sweep and self.ledger.resolve(asked.sweep)
+        wanted = search.Search(
+            asked.state,
+            {"queue": asked.queue, "user": asked.user, "sweep": sweep},
+            asked.tags,
+            asked.name,
+            asked.since,
+            parse_condition(asked.where) if asked.where is not None else None,
+            [(parse_field(each.removeprefix("-")), each.startswith("-")) for each in asked.sort],
+            asked.limit,
+        )
+        monitors = ((id, self.jobs.monitor(id)) for id in self.jobs.active)
+        live = {id: dict(each.metrics.state.latest) for id, each in monitors if each}
+
+        def look() -> http.Found:
+            with self.ledger.reader() as db:
+                ids = search.find(db, wanted, live)
+                unknown = search.lacked_by_all(db, wanted.fields, live)
+            return http.Found(
+                ids=ids, fields=list(map(str, wanted.fields)), unknown=list(map(str, unknown))
+            )
+
+        return await run_sync(look)
+
+    async def summaries(self, ids: list[str]) -> list[http.JobSummary]:
+        """Without the jobs that have been removed meanwhile."""
+        found = []
+        for at, id in enumerate(ids, 1):
+            if self.ledger.state(id):
+                found.append(http.JobSummary.of(self.queries.manifest(id)))
+            if not at % _BATCH:
+                await anyio.sleep(0.001)
+        return found

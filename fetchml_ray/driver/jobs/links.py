@@ -1,0 +1,84 @@
+"""Tying a new job to earlier ones: those that it waits for or reads, and the one that it reruns."""
+
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.model.states import State, is_sweep
+from fetchml_ray.protocol.submission import Entry
+from fetchml_ray.store.ledger import Ledger
+
+
+def link(ledger: Ledger, new: Manifest, entry: Entry) -> None:
+    """Puts whole ids into its `after`, which takes in every job whose files it is still to get."""
+    old = ledger.get(entry.rerun_of).manifest if entry.rerun_of else None
+    after, after_any = list(entry.spec.after), list(entry.spec.after_any)
+    if old:
+        _inherit(new, old, entry)
+    # One that has run was released by its parents.
+    if old and entry.keeps_parents and not old.attempts:
+        after += [_stand_in(ledger, id) for id in old.spec.get("after", ()) if ledger.state(id)]
+        after_any += filter(ledger.state, old.spec.get("after_any", ()))
+    after_any = list(dict.fromkeys(map(ledger.resolve, after_any)))
+    for read in (*filter(None, [new.snapshot]), *new.inputs):
+        if read.job and not read.id:
+            read.job = ledger.resolve(read.job)
+            if read.job not in after_any:
+                read.job = _stand_in(ledger, read.job) if old else read.job
+                after.append(read.job)
+    for key, ids in (("after", map(ledger.resolve, after)), ("after_any", after_any)):
+        if whole := list(dict.fromkeys(ids)):
+            new.spec[key] = whole
+    if new.inputs:
+        new.spec["inputs"] = [{"job": each.job, "at": each.at} for each in new.inputs]
+
+
+def _stand_in(ledger: Ledger, parent: str) -> str:
+    """The parent, or if that has not succeeded and never will, its newest rerun that may."""
+    tried = [parent]
+    while tried:
+        if ledger.state(id := tried.pop()) not in (State.FAILED, State.CANCELLED):
+            return id
+        tried += [] if is_sweep(id) else ledger.reruns_of(id)
+    raise Refused(
+        f"it was to run after {parent}, which did not succeed; first run `fetchml rerun {parent}`, "
+        "or drop it with --set 'after=[]' and from the job's inputs"
+    )
+
+
+def _inherit(new: Manifest, old: Manifest, entry: Entry) -> None:
+    """A rerun gets the very image and packages, unless it asks for others."""
+    new.rerun_of = old.id
+    if new.code.tree == old.code.tree:
+        new.code = old.code
+    same_image = (new.image and new.image.reference) == (old.image and old.image.reference)
+    if same_image:
+        new.image = old.image
+    # A later release may choose or hash its files otherwise, so the job's own keys are compared.
+    same_keys = new.code.tree == old.code.tree and all(
+        new.spec.get(key) == old.spec.get(key)
+        for key in ("environment", "workdir", "notebook", "jupyter")
+    )
+    scripts = [
+        each.environment.file if each.environment.kind == "script" else None for each in (new, old)
+    ]
+    same_script = scripts[0] == scripts[1] or new.spec.get("command") == old.spec.get("command")
+    # A shell in what a job has left runs nothing of its own.
+    is_shell = entry.spec.interactive and new.code.tree == old.code.tree
+    if same_image and ((same_keys and same_script) or is_shell):
+        new.environment = old.environment.model_copy(
+            update={"key": None, "image": None, "packages": {}}
+        )
+    elif same_image and new.environment.inputs == old.environment.inputs:
+        new.environment.lock = old.environment.lock
+    frozen = {(each.job, each.at): each for each in old.inputs if each.id}
+    new.inputs = [frozen.get((each.job, each.at), each) for each in new.inputs]
+    if entry.resume:
+        if not (entry.spec.resume or entry.spec.jupyter or entry.spec.interactive):
+            new.notice(
+                "it starts with the earlier job's files, and no argument was added to its command; "
+                "unless the script finds its checkpoint by itself, give `resume` with `if_exists` and `args`"
+            )
+        if not old.state.final:
+            raise Refused(
+                f"job {old.id} is {old.state}; cancel it or let it end before resuming it"
+            )
+        new.resumed_from = old.id if old.attempts else old.resumed_from

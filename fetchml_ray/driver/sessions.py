@@ -1,0 +1,116 @@
+"""Getting inside running jobs. The node's agent holds each session, and this only finds that node."""
+
+import shlex
+from base64 import b64encode
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from hmac import compare_digest
+from pathlib import Path
+
+from fetchml_ray.driver.jobs.transitions import Transitions
+from fetchml_ray.driver.nodes.node import Node
+from fetchml_ray.driver.nodes.registry import NodeRegistry
+from fetchml_ray.driver.tasks import together
+from fetchml_ray.model.errors import FetchError, Refused
+from fetchml_ray.model.settings import Settings
+from fetchml_ray.model.spec.job import DRIVER_TOKEN
+from fetchml_ray.model.states import State
+from fetchml_ray.protocol import calls, http
+from fetchml_ray.protocol.session import Terminal
+from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.store.record import Phase, Record
+from fetchml_ray.store.secrets import Secrets
+from fetchml_ray.system.text import redact
+
+
+@dataclass(frozen=True)
+class Sessions:
+    ledger: Ledger
+    transitions: Transitions
+    nodes: NodeRegistry
+    secrets: Secrets
+    settings: Callable[[], Settings]
+
+    def is_token_of_a_job(self, token: str) -> bool:
+        """A Jupyter job has one for as long as it runs, which starts with its id."""
+        job = token.partition(".")[0]
+        if not (job.isascii() and job.isalnum()) or self.ledger.state(job) is not State.RUNNING:
+            return False
+        own = self.secrets.get(job).get(DRIVER_TOKEN, "")
+        is_jupyter = self.ledger.get(job).manifest.spec.get("jupyter", False)
+        return is_jupyter and compare_digest(own.encode(), token.encode(errors="replace"))
+
+    async def open(self, job: str, asked: http.OpenSession) -> http.Opened:
+        record = self._running(job, asked.user, asked.force)
+        number, secrets = len(record.manifest.attempts), self.secrets.get(job)
+        node, folder = self._place(job, number, asked.rank)
+        if record.running[asked.rank].outcome:
+            raise Refused(f"rank {asked.rank} of job {job} has ended")
+        given = self.settings().secret_env | secrets
+        await node.call(
+            calls.OpenSession(
+                folder, asked.session, asked.argv, asked.port, _terminal(asked), given
+            )
+        )
+        if not asked.port:
+            what = redact(shlex.join(asked.argv), secrets) or "a shell"
+            self.transitions.note(job, "entered", f"{asked.user} ran {what}", number, node.name)
+        return http.Opened(attempt=number)
+
+    async def feed(self, job: str, asked: http.FeedSession) -> http.Fed:
+        node, folder = self._place(job, asked.attempt, asked.rank)
+        call = calls.FeedSession(
+            folder, asked.session, asked.offset, asked.data, asked.last, _terminal(asked)
+        )
+        return http.Fed(offset=await node.call(call))
+
+    async def read(self, job: str, asked: http.ReadSession) -> http.SessionOutput:
+        node, folder = self._place(job, asked.attempt, asked.rank)
+        found = await node.call(
+            calls.ReadSession(folder, asked.session, asked.offset, asked.timeout)
+        )
+        chunks = [(stream, b64encode(data).decode()) for stream, data in found.chunks]
+        return http.SessionOutput(chunks=chunks, exit_code=found.exit_code)
+
+    async def close(self, job: str, asked: http.CloseSession) -> None:
+        node, folder = self._place(job, asked.attempt, asked.rank)
+        await node.call(calls.CloseSession(folder, asked.session, asked.leaving))
+
+    async def stacks(self, job: str, asked: http.Stacks) -> dict[int, str]:
+        """By rank. A rank that cannot be looked at says why, unless it alone was asked for."""
+        record = self._running(job, asked.user, asked.force)
+        alive = [rank for rank, each in enumerate(record.running) if not each.outcome]
+        ranks = alive if asked.rank is None else [asked.rank]
+
+        async def dump(rank: int) -> str:
+            try:
+                node, folder = self._place(job, len(record.manifest.attempts), rank)
+                return redact(await node.call(calls.DumpStacks(folder)), self.secrets.get(job))
+            except FetchError as error:
+                if len(ranks) == 1:
+                    raise
+                return f"{error}\n"
+
+        return dict(zip(ranks, await together(partial(dump, r) for r in ranks), strict=True))
+
+    def _running(self, job: str, by: str, force: bool) -> Record:
+        record = self.ledger.get(job)
+        if record.manifest.user != by and not force:
+            raise Refused(f"job {job} belongs to {record.manifest.user}; add --force to enter it")
+        if record.phase is not Phase.RUNNING:
+            state = "ending" if record.manifest.state is State.RUNNING else record.manifest.state
+            raise Refused(f"job {job} is not running, but {state}")
+        return record
+
+    def _place(self, job: str, number: int, rank: int) -> tuple[Node, Path]:
+        attempts = self.ledger.get(job).manifest.attempts[number - 1 : number]
+        if rank >= len(tasks := attempts[0].tasks if attempts else []):
+            raise Refused(f"job {job} has no rank {rank}")
+        if self.nodes.is_unreachable(name := tasks[rank].node):
+            raise Refused(f"its node {name} is unreachable")
+        return self.nodes.nodes[name], self.nodes.nodes[name].folder(job, number)
+
+
+def _terminal(asked: http.OpenSession | http.FeedSession) -> Terminal | None:
+    return Terminal(**asked.terminal.model_dump()) if asked.terminal else None

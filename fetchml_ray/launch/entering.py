@@ -1,0 +1,60 @@
+"""The command line that runs a user's command inside a running job."""
+
+from fetchml_ray.protocol.calls import OpenSession
+from fetchml_ray.protocol.launch import Launch
+from fetchml_ray.system.processes import ENTERED
+
+_INSIDE = """
+cd "$1" 2>/dev/null; [ -z "$2" ] || stty $2 2>/dev/null; shift 2
+if [ -d /fetchml/nvidia ]; then
+    export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/fetchml/nvidia/lib"
+    export PATH="$PATH:/fetchml/nvidia/bin"
+fi
+[ $# -gt 0 ] || set -- "$(command -v bash || echo sh)"
+exec "$@"
+"""
+"""It adds the node's driver as runner/init.sh does."""
+_WITH_PYTHON = """
+python=$(command -v python3 || command -v python) && exec "$python" -I -S -c "$@"
+echo "the job has no Python, which forwarding a port needs" >&2; exit 127
+"""
+_CONNECT = """
+import os, socket, sys, threading
+try:
+    link = socket.create_connection(("localhost", int(sys.argv[1])))
+except OSError as error:
+    sys.exit("nothing answers on port %s in the job (%s)" % (sys.argv[1], error.strerror))
+def send():
+    try:
+        for data in iter(lambda: os.read(0, 2**18), b""):
+            link.sendall(data)
+        link.shutdown(socket.SHUT_WR)
+    except OSError:
+        pass
+threading.Thread(target=send, daemon=True).start()
+for data in iter(lambda: link.recv(2**18), b""):
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+os._exit(0)
+"""
+
+
+def entering(
+    launch: Launch, mark: str, asked: OpenSession, node_variables: dict[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    """Returns what the node is to run, and its variables."""
+    terminal = asked.terminal
+    own = {ENTERED: mark, **({"TERM": terminal.name} if terminal else {})}
+    command = (
+        ["sh", "-c", _WITH_PYTHON, "sh", _CONNECT, str(asked.port)] if asked.port else asked.argv
+    )
+    size = f"rows {terminal.rows} cols {terminal.columns}" if terminal else ""
+    inside = ["sh", "-c", _INSIDE, "fetchml exec", launch.workdir, size, *command]
+    if not launch.remove:
+        inherited = {name: node_variables.get(name, "") for name in launch.inherited}
+        secrets = {name: asked.secrets.get(name, "") for name in launch.secrets}
+        return inside, launch.variables | inherited | secrets | own
+    engine, container = launch.remove[: launch.remove.index("rm")], launch.remove[-1]
+    flags = ["--interactive", *["--tty"] * bool(terminal), "--detach-keys="]
+    flags += [f"--env={name}={value}" for name, value in own.items()]
+    return [*engine, "exec", *flags, container, *inside], node_variables

@@ -1,0 +1,50 @@
+"""The messages that are still to be posted to jobs' webhooks."""
+
+import re
+import sqlite3
+
+from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.model.spec.chaining import DEFAULT_OCCASIONS
+from fetchml_ray.model.states import is_sweep
+from fetchml_ray.model.wording import outcome
+from fetchml_ray.system.text import cell
+from fetchml_ray.system.units import format_duration
+
+
+class Notifications:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def add(self, job: Manifest, occasion: str) -> None:
+        """Does nothing unless the job or sweep has asked for word of this."""
+        asked = job.spec.get("notify")
+        if asked and not job.sweep and occasion in asked.get("when", DEFAULT_OCCASIONS):
+            query = "INSERT INTO notifications (job, text) VALUES (?, ?)"
+            self._db.execute(query, (job.id, _text(job, occasion)))
+
+    def jobs(self) -> list[str]:
+        """Those that have one waiting, oldest first."""
+        query = "SELECT job FROM notifications GROUP BY job ORDER BY min(number)"
+        return [job for (job,) in self._db.execute(query)]
+
+    def first(self, job: str) -> tuple[int, str] | None:
+        query = "SELECT number, text FROM notifications WHERE job = ? ORDER BY number"
+        found: tuple[int, str] | None = self._db.execute(query, (job,)).fetchone()
+        return found
+
+    def remove(self, number: int) -> None:
+        self._db.execute("DELETE FROM notifications WHERE number = ?", (number,))
+
+
+def _text(job: Manifest, occasion: str) -> str:
+    text = f"{'sweep' if is_sweep(job.id) else 'job'} {job.id} {_quoted(job.name)} {occasion}"
+    if job.started_at and job.finished_at:
+        text += f" after {format_duration((job.finished_at - job.started_at).total_seconds())}"
+    why = outcome({"message": job.message})
+    return f"fetchml: {text}" + f": {_quoted(why)}" * bool(why)
+
+
+def _quoted(text: str) -> str:
+    """As code, where neither Slack nor Mattermost reads a mention, a link or markup."""
+    plain = re.sub("[`<>]", lambda found: {"`": "'", "<": "(", ">": ")"}[found[0]], cell(text))
+    return f"`{plain[:500]}`"

@@ -1,0 +1,132 @@
+"""Finding jobs by their fields, parameters, metrics and tags.
+
+A user's text reaches SQLite only as a bound value. Ended jobs are read from the narrow table
+`summaries`, and the others from their records.
+"""
+
+import json
+import sqlite3
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from typing import Any
+
+from fetchml_ray.model.filters import Comparison, Condition, Field, fields_in
+from fetchml_ray.model.states import State
+
+_IN_MANIFEST = """
+name reason exit_code priority submitted_at started_at finished_at rerun_of tags params
+""".split()
+_UNFINISHED = f"""
+    SELECT arrival, id, state, queue, user, sweep,
+        {", ".join(f"json_extract(record, '$.manifest.{name}') AS {name}" for name in _IN_MANIFEST)},
+        coalesce(json_extract(:live, '$."' || id || '"'), json_extract(record, '$.manifest.metrics'))
+            AS metrics
+    FROM jobs WHERE state IN ('queued', 'running') AND json_valid(record)
+"""
+_ALL = f"(SELECT * FROM summaries UNION ALL {_UNFINISHED})"
+_MAY_BE_NUMBERS = ("exit_code", "priority")
+
+
+@dataclass(frozen=True)
+class Search:
+    states: list[State] = field(default_factory=list)
+    equal: dict[str, str | None] = field(default_factory=dict)
+    """Values for `queue`, `user`, `sweep` or `rerun_of`."""
+    tags: list[str] = field(default_factory=list)
+    name: str | None = None
+    """A pattern, as of a shell."""
+    since: datetime | None = None
+    where: Condition | None = None
+    sort: list[tuple[Field, bool]] = field(default_factory=list)
+    """Each with whether its order is falling."""
+    limit: int | None = None
+
+    @property
+    def fields(self) -> list[Field]:
+        """The parameters and metrics that it names."""
+        named = [*(fields_in(self.where) if self.where else ()), *(each for each, _ in self.sort)]
+        return [each for each in dict.fromkeys(named) if each.section]
+
+
+def find(db: sqlite3.Connection, search: Search, live: dict[str, Any]) -> list[str]:
+    """The ids, in order. `live` has running jobs' metrics, which their records lack."""
+    query = _Query(live)
+    tests = [
+        f"{column} = {query.bind(value)}"
+        for column in ("queue", "user", "sweep", "rerun_of")
+        if (value := search.equal.get(column)) is not None
+    ]
+    if search.states:
+        tests.append(f"state IN ({', '.join(query.bind(each.value) for each in search.states)})")
+    for tag in search.tags:
+        tests.append(f"EXISTS (SELECT 1 FROM json_each(tags) WHERE value = {query.bind(tag)})")
+    if name := search.name:
+        tests.append(f"(name = {query.bind(name)} OR name GLOB {query.bind(name)})")
+    if search.since:
+        since = f"{search.since.astimezone(timezone.utc):%Y-%m-%dT%H:%M:%S}"
+        tests.append(f"submitted_at >= {query.bind(since)}")
+    if search.where:
+        tests.append(query.condition(search.where))
+    order = [f"{query.value(by)} {'DESC' * falling} NULLS LAST" for by, falling in search.sort]
+    text = f"""
+        SELECT id FROM {_ALL} WHERE {" AND ".join(tests) or 1}
+        ORDER BY {", ".join([*order, "arrival DESC"])} LIMIT {query.bind(search.limit or -1)}
+    """
+    return [id for (id,) in db.execute(text, query.values)]
+
+
+def lacked_by_all(db: sqlite3.Connection, fields: list[Field], live: dict[str, Any]) -> list[Field]:
+    def is_known(asked: Field) -> bool:
+        query = _Query(live)
+        text = f"SELECT 1 FROM {_ALL} WHERE {query.raw(asked)} IS NOT NULL LIMIT 1"
+        return bool(db.execute(text, query.values).fetchone())
+
+    return [each for each in fields if not is_known(each)]
+
+
+class _Query:
+    def __init__(self, live: dict[str, Any]) -> None:
+        self.values: dict[str, Any] = {"live": json.dumps(live, ensure_ascii=False)}
+
+    def bind(self, value: object) -> str:
+        self.values[name := f"v{len(self.values)}"] = value
+        return f":{name}"
+
+    def raw(self, asked: Field) -> str:
+        """A field's own name and its section come from a closed list."""
+        if not asked.section:
+            return asked.name
+        path = '$."' + asked.name + '"'
+        return f"json_extract({asked.section}, {self.bind(path)})"
+
+    def value(self, asked: Field) -> str:
+        """A parameter that is a number in quotes counts as that number."""
+        raw = self.raw(asked)
+        if asked.section != "params":
+            return raw
+        # Beside a number, SQLite takes text as one only if all of it is.
+        return (
+            f"(SELECT iif(CAST(v AS NUMERIC) = v, CAST(v AS NUMERIC), v) FROM (SELECT {raw} AS v))"
+        )
+
+    def condition(self, condition: Condition) -> str:
+        if isinstance(condition, Comparison):
+            return f"coalesce({self._comparison(condition)}, 0)"
+        parts = list(map(self.condition, condition.parts))
+        if condition.word == "not":
+            return f"NOT {parts[0]}"
+        return f"({(' AND ' if condition.word == 'and' else ' OR ').join(parts)})"
+
+    def _comparison(self, asked: Comparison) -> str:
+        value, operator = asked.value, asked.operator
+        if value is None:
+            return f"{self.raw(asked.field)} IS {'NOT' * (operator == '!=')} NULL"
+        if not asked.field.section and asked.field.name not in _MAY_BE_NUMBERS:
+            value = asked.text
+        found, given = self.value(asked.field), self.bind(value)
+        if operator in ("=", "!="):
+            return f"{found} {operator} {given}"
+        # SQLite puts every number before the empty text, and no order holds between the two kinds.
+        if isinstance(value, str):
+            return f"{found} {operator} {given} AND {found} >= ''"
+        return f"{found} {operator} {given}" + f" AND {found} < ''" * (operator[0] == ">")

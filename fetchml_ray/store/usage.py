@@ -1,0 +1,97 @@
+"""What jobs have held, and for how long. It outlasts the jobs themselves."""
+
+import json
+import sqlite3
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fetchml_ray.model.manifest import Attempt, Manifest, now
+
+_HOUR_S = 3600
+_HALF_LIVES_COUNTED = 5
+
+
+class Held(NamedTuple):
+    """One task's slot, from its start to its end."""
+
+    job: str
+    attempt: int
+    rank: int
+    user: str
+    queue: str
+    tags: str
+    began: float
+    ended: float
+    cpus: float
+    gpus: float
+    gpu_percent: float | None
+    """The mean over its time, if it was measured."""
+
+
+class Total(NamedTuple):
+    name: str
+    jobs: int
+    gpu_hours: float
+    cpu_hours: float
+    gpu_percent: float | None
+
+
+def held_by(job: Manifest, attempt: Attempt, means: list[float | None]) -> Iterator[Held]:
+    """`means` has how busy each task's GPUs were."""
+    for task in attempt.tasks if attempt.started_at else ():
+        ended = task.finished_at or attempt.finished_at or now()
+        yield Held(
+            *(job.id, attempt.number, task.rank, job.user, job.queue, json.dumps(job.tags)),
+            *((attempt.started_at or ended).timestamp(), ended.timestamp()),
+            *(job.resources.cpus, sum(gpu.share for gpu in task.gpus)),
+            means[task.rank] if means else None,
+        )
+
+
+class UsageTable:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def add(self, rows: Iterator[Held]) -> None:
+        self._db.executemany(f"REPLACE INTO usage VALUES ({_MARKS})", rows)
+
+    def retag(self, job: Manifest) -> None:
+        self._db.execute("UPDATE usage SET tags = ? WHERE job = ?", (json.dumps(job.tags), job.id))
+
+    def totals(self, by: str, since: float, running: list[Held]) -> list[Total]:
+        """`by` is `user`, `queue` or `tag`. A job counts under each of its tags, or under none."""
+        name = {"user": "user", "queue": "queue", "tag": "coalesce(tag.value, '')"}[by]
+        query = f"""
+            SELECT {name}, count(DISTINCT job), total(gpus * hours), total(cpus * hours),
+                total(gpus * hours * gpu_percent) / sum(gpus * hours * (gpu_percent IS NOT NULL))
+            FROM (SELECT *, max(0, ended - max(began, :since)) / {_HOUR_S}.0 AS hours FROM {_SINCE})
+            {"LEFT JOIN json_each(tags) AS tag" * (by == "tag")}
+            GROUP BY 1 ORDER BY 3 DESC, 4 DESC, 1
+        """
+        rows = self._db.execute(query, {"since": since, "running": json.dumps(running)})
+        return [Total(*row) for row in rows]
+
+    def recent(self, half_life: float, running: list[Held]) -> dict[str, tuple[float, float]]:
+        """By user, the GPUs and CPUs held on average, with the past fading at this half-life."""
+        moment = now().timestamp()
+        query = f"""
+            SELECT user, min(began), max(ended), total(gpus * (ended - began)), total(cpus * (ended - began))
+            FROM {_SINCE} WHERE ended > began
+            GROUP BY user, round(began / {_HOUR_S}), round(ended / {_HOUR_S})
+        """
+        given = {"since": moment - _HALF_LIVES_COUNTED * half_life, "running": json.dumps(running)}
+        found = defaultdict[str, tuple[float, float]](lambda: (0, 0))
+        for user, began, ended, gpu_s, cpu_s in self._db.execute(query, given):
+            fresh, old = (0.5 ** (max(0, moment - at) / half_life) for at in (ended, began))
+            weight = (fresh - old) / (ended - began)
+            found[user] = found[user][0] + gpu_s * weight, found[user][1] + cpu_s * weight
+        return dict(found)
+
+
+_MARKS = ", ".join("?" * len(Held._fields))
+_SINCE = f"""(
+    SELECT * FROM usage WHERE ended > :since UNION ALL
+    SELECT {", ".join(f"json_extract(value, '$[{at}]')" for at in range(len(Held._fields)))}
+    FROM json_each(:running)
+)"""
