@@ -5,9 +5,10 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 IMAGE := localhost/fetchml-test:latest
 DOCKER := /var/tmp/fetchml-docker
+SLURM := /var/tmp/fetchml-slurm
 TORCH := $(abspath $(VENV))/torch
 
-.PHONY: demo test test-slow test-image test-docker vm gpu-check outages training differential simulate chaos upgrade lint bench docs
+.PHONY: demo test test-slow test-image test-docker vm gpu-check outages training slurm differential simulate chaos upgrade lint bench docs
 
 demo: $(VENV)/ready
 	rm -rf demo-output
@@ -39,6 +40,14 @@ training: $(VENV)/ready
 # Every layout of project, beside its own tool.
 differential: $(VENV)/ready
 	$(BIN)/pytest --numprocesses 2 tests/environments/test_differential.py $(ARGS)
+
+# Batch scripts under Debian's Slurm, unpacked and in namespaces of its own. It needs root.
+slurm: $(VENV)/ready
+	[ -x $(SLURM)/usr/sbin/slurmd ] || { \
+	  scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && chmod 777 "$$scratch" && cd "$$scratch" && \
+	  apt-get download -qq libhwloc15 liblua5.1-0 libmunge2 slurm-wlm-basic-plugins slurm-client slurmctld slurmd && \
+	  for package in *.deb; do dpkg -x "$$package" $(SLURM); done; }
+	FETCH_ML_TEST_SLURM=$(SLURM) $(BIN)/pytest tests/slurm/test_beside_slurm.py $(ARGS)
 
 # The tests reach no public registry, so their image is made from Debian's packages.
 test-image:

@@ -1,0 +1,1 @@
+"""Running batch scripts that were written for Slurm."""

@@ -1,0 +1,127 @@
+"""Running the batch script on the first node, with Slurm's variables, output files and signal."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from . import nodes
+from .parsing import file_name
+from .plan import ADDED, TASK_PARAM, Plan, node_names, state_folder
+from .tasks import remember_variables, shell_code
+
+_COMMANDS = "srun scontrol module sbatch squeue scancel sacct sinfo".split()
+_STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+_FOLLOW_S = 0.1
+
+
+def run_batch(_: list[str]) -> int:
+    plan, rank = Plan.load(), int(os.environ["FETCH_ML_NODE_RANK"])
+    for number in _STOP_SIGNALS:  # Every process gets them, and the script decides.
+        signal.signal(number, lambda *_: None)
+    if len(plan.tasks) > 1:
+        os.environ["FETCH_ML_SLURM_PORT"] = os.environ["MASTER_PORT"]
+        for name in list(os.environ):  # Under Slurm, the script sets its own.
+            if name.startswith(("MASTER_", "PET_")) or name == "NODE_RANK":
+                del os.environ[name]
+    _add_commands()
+    os.environ.update(_variables(plan, rank))
+    Path(plan.folder).mkdir(parents=True, exist_ok=True)
+    os.chdir(plan.folder)
+    if rank:
+        nodes.serve(rank)
+        return 0
+    remember_variables()
+    if len(plan.tasks) > 1:
+        nodes.gather(len(plan.tasks))
+    return _run_script(plan)
+
+
+def _add_commands() -> None:
+    folder = Path(tempfile.gettempdir(), "slurm")
+    folder.mkdir(exist_ok=True)
+    for name in _COMMANDS:
+        command = shlex.join([sys.executable, "-I", "-B", str(ADDED), name])
+        (folder / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        (folder / name).chmod(0o755)
+    os.environ.update(FETCH_ML_SLURM_STATE=str(folder), PATH=f"{folder}:{os.environ['PATH']}")
+
+
+def _variables(plan: Plan, rank: int) -> dict[str, str]:
+    names, job = node_names(), os.environ["FETCH_ML_JOB_ID"]
+    told = {"JOB_ID": job, "JOBID": job, "SUBMIT_DIR": str(Path.cwd()), "CLUSTER_NAME": "fetchml"}
+    told.update(JOB_NODELIST=",".join(names), NODELIST=",".join(names))
+    told.update(NODEID=str(rank), PROCID="0", LOCALID="0", GTIDS="0")
+    if "SLURM_ARRAY_TASK_COUNT" in plan.variables:
+        told["ARRAY_TASK_ID"] = os.environ[f"FETCH_ML_PARAM_{TASK_PARAM.upper()}"]
+        told["ARRAY_JOB_ID"] = os.environ.get("FETCH_ML_SWEEP_ID", f"s{job}")[1:]
+    if gpus := os.environ.get("FETCH_ML_GPU_IDS"):
+        told["JOB_GPUS"] = gpus
+    if restarts := int(os.environ["FETCH_ML_ATTEMPT"]) - 1:
+        told["RESTART_COUNT"] = str(restarts)
+    variables = {f"SLURM_{name}": value for name, value in told.items()}
+    return {**plan.variables, **variables, "SLURMD_NODENAME": names[rank]}
+
+
+def _run_script(plan: Plan) -> int:
+    script = state_folder() / "slurm_script"
+    script.write_bytes((ADDED / "script").read_bytes())
+    script.chmod(0o755)
+    source, output, error = (
+        file_name(p, os.environ) for p in (plan.input, plan.output, plan.error)
+    )
+    logs = {error: sys.stderr.buffer, output: sys.stdout.buffer}
+    files, ended = {path: _opened(path, plan.append) for path in logs}, threading.Event()
+    copies = [
+        threading.Thread(target=_copy, args=(file, file.tell(), logs[path], ended))
+        for path, file in files.items()
+    ]
+    with Path(source).open("rb") as stdin:
+        try:
+            process = subprocess.Popen(
+                [script, *plan.arguments], stdin=stdin, stdout=files[output], stderr=files[error]
+            )
+        except FileNotFoundError:
+            first = script.read_text(errors="replace").partition("\n")[0]
+            raise ValueError(f"the job has no such program as its script's {first}") from None
+    for copy in copies:
+        copy.start()
+    try:
+        process.wait(plan.signal_after)
+    except subprocess.TimeoutExpired:
+        steps = [int(path.suffix[1:]) for path in state_folder().glob("running.*")]
+        for pid in [process.pid] if plan.signal_script else steps:
+            with suppress(ProcessLookupError):
+                os.kill(pid, plan.signal)
+    code = shell_code(process.wait())
+    ended.set()
+    for copy in copies:
+        copy.join()
+    return code
+
+
+def _opened(path: str, append: bool) -> BinaryIO:
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    flags = os.O_RDWR | os.O_CREAT | os.O_APPEND | (0 if append else os.O_TRUNC)
+    return os.fdopen(os.open(path, flags, 0o666), "ab+")
+
+
+def _copy(file: BinaryIO, offset: int, log: BinaryIO, ended: threading.Event) -> None:
+    """Repeats in the job's log what the file gains."""
+    is_last = False
+    while not is_last:
+        is_last = ended.wait(_FOLLOW_S)
+        size = os.fstat(file.fileno()).st_size
+        offset = 0 if size < offset else offset
+        while offset < size and (data := os.pread(file.fileno(), 1 << 20, offset)):
+            offset += len(data)
+            log.write(data)
+            log.flush()

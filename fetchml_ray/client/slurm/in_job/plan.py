@@ -1,0 +1,46 @@
+"""What the client tells the job about its batch script."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+TASK_PARAM = "task"
+ADDED = Path(__file__).resolve().parent.parent
+"""In the job, the folder that the client has added to the code."""
+
+
+@dataclass
+class Plan:
+    arguments: list[str]
+    variables: dict[str, str] = field(default_factory=dict)
+    tasks: list[int] = field(default_factory=list)
+    """How many on each node."""
+    cpus: int = 1
+    """On each node."""
+    folder: str = "."
+    input: str = ""
+    output: str = ""
+    error: str = ""
+    append: bool = False
+    signal: int = 0
+    signal_after: float | None = None
+    signal_script: bool = False
+    """Whether the signal is for the script, and not for the tasks of `srun`."""
+
+    @classmethod
+    def load(cls) -> Plan:
+        return cls(**json.loads((ADDED / "plan.json").read_bytes()))
+
+
+def state_folder() -> Path:
+    """For the stand-in commands, and what the steps of one attempt share."""
+    return Path(os.environ["FETCH_ML_SLURM_STATE"])
+
+
+def node_names() -> list[str]:
+    """Addresses, since scripts connect to these names."""
+    addresses = os.environ["FETCH_ML_NODE_IPS"].split(",")
+    return addresses if len(addresses) > 1 else ["localhost"]

@@ -1,0 +1,124 @@
+"""One task of `srun`, on the node where it runs."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import select
+import signal
+import subprocess
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from .plan import state_folder
+
+EXITED = 0
+"""A task sends pairs of a stream's number and its bytes, and at last this and its exit code."""
+_NOT_STARTED = 2
+
+
+@dataclass(frozen=True)
+class Task:
+    command: list[str]
+    folder: str
+    """Relative to where the job starts, unless it is outside that."""
+    variables: dict[str, str | None]
+    """What to change in the node's own."""
+    reads_input: bool
+
+
+def start_thread(work: Callable[..., object], *arguments: object) -> None:
+    threading.Thread(target=work, args=arguments, daemon=True).start()
+
+
+def shell_code(code: int) -> int:
+    return 128 - code if code < 0 else code
+
+
+def remember_variables() -> None:
+    (state_folder() / "variables").write_text(json.dumps(_digests()))
+
+
+def changed_variables() -> dict[str, str | None]:
+    """What the script has set or unset. The others differ by node, or are secrets."""
+    before, now = json.loads((state_folder() / "variables").read_bytes()), _digests()
+    return {
+        name: os.environ.get(name) for name in {*before, *now} if before.get(name) != now.get(name)
+    }
+
+
+def _digests() -> dict[str, str]:
+    return {
+        name: hashlib.sha256(os.fsencode(text)).hexdigest() for name, text in os.environ.items()
+    }
+
+
+def run_task(srun: Connection) -> None:
+    task: Task = srun.recv()
+    try:
+        process = _started(task)
+    except OSError as error:
+        srun.send((2, os.fsencode(f"srun: error: {error.filename}: {error.strerror}\n")))
+        srun.send((EXITED, _NOT_STARTED))
+        return
+    start_thread(_pass_signals, srun, process)
+    assert process.stdout and process.stderr
+    streams = {process.stdout.fileno(): 1, process.stderr.fileno(): 2}
+    poll = select.poll()
+    for file in streams:
+        poll.register(file, select.POLLIN)
+    with suppress(OSError):
+        while streams:
+            had_exited, ready = process.poll() is not None, poll.poll(200)
+            if had_exited:  # What it has left in the background would keep the pipes open.
+                _signal_group(process, signal.SIGKILL)
+                if not ready:
+                    break
+            for file, _ in ready:
+                if data := os.read(file, 1 << 16):
+                    srun.send((streams[file], data))
+                else:
+                    poll.unregister(file)
+                    del streams[file]
+        srun.send((EXITED, process.wait()))
+
+
+def _started(task: Task) -> subprocess.Popen[bytes]:
+    variables = {k: v for k, v in {**os.environ, **task.variables}.items() if v is not None}
+    each = variables.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
+    if each and (visible := variables.get("CUDA_VISIBLE_DEVICES")):
+        gpus, first = visible.split(","), int(variables["SLURM_LOCALID"]) * int(each)
+        own = (gpus[(first + at) % len(gpus)] for at in range(int(each)))
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(own)
+    folder = Path(os.environ["SLURM_SUBMIT_DIR"], task.folder)
+    folder.mkdir(parents=True, exist_ok=True)  # The script has made it only on the first node.
+    command = task.command
+    if "/" not in command[0] and os.access(folder / command[0], os.X_OK):
+        variables["PATH"] = f"{variables.get('PATH', os.defpath)}:{folder}"
+    return subprocess.Popen(
+        command,
+        cwd=folder,
+        env=variables,
+        stdin=None if task.reads_input else subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+    )
+
+
+def _pass_signals(srun: Connection, process: subprocess.Popen[bytes]) -> None:
+    with suppress(OSError, EOFError):
+        while True:
+            process.send_signal(srun.recv())
+    if process.poll() is None:
+        _signal_group(process, signal.SIGKILL)
+
+
+def _signal_group(process: subprocess.Popen[bytes], number: int) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, number)

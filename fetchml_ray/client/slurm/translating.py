@@ -1,0 +1,274 @@
+"""Turning what sbatch is asked for into a job, and naming what cannot be honoured."""
+
+import json
+import math
+import os
+import posixpath
+import re
+import socket
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fetchml_ray.client.connection import user_name
+from fetchml_ray.client.slurm import values
+from fetchml_ray.client.slurm.in_job.parsing import counts_text, hosts_in, spread
+from fetchml_ray.client.slurm.in_job.plan import TASK_PARAM, Plan
+from fetchml_ray.client.slurm.options import Request, read_request
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.spec.job import CALL_FOLDER, MAX_NODES, JobSpec
+from fetchml_ray.system.text import printable
+from fetchml_ray.system.units import MB
+
+T = TypeVar("T")
+_FOLDER = f"{CALL_FOLDER}/slurm"
+_NO_DIFFERENCE = "parsable quiet verbose ignore-pbs requeue wait-all-nodes".split()
+_INSTEAD = {
+    "wait": "use `fetchml wait`",
+    "begin": "it may start now; use --hold and `fetchml release`",
+    "mail-type": "use `notify` in fetchml.yaml",
+    "constraint": "name a GPU's type in --gres, or nodes in --nodelist",
+    "exclusive": "ask for the node's CPUs or GPUs",
+    "container": "use `image` in fetchml.yaml",
+    "no-requeue": "it runs again if its node is lost",
+}
+_OF_THIS_MACHINE = re.compile(
+    r"HOME|USER|LOGNAME|HOSTNAME|SHELL|(OLD)?PWD|TMPDIR|LANG|TERM|SHLVL|_|VIRTUAL_ENV|MASTER_\w+"
+    r"|(PYTHON|MAN|C|\w*LIBRARY_)?PATH|\w+_VISIBLE_DEVICES|(SLURMD?|FETCH_ML|CONDA|XDG)_\w+"
+)
+_SECRET = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|WEBHOOK|PROXY", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Batch:
+    spec: JobSpec
+    files: dict[str, bytes]
+    """To add to the code."""
+    notices: list[str]
+
+
+def translate(words: list[str], queues: list[str]) -> Batch:
+    """The current folder is the code, and its job file gives what the options do not."""
+    return _Translation(read_request(words)).batch(queues)
+
+
+class _Translation:
+    """Each option is removed as it is used, so that those left over can be named."""
+
+    def __init__(self, request: Request) -> None:
+        self._request, self._options = request, dict(request.options)
+        self._notices, self._plan = list(request.notices), Plan(request.arguments)
+        self._project = JobSpec.load(".", command=["sbatch"], sweep=None, resume=None, slurm=True)
+        self._keys: dict[str, Any] = {}
+
+    def batch(self, queues: list[str]) -> Batch:
+        if "test-only" in self._options:
+            raise Refused("--test-only is not known here, so nothing was submitted")
+        self._identity(queues)
+        self._resources(*self._tasks())
+        self._order()
+        self._array()
+        self._files()
+        self._exports()
+        spec = self._project.changed(**self._keys)
+        self._signal(spec.timeout)
+        for name in sorted(self._options.keys() - set(_NO_DIFFERENCE)):
+            self._notices.append(
+                "; ".join(filter(None, [f"--{name} is ignored", _INSTEAD.get(name)]))
+            )
+        if re.search(rb"^\s*module\s+(load|add)\b", self._request.script, re.MULTILINE):
+            self._notices.append("`module` loads nothing; packages come from the project's files")
+        entry = posixpath.relpath(f"/{_FOLDER}", f"/{spec.workdir}")
+        spec = spec.changed(command=["python3", "-I", "-B", entry, "batch"])
+        return Batch(spec, self._added(), [printable(notice) for notice in self._notices])
+
+    def _take(self, name: str, parse: Callable[[str], T]) -> T | None:
+        if (text := self._options.pop(name, None)) is None:
+            return None
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise Refused(f"--{name}={printable(text):.80}: {error}") from None
+
+    def _tell(self, **variables: object) -> None:
+        self._plan.variables |= {f"SLURM_{k}": str(v) for k, v in variables.items() if v}
+
+    def _identity(self, queues: list[str]) -> None:
+        name = self._keys["name"] = self._take("job-name", str) or self._request.name
+        asked = (self._take("partition", str) or "").split(",")
+        if queue := next((each for each in asked if each in queues), None):
+            self._keys["queue"] = queue
+        if asked != [queue or ""]:
+            self._notices.append(
+                f"of the partitions {', '.join(asked)} it waits only in {queue}"
+                if queue
+                else f"no queue is called {' or '.join(asked)}, so the partition is ignored"
+            )
+        if account := self._take("account", str):
+            self._keys["tags"] = [*self._project.tags, account]
+        self._tell(JOB_NAME=name, JOB_PARTITION=queue or asked[0] or "default")
+        self._tell(JOB_ACCOUNT=account, JOB_USER=user_name(), SUBMIT_HOST=socket.gethostname())
+
+    def _tasks(self) -> tuple[int, int]:
+        """Returns the number of nodes, and the most tasks on one."""
+        if "-" in (wanted := self._options.get("nodes", "")):
+            least, _, most = wanted.partition("-")
+            self._options["nodes"] = least
+            self._notices += [f"--nodes={wanted} takes {least}"] * (least != most)
+        nodes, each = self._take("nodes", values.count), self._take("ntasks-per-node", values.count)
+        asked = self._take("ntasks", values.count)
+        if named := self._take("nodelist", hosts_in) or []:
+            self._keys["only_nodes"] = named
+        if avoided := self._take("exclude", hosts_in):
+            self._keys["exclude_nodes"] = avoided
+        nodes = nodes or len(named) or (math.ceil(asked / each) if asked and each else 1)
+        tasks = asked or nodes * (each or 1)
+        if tasks < nodes:
+            self._notices.append(f"{tasks} tasks cannot fill {nodes} nodes, so it takes {tasks}")
+            nodes = tasks
+        if nodes > MAX_NODES:
+            raise Refused(f"a job runs on at most {MAX_NODES} nodes")
+        if each and tasks > nodes * each:
+            raise Refused(f"{tasks} tasks are more than {nodes} nodes with {each} each; drop one")
+        self._plan.tasks = spread(tasks, nodes)
+        self._keys["nodes"] = nodes if nodes > 1 else None
+        if nodes > 1:
+            self._notices.append(
+                "each node has its own copy of the folder; share files by `mounts`"
+            )
+        self._tell(JOB_NUM_NODES=nodes, NNODES=nodes, NTASKS_PER_NODE=each)
+        self._tell(TASKS_PER_NODE=counts_text(self._plan.tasks))
+        if asked or each:
+            self._tell(NTASKS=tasks, NPROCS=tasks)
+        return nodes, self._plan.tasks[0]
+
+    def _resources(self, nodes: int, tasks: int) -> None:
+        resources = self._keys["resources"] = self._gpus(nodes, tasks)
+        gpus, per_task = resources.get("gpus", 0), self._take("cpus-per-task", values.count)
+        per_gpu = self._take("cpus-per-gpu", values.count) if gpus and not per_task else None
+        cpus = self._plan.cpus = max(tasks * (per_task or 1), gpus * (per_gpu or 0))
+        if per_task or cpus > 1:
+            resources["cpus"] = cpus
+        self._tell(CPUS_PER_TASK=per_task, CPUS_PER_GPU=per_gpu, CPUS_ON_NODE=cpus)
+        self._tell(JOB_CPUS_PER_NODE=counts_text([cpus] * nodes))
+        ways = {"mem": ("NODE", 1), "mem-per-cpu": ("CPU", cpus), "mem-per-gpu": ("GPU", gpus)}
+        if len(given := sorted(ways.keys() & self._options.keys())) > 1:
+            raise Refused(f"give --{given[0]} or --{given[1]}, not both")
+        for name in given:
+            (unit, times), size = ways[name], self._take(name, values.megabytes) or 0
+            self._tell(**{f"MEM_PER_{unit}": size})
+            if size * times:
+                resources["memory"] = size * times * MB
+            else:
+                self._notices.append(f"with this --{name}, memory is neither reserved nor capped")
+
+    def _gpus(self, nodes: int, tasks: int) -> dict[str, Any]:
+        for each in filter(None, (self._take("gres", str) or "").split(",")):
+            name, _, rest = each.removeprefix("gres:").removeprefix("gres/").partition(":")
+            if name != "gpu":
+                self._notices.append(f"--gres={each} is ignored; only GPUs are known")
+            elif "gres" in self._options:
+                raise Refused("--gres names several kinds of GPU; a job takes one")
+            else:
+                counted = rest.rpartition(":")[2].isdigit()
+                self._options["gres"] = rest if counted else f"{rest}:1".lstrip(":")
+        kind, most = None, 0
+        ways = {"gres": (1, 1), "gpus-per-node": (1, 1), "gpus": (1, nodes)}
+        for name, (times, among) in (ways | {"gpus-per-task": (tasks, 1)}).items():
+            if name != "gres":
+                self._tell(**{name.upper().replace("-", "_"): self._options.get(name)})
+            if found := self._take(name, values.gpus):
+                kind, most = found[0] or kind, max(most, math.ceil(found[1] * times / among))
+                if found[1] % among:
+                    self._notices.append(
+                        f"every node has the same, so it takes {most * nodes} GPUs"
+                    )
+        self._tell(GPUS_ON_NODE=most)
+        return {"gpus": most, "gpu_type": kind} if most else {}
+
+    def _order(self) -> None:
+        self._tell(JOB_DEPENDENCY=self._options.get("dependency"))
+        if found := self._take("dependency", values.dependencies):
+            self._keys["after"], self._keys["after_any"] = found
+        if "time" in self._options:
+            self._keys["timeout"] = self._take("time", values.seconds)
+        if self._take("hold", str) is not None:
+            self._keys["hold"] = True
+        if nice := self._take("nice", values.niceness):
+            self._keys["priority"] = -nice
+
+    def _array(self) -> None:
+        if not (found := self._take("array", values.array)):
+            return
+        ids, limit = found
+        self._keys["sweep"] = {
+            "space": {TASK_PARAM: ids},
+            "max_parallel": limit,
+            "give_up_after": 0,
+        }
+        self._keys["params"] = {TASK_PARAM: ids[0]}
+        steps = {later - earlier for earlier, later in pairwise(ids)}
+        self._tell(ARRAY_TASK_MIN=str(ids[0]), ARRAY_TASK_MAX=str(ids[-1]))
+        self._tell(ARRAY_TASK_COUNT=len(ids), ARRAY_TASK_STEP=min(steps) if len(steps) == 1 else 1)
+
+    def _files(self) -> None:
+        plan = self._plan
+        plan.folder = self._take("chdir", self._inside) or "."
+        plan.input = self._take("input", self._inside) or os.devnull
+        default = "slurm-%A_%a.out" if "sweep" in self._keys else "slurm-%j.out"
+        plan.output = self._take("output", self._inside) or default
+        plan.error = self._take("error", self._inside) or plan.output
+        plan.append = self._take("open-mode", lambda text: text.lower().startswith("a")) or False
+        self._notices.append(
+            "it runs in a copy of this folder; `fetchml get` fetches the files that it writes"
+        )
+
+    def _inside(self, path: str) -> str:
+        """The job has a copy of the current folder, and nothing around it."""
+        relative = os.path.relpath(path or ".")
+        if path == os.devnull:
+            return path
+        if relative.split("/")[0] != "..":
+            return relative
+        name = "." if Path(path).is_dir() else Path(relative).name
+        self._notices.append(f"{path} is outside this folder, so the job uses {name} inside it")
+        return name
+
+    def _exports(self) -> None:
+        """Of the submitter's variables, those that are listed or that the script reads."""
+        listed, variables = (self._take("export", str) or "ALL").split(","), {}
+        if "ALL" in map(str.upper, listed):
+            read = re.findall(r"\$\{?([A-Za-z_]\w*)", self._request.script.decode(errors="replace"))
+            names = sorted(n for n in os.environ.keys() & read if not _OF_THIS_MACHINE.fullmatch(n))
+            variables = {name: os.environ[name] for name in names}
+            if names:
+                self._notices.append(f"of your variables it gets {', '.join(names)}; see --export")
+        for name, given, value in (each.partition("=") for each in listed):
+            if given or name in os.environ:
+                variables[name] = value if given else os.environ[name]
+            elif name.upper() not in ("ALL", "NONE", "NIL", ""):
+                self._notices.append(f"--export names {name}, which is not set")
+        hidden = [n for n, v in variables.items() if _SECRET.search(n) and v == os.environ.get(n)]
+        self._keys["env"] = {name: value for name, value in variables.items() if name not in hidden}
+        if hidden:
+            self._keys["secrets"] = sorted({*self._project.secrets, *hidden})
+
+    def _signal(self, timeout: float | None) -> None:
+        if not (found := self._take("signal", values.early_signal)):
+            return
+        self._plan.signal, before, self._plan.signal_script = found
+        if timeout:
+            self._plan.signal_after = max(1, timeout - before)
+        else:
+            self._notices.append("--signal is never sent, since the job has no --time")
+
+    def _added(self) -> dict[str, bytes]:
+        sources = Path(__file__).with_name("in_job").glob("*.py")
+        files = {f"in_job/{path.name}": path.read_bytes() for path in sources} | {
+            "__main__.py": b"from in_job.commands import main\n\nmain()\n",
+            "plan.json": json.dumps(asdict(self._plan)).encode(),
+            "script": self._request.script,
+        }
+        return {f"{_FOLDER}/{name}": data for name, data in files.items()}

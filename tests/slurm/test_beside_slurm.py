@@ -1,0 +1,72 @@
+"""The same batch scripts under Slurm and under `fetchml sbatch`."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from tests import needs
+from tests.lab import until, write
+from tests.slurm.real import real_slurm
+from tests.slurm.scripts import SCRIPTS
+
+pytestmark = pytest.mark.differential
+GIVEN = {"old.log": "earlier\n", "logs/.keep": ""}
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    needs.need(os.environ.get("FETCH_ML_TEST_SLURM"), "Slurm", "make slurm")
+    needs.need_root()
+    with real_slurm(tmp_path_factory.mktemp("slurm")) as shell:
+        yield shell
+
+
+def files_in(folder, job_ids):
+    """What was written there. The ids of jobs are the one thing that may differ."""
+    found = {}
+    for path in folder.rglob("*"):
+        name = str(path.relative_to(folder))
+        if path.is_file() and name != "job.sh" and GIVEN.get(name) != (text := path.read_text()):
+            found[re.sub(job_ids, "ID", name)] = re.sub(r"(JOB_?ID)=\d+", r"\1=ID", text)
+    return found
+
+
+def under_slurm(slurm, folder, script):
+    submit = f'sbatch() {{ command sbatch --parsable "$@"; }}\n{script.submit}'
+    ids = slurm(submit, folder).split()
+    until(lambda: not slurm("squeue -h"), 200, lambda: slurm("squeue"))
+    codes = []
+    for id in ids:
+        listed = slurm(f"scontrol -o show job {id}").splitlines()
+        codes += [
+            int(re.search(r" ExitCode=(\d+)", each)[1])
+            for each in listed
+            if "CANCELLED" not in each
+        ]
+    return files_in(folder, rf"(?<!\d)({'|'.join(ids)})(?!\d)"), sorted(codes)
+
+
+def under_fetchml(lab, folder, script):
+    submit = f'sbatch() {{ fetchml sbatch "$@"; }}\n{script.submit}'
+    submitted = lab.cli("-c", submit, program="sh", cwd=folder)
+    assert script.notice in submitted.stderr
+    files, codes = {}, []
+    for id in submitted.stdout.split():
+        if id.startswith("s"):
+            lab.cli("wait", id, code=None)
+        for job in lab.client.jobs_of(id):
+            if (manifest := job.wait(200)).attempts:
+                codes.append(manifest.exit_code)
+                files |= files_in(Path(manifest.workspace_dir), r"\d{11,12}")
+    return files, sorted(codes)
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_script_gives_the_same_files_and_exit_codes(slurm, lab, tmp_path, name):
+    script = SCRIPTS[name]
+    theirs, ours = (write(tmp_path / side, {**GIVEN, "job.sh": script.text}) for side in "ab")
+    expected = under_slurm(slurm, theirs, script)
+    assert all(expected) and all(expected[0].values())
+    assert under_fetchml(lab, ours, script) == expected
