@@ -46,7 +46,8 @@ slurm: $(VENV)/ready
 	[ -x $(SLURM)/usr/sbin/slurmd ] || { \
 	  scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && chmod 777 "$$scratch" && cd "$$scratch" && \
 	  apt-get download -qq libhwloc15 liblua5.1-0 libmunge2 slurm-wlm-basic-plugins slurm-client slurmctld slurmd && \
-	  for package in *.deb; do dpkg -x "$$package" $(SLURM); done; }
+	  for package in *.deb; do dpkg -x "$$package" $(SLURM); done && \
+	  for name in slurmctld slurmstepd slurmd; do ln -sf $$name-wlm $(SLURM)/usr/sbin/$$name; done; }
 	FETCH_ML_TEST_SLURM=$(SLURM) $(BIN)/pytest tests/slurm/test_beside_slurm.py $(ARGS)
 
 # The tests reach no public registry, so their image is made from Debian's packages.

@@ -2,6 +2,7 @@
 
 import hmac
 import logging
+import re
 import sqlite3
 import warnings
 
@@ -38,6 +39,13 @@ warnings.filterwarnings("ignore", category=UnsupportedFieldAttributeWarning)
 _log = logging.getLogger("fetchml")
 
 
+_FOR_JOBS = re.compile(
+    r"GET /v1/(limits|status|usage|accounts|(jobs|sweeps)(/.*)?)"
+    r"|POST /v1/(content(/missing|/partial)?|jobs|plans|sweeps(/\w+/reopen)?"
+    r"|search|summaries|wait|cancel|update)"
+)
+
+
 def make_app(services: Services, token: str) -> FastAPI:
     app = FastAPI(
         title="fetchml",
@@ -67,9 +75,16 @@ class _RequireToken:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = Headers(scope=scope).get("authorization", "").encode(errors="replace")
         answer = self._app
-        if not hmac.compare_digest(given, self._expected) and not _is_of_a_job(scope, given):
+        if hmac.compare_digest(given, self._expected):
+            pass
+        elif not _is_of_a_job(scope, given):
             answer = _error(
                 401, "the token is missing or wrong; it is in the file `token` in the home"
+            )
+        elif not _FOR_JOBS.fullmatch(f"{scope.get('method')} {scope['path']}"):
+            answer = _error(
+                403,
+                "a job's token may only submit, read, change and cancel; do this outside the job",
             )
         await answer(scope, receive, send)
 

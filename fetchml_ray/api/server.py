@@ -22,7 +22,7 @@ def listen(services: Services, host: str) -> socket.socket:
         listener = listen_again(host, services.admin.last_port())
     # Connections inherit this. Without it an answer's body waits 40 ms behind its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    services.admin.remember_port(listener.getsockname()[1])
+    services.admin.remember_address(*listener.getsockname()[:2])
     return listener
 
 

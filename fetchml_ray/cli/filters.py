@@ -92,7 +92,10 @@ def chosen(
     if others := [state for state in states if state not in fitting]:
         raise Refused(f"--state: {others[0]!r:.40} is none of {', '.join(fitting)}")
     own = {} if force else {"user": user_name()}
-    found: list[str] = find(connection, **{**own, **filters, "state": states})["ids"]
+    answer = search(connection, **{**own, **filters, "state": states})
+    if answer["unknown"]:  # Under a `not`, a misspelled name would pick every job.
+        raise Refused(f"no job has {some(answer['unknown'])}; check its spelling")
+    found: list[str] = answer["ids"]
     whose = " of yours" * ("user" in own and "user" not in filters)
     if not found:
         say(f"no job{whose} to {verb} matches")

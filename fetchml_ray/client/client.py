@@ -131,6 +131,7 @@ class Client:
         user: str | None = None,
         limit: int | None = None,
         *,
+        sweep: str | None = None,
         tag: str | Iterable[str] = (),
         name: str | None = None,
         since: Since | None = None,
@@ -139,7 +140,7 @@ class Client:
     ) -> JobList:
         """Newest first, unless sorted. It takes the filters of `fetchml ls`, and has `to_pandas`."""
         states, tags, order = ([x] if isinstance(x, str) else list(x) for x in (state, tag, sort))
-        plain = {"queue": queue, "user": user}
+        plain = {"queue": queue, "user": user, "sweep": sweep}
         if tags or order or (name, since, where) != (None,) * 3:
             asked = {"tags": tags, "name": name, "since": since, "where": where, "sort": order}
             found = search(self.connection, state=states, limit=limit, **plain, **asked)

@@ -27,7 +27,7 @@ from fetchml_ray.protocol.facts import Finding
 from fetchml_ray.scheduling.capacity import Room
 from fetchml_ray.scheduling.events import StopAsked
 from fetchml_ray.scheduling.policy import Scope
-from fetchml_ray.store.ledger import PORT_NOTE, Ledger
+from fetchml_ray.store.ledger import HOST_NOTE, PORT_NOTE, Ledger
 from fetchml_ray.system.units import WHOLE, counted, format_size
 
 
@@ -50,9 +50,10 @@ class AdminService:
         port: int | None = self.ledger.note(PORT_NOTE)
         return port
 
-    def remember_port(self, port: int) -> None:
-        if port != self.last_port():
+    def remember_address(self, host: str, port: int) -> None:
+        if (host, port) != (self.ledger.note(HOST_NOTE), self.last_port()):
             with suppress(TryAgain), self.engine.deciding():
+                self.ledger.set_note(HOST_NOTE, host)
                 self.ledger.set_note(PORT_NOTE, port)
 
     async def status(self) -> http.Status:

@@ -28,8 +28,8 @@ from fetchml_ray.system.units import MB
 
 NODES_NOTE = "nodes"
 """The note that lists the machines of this home's cluster."""
-PORT_NOTE = "port"
-"""The note that has the port on which the driver serves."""
+HOST_NOTE, PORT_NOTE = "host", "port"
+"""The notes that say where the driver serves."""
 KEY_LIFETIME_S = 30 * 86400
 WORKSPACES = "workspaces"
 _JOURNAL_ROOM = 16 * MB

@@ -20,7 +20,8 @@ from fetchml_ray.protocol.work_folder import WorkFolder
 
 def test_the_agent_handles_every_call():
     handled = set(re.findall(r"case calls\.(\w+)\(", inspect.getsource(service)))
-    assert wire.CALLS.keys() - handled == set()
+    kinds = tuple(getattr(calls, name) for name in handled - {"AttemptChange"})
+    assert [name for name, call in wire.CALLS.items() if not issubclass(call, kinds)] == []
 
 
 @pytest.mark.parametrize("name", wire.CALLS)

@@ -36,7 +36,7 @@ from fetchml_ray.protocol.launch_request import LaunchRequest
 from fetchml_ray.scheduling import events
 from fetchml_ray.scheduling.jobs import Preparation
 from fetchml_ray.store.fingerprints import results_tree, store_results
-from fetchml_ray.store.ledger import PORT_NOTE, Ledger
+from fetchml_ray.store.ledger import HOST_NOTE, PORT_NOTE, Ledger
 from fetchml_ray.store.secrets import Secrets
 from fetchml_ray.system.text import cell, printable
 from fetchml_ray.system.units import some
@@ -111,8 +111,8 @@ class Preparer:
                 await opening.done.wait()
         if spec.tracking.mlflow:
             provisioned.relay = await self.relay.for_job(job)
-        elif spec.jupyter and (port := self.ledger.note(PORT_NOTE)):
-            provisioned.driver = node.head_address, port
+        if spec.jupyter:
+            provisioned.driver = self._way_to_driver(job, node, bool(provisioned.relay))
         earlier, index = await self.artifacts.to_resume_from(manifest)
         outputs = index.outputs
         if number == 1 and (hidden := await self._hidden_edits(manifest, outputs)):
@@ -184,6 +184,19 @@ class Preparer:
             await run_sync(store_results, run, tree, blobs, offload, whole)
             read.id, read.files, read.bytes = tree.id, tree.file_count, tree.size
             self.transitions.data_frozen(job)
+
+    def _way_to_driver(self, job: str, node: Node, has_relay: bool) -> tuple[str, int] | None:
+        host, port = self.ledger.note(HOST_NOTE), self.ledger.note(PORT_NOTE)
+        if has_relay:
+            why = "its one tunnel leads to MLflow; start it without --mlflow"
+        elif host == "127.0.0.1" and not node.machine.is_head:
+            why = "the driver listens only on the head's loopback; see `fetchml up --listen`"
+        else:
+            return (
+                (node.head_address if host in ("0.0.0.0", "::") else host, port) if port else None
+            )
+        self.transitions.told(job, [f"its notebooks cannot submit jobs, since {why}"])
+        return None
 
     async def _hidden_edits(self, job: Manifest, outputs: Outputs) -> list[str]:
         """The files of its new code that the job it resumes had changed as well."""

@@ -92,6 +92,8 @@ class Transitions:
         """Stores the snapshot and inputs that `found` has."""
         with self._edit(found.id) as record:
             record.manifest.snapshot, record.manifest.inputs = found.snapshot, found.inputs
+            for notice in found.notices:
+                record.manifest.notice(notice)
 
     def changed(self, job: str, by: str, change: Callable[[Manifest], list[str]]) -> Record | None:
         """`change` returns what it did in words. With none, this returns None."""

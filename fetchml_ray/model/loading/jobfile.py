@@ -94,7 +94,11 @@ def _move_to_workspace(data: dict[str, Any], member: Path, root: Path) -> None:
     ):
         move(snapshot, "source", member)
     mounts = data["mounts"] if isinstance(data.get("mounts"), list) else []
-    inputs = data["inputs"] if isinstance(data.get("inputs"), list) else []
+    if inputs := data.get("inputs") or []:
+        inputs = data["inputs"] = [
+            each.replace(":", f":{inner}/", 1) if isinstance(each, str) else each
+            for each in (inputs if isinstance(inputs, list) else [inputs])
+        ]
     for section, key in [(data, "workdir"), (data, "notebook"), (data.get("sandbox"), "seccomp")]:
         move(section, key)
     for section in (snapshot, *mounts, *inputs):
