@@ -14,6 +14,8 @@ NAMES = (
     "transfers",
     "trials",
     "early_stopping",
+    "entering",
+    "searching",
     "long_queue",
     "mass_cancel",
     "endurance",

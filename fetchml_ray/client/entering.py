@@ -47,7 +47,8 @@ def entered(
             f"job {job['id']} has ended; leave --rank out, and find each rank's files together"
         )
     keys = as_shell({"name": f"exec {job['name']}"[:200], "after": []})
-    new = Client(connection).rerun(job["id"], resume=True, **keys)
+    client = Client(connection)
+    (new,) = client.send(client.prepare_rerun(job["id"], True, keys))
     say(f"job {job['id']} has ended, so this is the new job {new.id}, with the files that it left")
     with holding(connection, new.id, progress, **opening) as session:
         yield session

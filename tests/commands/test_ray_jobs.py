@@ -73,7 +73,8 @@ def test_log_and_outcome_are_mirrored(cluster, tmp_path):
     )
     assert "from the script" in done.stdout
     assert "exit code 3" in done.stdout
-    assert lab.client.jobs(limit=1)[0].manifest().exit_code == 3
+    job = lab.client.jobs(limit=1)[0]
+    assert (job.name, job.manifest().exit_code) == ("train", 3)
 
 
 def test_stopping_the_ray_job_cancels_ours(cluster, tmp_path):

@@ -29,7 +29,7 @@ SlurmdSpoolDir={0}/spool
 SlurmctldPidFile={0}/slurmctld.pid
 SlurmdPidFile={0}/slurmd.pid
 NodeName=localhost CPUs=4 RealMemory=4000 Gres=gpu:2
-PartitionName=default Nodes=localhost Default=YES State=UP
+PartitionName=main Nodes=localhost Default=YES State=UP
 """
 _START = """
 set -e
@@ -48,6 +48,7 @@ wait
 def real_slurm(folder):
     """Yields a function that runs a shell command where Slurm's commands are."""
     gpus = "Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n"
+    (folder / "spool").mkdir()
     write(folder, {"slurm.conf": _SETTINGS.format(folder), "gres.conf": gpus})
     variables = {"PATH": "/usr/sbin:/usr/bin", "SLURM_CONF": str(folder / "slurm.conf")}
     apart = ["unshare", "--net", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]

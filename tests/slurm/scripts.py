@@ -5,7 +5,7 @@ from dataclasses import dataclass
 _USUAL = """
 ARRAY_JOB_ID ARRAY_TASK_COUNT ARRAY_TASK_ID ARRAY_TASK_MAX ARRAY_TASK_MIN ARRAY_TASK_STEP
 CPUS_ON_NODE CPUS_PER_GPU CPUS_PER_TASK GPUS GPUS_ON_NODE GPUS_PER_NODE GPUS_PER_TASK GTIDS JOBID
-JOB_ACCOUNT JOB_CPUS_PER_NODE JOB_ID JOB_NAME JOB_NODELIST JOB_NUM_NODES JOB_PARTITION JOB_USER
+JOB_ACCOUNT JOB_CPUS_PER_NODE JOB_ID JOB_NAME JOB_NODELIST JOB_NUM_NODES JOB_USER
 LOCALID MEM_PER_GPU MEM_PER_NODE NNODES NODEID NODELIST NPROCS NTASKS NTASKS_PER_NODE PROCID
 RESTART_COUNT STEP_ID STEP_NODELIST STEP_NUM_NODES STEP_NUM_TASKS TASKS_PER_NODE
 """
@@ -46,7 +46,11 @@ _TRAP = "trap 'echo saving; exit 0' USR1; sleep 100 & wait"
 
 SCRIPTS = {
     "plain": Script(""),
-    "names": Script("-J 'my run' # a comment;-p default;-o %x-%j.%N.%u.log;-A physics"),
+    "names": Script(
+        "-J 'my run' # a comment;-p main;-o %x-%j.%N.%u.log;-A physics",
+        f"{VARIABLES}; echo $SLURM_JOB_PARTITION",
+        notice="no queue is called main",
+    ),
     "cpus-and-memory": Script("-N 1;-n 2;-c 2;--mem=1G;--time=1-00:00:00"),
     "tasks-per-node": Script(
         "--nodes=1 --ntasks-per-node=3;--mem-per-cpu=200;-t 5:30",

@@ -144,3 +144,11 @@ def test_names_and_logs_are_escaped_in_html(lab):
         assert "&lt;b&gt;n" in html
         assert "<script>" not in html
     assert "1 of 1 trials ended" in str(sweep)
+
+
+def test_a_plot_marks_the_trials_that_still_run(lab):
+    script = f"echo score $FETCH_ML_PARAM_X; [ $FETCH_ML_PARAM_X = 5 ] || {{ {GATE}; }}"
+    sweep = lab.client.sweep(lab.spec(script, **SCORED), {"x": [5, 1]}, **BY_SCORE)
+    until(lambda: len(sweep.jobs()) == 2 and all(job.metrics() for job in sweep.jobs()))
+    sweep.jobs()[0].wait(60)
+    assert {text.get_text() for text in sweep.plot().legends[0].texts} == {"best", "running"}

@@ -48,3 +48,32 @@ def test_a_workspace_lasts_through_stop_trash_and_restore(lab, podman, tmp_path)
     lab.cli("jupyter", "rm", "study", "--purge")
     assert states() == []
     assert not (lab.home.runs / first.id).exists()
+
+
+FROM_A_NOTEBOOK = """
+import fetchml_ray as fm
+client = fm.connect()
+sweep = client.sweep(fm.JobSpec(command=["echo", "{x}"]), {"x": [1, 2]})
+print(sweep.wait(120), sweep.jobs()[1].logs())
+try:
+    sweep.jobs()[0].remove()
+except fm.Refused as error:
+    print(error)
+"""
+
+
+def test_a_notebook_starts_sweeps_and_a_hidden_edit_is_named(lab, podman, tmp_path):
+    project = write(tmp_path, {"train.py": "first", "requirements.txt": "six\n"})
+    lab.cli("jupyter", "start", "own", project)
+    job = lab.client.jobs(limit=1)[0]
+    done = job.exec(["python", "-c", FROM_A_NOTEBOOK])
+    assert done.stdout.startswith(b"succeeded 2\n\na job's token may only"), done.stderr
+    token = job.exec(["printenv", "FETCH_ML_TOKEN"]).stdout.decode().strip()
+    job.exec(["sh", "-c", "echo inside > train.py"])
+    lab.cli("jupyter", "stop", "own")
+    as_job = {"FETCH_ML_ADDRESS": lab.client.status()["address"], "FETCH_ML_TOKEN": token}
+    assert "token" in lab.cli("ls", variables=as_job, code=2).stderr
+    write(project, {"train.py": "outside"})
+    assert "train.py changed both" in lab.cli("jupyter", "start", "own", project).stderr
+    lab.cli("jupyter", "stop", "own")
+    lab.cli("jupyter", "rm", "own", "--purge")

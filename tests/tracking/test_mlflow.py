@@ -166,3 +166,18 @@ def test_an_existing_server_is_used_and_a_broken_one_stops_no_job(lab, tmp_path)
     entry = job.manifest().tracking["mlflow"]
     assert (entry["teardown"], host in entry["problem"]) == ("pending", True)
     job.remove(force=True)
+
+
+def test_a_sweep_names_its_best_trial_and_the_parameters_of_each(lab):
+    spec = lab.spec(
+        ["echo", "score {x}"], name="fit", metrics={"patterns": {"score": r"score (\d)"}}, **ON
+    )
+    sweep = lab.client.sweep(spec, {"x": [1, 2]}, metric="score", mode="max")
+    assert sweep.wait(240) == "succeeded"
+    best = sweep.best()
+    run = closed(best)
+    assert run["run_name"] == "fit 2: x=2"
+    parent = run["tags"]["mlflow.parentRunId"]
+    until(lambda: run_of(best, parent).get("metrics", {}).get("best_score") == 2)
+    assert run_of(best, parent)["tags"]["fetchml.best_job"] == best.id
+    assert "workflowType=machine_learning" in lab.cli("mlflow").stderr

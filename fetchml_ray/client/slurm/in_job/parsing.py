@@ -38,6 +38,8 @@ def hosts_in(text: str) -> list[str]:
             hosts.append(item)
             continue
         for span in match[2].split(","):
+            if not re.fullmatch(r"\d+(-\d+)?", span):
+                raise ValueError("write it like gpu[01-03,7],big")
             low, _, high = span.partition("-")
             numbers = range(int(low), int(high or low) + 1)
             if len(hosts) + numbers.stop - numbers.start > MAX_HOSTS:
