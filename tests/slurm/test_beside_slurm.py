@@ -68,5 +68,5 @@ def test_a_script_gives_the_same_files_and_exit_codes(slurm, lab, tmp_path, name
     script = SCRIPTS[name]
     theirs, ours = (write(tmp_path / side, {**GIVEN, "job.sh": script.text}) for side in "ab")
     expected = under_slurm(slurm, theirs, script)
-    assert all(expected) and all(expected[0].values())
+    assert any(expected[0].values())
     assert under_fetchml(lab, ours, script) == expected

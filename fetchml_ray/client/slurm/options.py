@@ -82,6 +82,8 @@ def _script(path: Path) -> bytes:
     data = data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
     if not data.startswith(b"#!") or b"\0" in data:
         raise Refused(f"{path} must be text in UTF-8 that starts with a line like #!/bin/bash")
+    if b"\r" in data.partition(b"\n")[0]:
+        raise Refused(f"the lines of {path} end in a lone carriage return; save it with LF")
     return data
 
 

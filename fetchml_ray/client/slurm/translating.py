@@ -152,6 +152,8 @@ class _Translation:
         if per_task or cpus > 1:
             resources["cpus"] = cpus
         self._tell(CPUS_PER_TASK=per_task, CPUS_PER_GPU=per_gpu, CPUS_ON_NODE=cpus)
+        if "SLURM_NTASKS" not in self._plan.variables:
+            self._tell(TASKS_PER_NODE=counts_text([cpus // (per_task or 1)] * nodes))
         self._tell(JOB_CPUS_PER_NODE=counts_text([cpus] * nodes))
         ways = {"mem": ("NODE", 1), "mem-per-cpu": ("CPU", cpus), "mem-per-gpu": ("GPU", gpus)}
         if len(given := sorted(ways.keys() & self._options.keys())) > 1:

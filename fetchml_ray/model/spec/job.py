@@ -28,7 +28,7 @@ JUPYTER_TOKEN = "JUPYTER_TOKEN"
 DRIVER_TOKEN = "FETCH_ML_TOKEN"
 SRUN_KEY = "FETCH_ML_SRUN_KEY"
 _CLIENT_PACKAGES = (
-    "cloudpickle httpx packaging pathspec psutil pydantic regex ruamel.yaml tomli".split()
+    "cachetools cloudpickle httpx packaging pathspec psutil pydantic regex ruamel.yaml tomli".split()
 )
 """What `import fetchml_ray` needs in a notebook. With no versions, they never conflict with a project's."""
 _WHILE_PRESENT = """
