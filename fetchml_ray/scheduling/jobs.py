@@ -21,6 +21,11 @@ class Phase(Enum):
     FINALIZING = auto()
 
     @property
+    def is_queued(self) -> bool:
+        """The job waits for its next attempt, and not for another job."""
+        return self in (Phase.HELD, Phase.WAITING)
+
+    @property
     def is_idle(self) -> bool:
         """The job holds no slot, and has nothing to finish."""
         return self in (Phase.DEPENDING, Phase.HELD, Phase.WAITING)

@@ -152,7 +152,7 @@ class Scheduler:
             self.state.enqueue(job)
 
     def _change(self, job: Job, change: ev.Changed) -> None:
-        is_queued = job.phase in (Phase.WAITING, Phase.HELD)
+        is_queued = job.phase.is_queued
         if job.phase is Phase.WAITING:
             self.state.dequeue(job)
         if allocation := self.state.allocations.get(job.id):
@@ -210,7 +210,7 @@ class Scheduler:
         self._out += self.state.stop(allocation, Reason.PREEMPTED)
 
     def _reopen(self, job: Job, was: Reason | None, reason: Reason | None) -> None:
-        if job.phase is Phase.WAITING:
+        if job.phase.is_queued:
             job.attempts -= 1
             job.failures -= was in OWN_FAILURES
             job.losses -= was in LOSSES

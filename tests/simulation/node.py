@@ -34,12 +34,15 @@ _PYTHON = Python("/usr/bin/python3", "3.11.0", ())
 _PODMAN = Engine("podman", ("simulated",), "5", False, "none", frozenset({"cpu", "memory"}))
 
 
-def script(seconds=5, codes=(0,), stubborn=False, score=1, files=(), saves=None, ranks=None):
+def script(
+    seconds=5, codes=(0,), stubborn=False, score=1, files=(), saves=None, ranks=None, beside=False
+):
     """The command of a simulated job. `codes` has each attempt's exit code, and the last repeats.
 
     `saves` is how it writes a checkpoint every 8 s, which takes 2: as a "file" or as a "folder".
     In a gang the last rank has the `codes`, and `ranks` gives a rank other keys of this plan. A rank
-    with no code of its own runs until it is stopped, if another is to fail.
+    with no code of its own runs until it is stopped, if another is to fail. With `beside` it writes beside
+    its code, and not into its results.
     """
     plan = {
         "seconds": seconds,
@@ -49,6 +52,7 @@ def script(seconds=5, codes=(0,), stubborn=False, score=1, files=(), saves=None,
         "files": files,
         "saves": saves,
         "ranks": ranks or {},
+        "beside": beside,
     }
     return ["simulated", json.dumps(plan)]
 
@@ -257,8 +261,11 @@ class Process:
         line = line.format(score=score) + f" on rank {self.rank}" * bool(self.rank) + "\n"
         line += self.plan.get("says", "") * name.startswith("finished")
         self.log += line
-        self.written[name] = line
-        _write(self.folder.results / name, line)
+        if self.plan.get("beside"):
+            _write(self.folder.workspace / name, line)
+        else:
+            self.written[name] = line
+            _write(self.folder.results / name, line)
         with self.folder.log.open("a") as log:
             log.write(line)
 

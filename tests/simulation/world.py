@@ -240,7 +240,16 @@ class World:
         store.add(data)
         plan = {
             name: keys.pop(name)
-            for name in ("seconds", "codes", "stubborn", "score", "files", "saves", "ranks")
+            for name in (
+                "seconds",
+                "codes",
+                "stubborn",
+                "score",
+                "files",
+                "saves",
+                "ranks",
+                "beside",
+            )
             if name in keys
         }
         spec = {"command": script(**plan), "cache": False, "stop": {"grace": 10}, **keys}

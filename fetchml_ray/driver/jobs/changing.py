@@ -46,6 +46,10 @@ class Changer:
         for id in ids:
             self._check(self._record(id), asked)
             await anyio.sleep(0)
+            for trial in self.ledger.sweeps.jobs(id) if asked.tag and is_sweep(id) else ():
+                if self.ledger.state(trial):
+                    _check_tags(f"job {trial}", self.ledger.get(trial).manifest, asked)
+                await anyio.sleep(0)
         changed, jobs = [], [id for id in ids if not is_sweep(id)]
         for id in filter(is_sweep, ids):
             with self.engine.deciding(), self.ledger.sweeps.edit(id) as sweep:
@@ -77,9 +81,8 @@ class Changer:
         others = asked.priority, asked.queue, asked.hold
         if job.state.final and (asked.changes_timeout or others != (None,) * 3):
             raise Refused(f"{what} has ended, so only its tags can be changed")
+        _check_tags(what, job, asked)
         _apply(job, asked)
-        if len(job.tags) > MAX_TAGS:
-            raise Refused(f"{what} would have over {MAX_TAGS} tags")
         if asked.queue and (problem := beyond_limits(self.engine.state, shape_of(record))):
             raise Refused(f"{what} cannot move: {problem}")
 
@@ -104,6 +107,11 @@ class Changer:
             for job, task in sending.items()
             if not task.done.is_set()
         ]
+
+
+def _check_tags(what: str, job: Manifest, asked: http.Update) -> None:
+    if len({*job.tags, *asked.tag} - {*asked.untag}) > MAX_TAGS:
+        raise Refused(f"{what} would have over {MAX_TAGS} tags; drop some with --untag")
 
 
 def _apply(job: Manifest, asked: http.Update) -> list[str]:

@@ -22,7 +22,6 @@ from fetchml_ray.protocol import calls
 from fetchml_ray.protocol.cluster import NodeError
 from fetchml_ray.protocol.launch import Outcome
 from fetchml_ray.protocol.report import Cursor, TaskQuery
-from fetchml_ray.scheduling import jobs
 from fetchml_ray.store.ledger import Ledger
 from fetchml_ray.store.record import Phase
 from fetchml_ray.system.files import size_of
@@ -115,7 +114,7 @@ class Leftovers:
         """
         if not (known := self.engine.state.jobs.get(job)) or known.shape.demand.nodes > 1:
             return False
-        return known.phase is jobs.Phase.WAITING and known.attempts == number
+        return known.phase.is_queued and known.attempts == number
 
     async def _recover(self, node: Node, manifest: Manifest, rank: int, number: int) -> None:
         sources = [Source(rank, node, node.folder(manifest.id, number))]
