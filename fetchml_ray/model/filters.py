@@ -5,13 +5,18 @@ from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.states import State
 from fetchml_ray.model.strict import nearest
 
 OWN_FIELDS = """
 id name state reason exit_code user queue priority sweep submitted_at started_at finished_at
 """.split()
 SECTIONS = ("params", "metrics")
-_MAX_LENGTH, _MAX_DEPTH, _MAX_COMPARISONS = 4000, 16, 50
+NUMBER_FIELDS = ("exit_code", "priority")
+_MAX_LENGTH, _MAX_COMPARISONS = 4000, 50
+_MAX_DEPTH = 8
+"""A level takes up to 6 of the 100 places on the stack of SQLite's parser."""
+_MOMENT = re.compile(r"\d{4}(-\d\d){0,2}(T[\d:.]+Z?)?", re.ASCII)
 _TOKEN = re.compile(r"""\s*(<=|>=|==|!=|[=<>()]|'[^']*'|"[^"]*"|[^\s=<>!()'"]+)""")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _OPERATORS = ("=", "==", "!=", "<", "<=", ">", ">=")
@@ -104,6 +109,8 @@ class _Parser:
         value = _value(text, is_quoted)
         if operator not in ("=", "!=") and (value is None or isinstance(value, bool)):
             raise Refused(f"where: {text} can only be compared with = or !=")
+        if value is not None:
+            _check_kind(field, value, text)
         return Comparison(field, operator, value, text)
 
     def _word(self, what: str) -> tuple[str, bool]:
@@ -119,6 +126,17 @@ class _Parser:
     def _fail(self, expected: str) -> NoReturn:
         found = f"{self._tokens[-1]!r:.40}" if self._tokens else "the end"
         raise Refused(f"where: expected {expected}, and found {found}")
+
+
+def _check_kind(field: Field, value: Value, text: str) -> None:
+    """Refuses a value that the field never has. With `!=` it would choose every job."""
+    name, states = str(field), [state.value for state in State]
+    if (field.section == "metrics" or name in NUMBER_FIELDS) and isinstance(value, str):
+        raise Refused(f"where: {name} takes a number or null, and {text!r:.40} is neither")
+    if name == "state" and text not in states:
+        raise Refused(f"where: {text!r:.40} is no state; {nearest(text, states)}")
+    if not field.section and name.endswith("_at") and not _MOMENT.fullmatch(text):
+        raise Refused(f"where: {name} takes a time in UTC, like 2026-01-31 or 2026-01-31T14:00")
 
 
 def _value(text: str, is_quoted: bool) -> Value:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any
 
-from fetchml_ray.model.filters import Comparison, Condition, Field, fields_in
+from fetchml_ray.model.filters import NUMBER_FIELDS, Comparison, Condition, Field, fields_in
 from fetchml_ray.model.states import State
 
 _IN_MANIFEST = """
@@ -24,7 +24,8 @@ _UNFINISHED = f"""
     FROM jobs WHERE state IN ('queued', 'running') AND json_valid(record)
 """
 _ALL = f"(SELECT * FROM summaries UNION ALL {_UNFINISHED})"
-_MAY_BE_NUMBERS = ("exit_code", "priority")
+_EPOCH = datetime.fromtimestamp(0, timezone.utc)
+_LAST_YEAR = datetime(9999, 1, 1, tzinfo=timezone.utc)
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,12 @@ def find(db: sqlite3.Connection, search: Search, live: dict[str, Any]) -> list[s
     if name := search.name:
         tests.append(f"(name = {query.bind(name)} OR name GLOB {query.bind(name)})")
     if search.since:
-        since = f"{search.since.astimezone(timezone.utc):%Y-%m-%dT%H:%M:%S}"
+        moment = min(max(search.since, _EPOCH), _LAST_YEAR).astimezone(timezone.utc)
+        since = f"{moment:%Y-%m-%dT%H:%M:%S}"
         tests.append(f"submitted_at >= {query.bind(since)}")
     if search.where:
         tests.append(query.condition(search.where))
-    order = [f"{query.value(by)} {'DESC' * falling} NULLS LAST" for by, falling in search.sort]
+    order = [query.order(by, falling) for by, falling in search.sort]
     text = f"""
         SELECT id FROM {_ALL} WHERE {" AND ".join(tests) or 1}
         ORDER BY {", ".join([*order, "arrival DESC"])} LIMIT {query.bind(search.limit or -1)}
@@ -109,6 +111,12 @@ class _Query:
             f"(SELECT iif(CAST(v AS NUMERIC) = v, CAST(v AS NUMERIC), v) FROM (SELECT {raw} AS v))"
         )
 
+    def order(self, by: Field, falling: bool) -> str:
+        """Numbers, then text, then the jobs that lack it."""
+        value = self.value(by)
+        kinds = f"{value} >= '' NULLS LAST, " * (falling and by.section == "params")
+        return f"{kinds}{value} {'DESC' * falling} NULLS LAST"
+
     def condition(self, condition: Condition) -> str:
         if isinstance(condition, Comparison):
             return f"coalesce({self._comparison(condition)}, 0)"
@@ -121,7 +129,7 @@ class _Query:
         value, operator = asked.value, asked.operator
         if value is None:
             return f"{self.raw(asked.field)} IS {'NOT' * (operator == '!=')} NULL"
-        if not asked.field.section and asked.field.name not in _MAY_BE_NUMBERS:
+        if not asked.field.section and asked.field.name not in NUMBER_FIELDS:
             value = asked.text
         found, given = self.value(asked.field), self.bind(value)
         if operator in ("=", "!="):
