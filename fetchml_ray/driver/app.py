@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import anyio
 
@@ -228,6 +228,9 @@ class Driver:
     async def start(self) -> None:
         """Returns once the driver serves, and the head has joined or says why it cannot."""
         await self._recover()
+        # Before any node is offered, or the first jobs would start whatever their users have had.
+        with suppress(Exception):  # Its regular step logs an error that lasts.
+            await self.services.accounting.count_recent_use()
         await self._nodes.refresh()
         await self._engine.until(self._nodes.head_is_settled, _HEAD_JOIN_TIMEOUT_S, 0.05)
         self._tasks.spawn(self._recover_after_failed_writes)

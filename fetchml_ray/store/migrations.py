@@ -122,8 +122,10 @@ STEPS = [
         job.id, attempt.key + 1, 0, user, queue, '[]',
         (julianday(json_extract(attempt.value, '$.started_at')) - 2440587.5) * 86400,
         (julianday(json_extract(attempt.value, '$.finished_at')) - 2440587.5) * 86400,
-        json_extract(record, '$.manifest.resources.cpus'),
-        (SELECT total(json_extract(gpu.value, '$.share')) FROM json_each(attempt.value, '$.gpus') AS gpu),
+        json_extract(record, '$.manifest.resources.cpus')
+            * coalesce(json_extract(record, '$.manifest.resources.nodes'), 1),
+        (SELECT total(json_extract(gpu.value, '$.share')) FROM json_each(attempt.value, '$.gpus') AS gpu)
+            * coalesce(json_extract(record, '$.manifest.resources.nodes'), 1),
         NULL
     FROM jobs AS job, json_each(iif(json_valid(record), record, '[]'), '$.manifest.attempts') AS attempt
     WHERE attempt.key < json_extract(record, '$.collected')

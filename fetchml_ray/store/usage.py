@@ -78,9 +78,10 @@ class UsageTable:
         query = f"""
             SELECT user, min(began), max(ended), total(gpus * (ended - began)), total(cpus * (ended - began))
             FROM {_SINCE} WHERE ended > began
-            GROUP BY user, round(began / {_HOUR_S}), round(ended / {_HOUR_S})
+            GROUP BY user, round(began / :step), round(ended / :step)
         """
         given = {"since": moment - _HALF_LIVES_COUNTED * half_life, "running": json.dumps(running)}
+        given["step"] = min(_HOUR_S, half_life / 10)
         found = defaultdict[str, tuple[float, float]](lambda: (0, 0))
         for user, began, ended, gpu_s, cpu_s in self._db.execute(query, given):
             fresh, old = (0.5 ** (max(0, moment - at) / half_life) for at in (ended, began))
@@ -93,5 +94,9 @@ _MARKS = ", ".join("?" * len(Held._fields))
 _SINCE = f"""(
     SELECT * FROM usage WHERE ended > :since UNION ALL
     SELECT {", ".join(f"json_extract(value, '$[{at}]')" for at in range(len(Held._fields)))}
-    FROM json_each(:running)
+    FROM json_each(:running) WHERE NOT EXISTS (
+        SELECT 1 FROM usage
+        WHERE job = json_extract(value, '$[0]') AND attempt = json_extract(value, '$[1]')
+    )
 )"""
+"""An attempt that was running when the query was asked for may be in the table by now."""

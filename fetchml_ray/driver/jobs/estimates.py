@@ -1,7 +1,8 @@
 """Estimated starts of waiting jobs, worked out when somebody asks."""
 
-import time
 from datetime import datetime, timedelta
+
+import anyio
 
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.model.manifest import now
@@ -21,12 +22,12 @@ class Estimates:
 
     def start_of(self, job: str) -> datetime | None:
         """None unless it must wait for jobs that all have time limits."""
-        began = time.monotonic()
+        began = anyio.current_time()
         is_stale = self._decisions != self._engine.decisions or began > self._stale_at
         if is_stale and began >= self._not_before:
             self._work_out()
             self._decisions, self._stale_at = self._engine.decisions, began + _FRESH_FOR_S
-            self._not_before = began + (time.monotonic() - began) / _SHARE_OF_TIME
+            self._not_before = began + (anyio.current_time() - began) / _SHARE_OF_TIME
         return self._starts.get(job)
 
     def _work_out(self) -> None:
