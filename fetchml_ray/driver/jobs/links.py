@@ -2,7 +2,7 @@
 
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.manifest import Manifest
-from fetchml_ray.model.states import State, is_sweep
+from fetchml_ray.model.states import Reason, State, is_sweep
 from fetchml_ray.protocol.submission import Entry
 from fetchml_ray.store.ledger import Ledger
 
@@ -15,7 +15,10 @@ def link(ledger: Ledger, new: Manifest, entry: Entry) -> None:
         _inherit(new, old, entry)
     # One that has run was released by its parents.
     if old and entry.keeps_parents and not old.attempts:
-        after += [_stand_in(ledger, id) for id in old.spec.get("after", ()) if ledger.state(id)]
+        for id in old.spec.get("after", ()):
+            is_blamed = old.reason is Reason.DEPENDENCY_FAILED and id in (old.message or "")
+            if ledger.state(id) or is_blamed:
+                after.append(_stand_in(ledger, id))
         after_any += filter(ledger.state, old.spec.get("after_any", ()))
     after_any = list(dict.fromkeys(map(ledger.resolve, after_any)))
     for read in (*filter(None, [new.snapshot]), *new.inputs):
@@ -35,12 +38,15 @@ def _stand_in(ledger: Ledger, parent: str) -> str:
     """The parent, or if that has not succeeded and never will, its newest rerun that may."""
     tried = [parent]
     while tried:
-        if ledger.state(id := tried.pop()) not in (State.FAILED, State.CANCELLED):
+        if ledger.state(id := tried.pop()) not in (None, State.FAILED, State.CANCELLED):
             return id
         tried += [] if is_sweep(id) else ledger.reruns_of(id)
+    way_out = (
+        f"; first run `fetchml rerun {parent}`, or" if ledger.state(parent) else " and is gone;"
+    )
     raise Refused(
-        f"it was to run after {parent}, which did not succeed; first run `fetchml rerun {parent}`, "
-        "or drop it with --set 'after=[]' and from the job's inputs"
+        f"it was to run after {parent}, which did not succeed{way_out} "
+        "drop it with --set 'after=[]' and from the job's inputs"
     )
 
 

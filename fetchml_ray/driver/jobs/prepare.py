@@ -81,7 +81,7 @@ class Preparer:
         manifest, secrets = self.ledger.get(job).manifest, self.secrets.get(job)
         spec, folder = manifest.job_spec(), node.folder(job, number)
         await run_sync(run.create)
-        if lacking := sorted({*spec.all_secrets, *spec.made_secrets} - secrets.keys()):
+        if lacking := sorted({*spec.run_secrets, *spec.environment.secrets} - secrets.keys()):
             raise Refused(
                 f"its secrets ({', '.join(lacking)}) are not stored, as after a restore; rerun it"
             )

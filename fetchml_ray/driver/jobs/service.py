@@ -168,7 +168,8 @@ class JobService:
                 await task.done.wait()
             if id in on_nodes:
                 await self._leftovers.forget(on_nodes[id])
-            self._secrets.drop(id)
+            if not ledger.needs_secrets(id):
+                self._secrets.drop(id)
         await self._delete_files(ids)
         return ids + damaged
 

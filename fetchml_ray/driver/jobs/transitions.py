@@ -89,9 +89,15 @@ class Transitions:
                 record.manifest.notice(printable(notice))
 
     def data_frozen(self, found: Manifest) -> None:
-        """Stores the snapshot and inputs that `found` has."""
+        """Stores the snapshot and inputs that `found` has frozen, and its notices about them."""
         with self._edit(found.id) as record:
-            record.manifest.snapshot, record.manifest.inputs = found.snapshot, found.inputs
+            stored = record.manifest
+            # Its preparation on another node may be further along.
+            stored.snapshot = found.snapshot
+            pairs = zip(found.inputs, stored.inputs, strict=True)
+            stored.inputs = [new if new.id else old for new, old in pairs]
+            for notice in found.notices:
+                stored.notice(notice)
 
     def changed(self, job: str, by: str, change: Callable[[Manifest], list[str]]) -> Record | None:
         """`change` returns what it did in words. With none, this returns None."""

@@ -118,7 +118,7 @@ class Validator:
         return [
             f"the #SBATCH lines of {printable(path)} are not read; `fetchml sbatch` runs it as Slurm would"
             for path, text in scripts
-            if b"\n#SBATCH" in text
+            if b"\n#SBATCH" in b"\n" + text
         ]
 
     def _tree(self, id: str, setting: str) -> Tree:

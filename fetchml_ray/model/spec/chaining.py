@@ -46,6 +46,11 @@ class Notify(Section):
         """The name of the variable that has the address, unless that is written out."""
         return named[1] if (named := _NAMED.fullmatch(self.webhook)) else None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, data: Any) -> Any:
+        return {"webhook": data} if isinstance(data, str) else data
+
     @field_validator("webhook")
     @classmethod
     def _address_or_name(cls, text: str) -> str:
