@@ -5,6 +5,7 @@ A user's text reaches SQLite only as a bound value. Ended jobs are read from the
 """
 
 import json
+import math
 import sqlite3
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
@@ -94,6 +95,12 @@ class _Query:
         self.values[name := f"v{len(self.values)}"] = value
         return f":{name}"
 
+    def constant(self, value: object) -> str:
+        """SQLite may round the last bit otherwise than Python, so its JSON parser reads all numbers."""
+        if isinstance(value, float) and math.isfinite(value):
+            return f"json_extract({self.bind(repr(value))}, '$')"
+        return self.bind(value)
+
     def raw(self, asked: Field) -> str:
         """A field's own name and its section come from a closed list."""
         if not asked.section:
@@ -107,9 +114,9 @@ class _Query:
         if asked.section != "params":
             return raw
         # Beside a number, SQLite takes text as one only if all of it is.
-        return (
-            f"(SELECT iif(CAST(v AS NUMERIC) = v, CAST(v AS NUMERIC), v) FROM (SELECT {raw} AS v))"
-        )
+        is_quoted = "typeof(v) = 'text' AND CAST(v AS NUMERIC) = v"
+        number = "iif(json_valid(v), json_extract(v, '$'), CAST(v AS NUMERIC))"
+        return f"(SELECT iif({is_quoted}, {number}, v) FROM (SELECT {raw} AS v))"
 
     def order(self, by: Field, falling: bool) -> str:
         """Numbers, then text, then the jobs that lack it."""
@@ -131,7 +138,7 @@ class _Query:
             return f"{self.raw(asked.field)} IS {'NOT' * (operator == '!=')} NULL"
         if not asked.field.section and asked.field.name not in NUMBER_FIELDS:
             value = asked.text
-        found, given = self.value(asked.field), self.bind(value)
+        found, given = self.value(asked.field), self.constant(value)
         if operator in ("=", "!="):
             return f"{found} {operator} {given}"
         # SQLite puts every number before the empty text, and no order holds between the two kinds.

@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from datetime import timedelta
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from pydantic_core import to_json
 
@@ -94,6 +94,8 @@ def test_any_text_is_searched_for_or_refused(matching, text):
 
 @settings(max_examples=300)
 @given(st.floats(allow_nan=False, allow_infinity=False) | st.integers(-(2**63) + 1, 2**63 - 1))
+@example(0.002877)
+@example(7.856e-05)
 def test_a_number_equals_itself_in_quotes_or_not(matching, number):
     jobs = [{"x": number}, {"x": number}, {"x": repr(number)}, {"x": f"{number}x"}]
     for sign in ("=", "<=", ">="):
@@ -147,7 +149,7 @@ def test_the_deepest_condition_that_is_taken_can_be_run(matching, opening):
     found = []
     with pytest.raises(Refused, match="nested at most"):
         for depth in range(0, 100, 2):
-            where = opening * depth + "params.a > 0" + ")" * depth * opening.count("(")
+            where = opening * depth + "params.a > 0.5" + ")" * depth * opening.count("(")
             found.append(matching(where, {"a": 1}))
     assert len(found) > 3
     assert found == [[0]] * len(found)

@@ -27,13 +27,19 @@ _WEIGHTS = {
 }
 
 
-def storm(seed):
-    """Returns the world after it. Its `promises.violations` should be empty."""
+def storm(seed, changing=False):
+    """Returns the world after it. Its `promises.violations` should be empty.
+
+    With `changing`, jobs are also held, updated and given inputs.
+    """
     settings = {"max_losses": 1000, "sync_interval": 5, "node_timeout": [20, 90][seed % 2]}
-    return simulate(lambda world: _Storm(world).run(), seed, **settings)
+    kind = _ChangingStorm if changing else _Storm
+    return simulate(lambda world: kind(world).run(), seed, **settings)
 
 
 class _Storm:
+    weights = _WEIGHTS
+
     def __init__(self, world):
         self.world, self.chance = world, world.chance
         self.jobs, self.sweeps, self.silent, self.needed = [], [], set(), set()
@@ -48,7 +54,7 @@ class _Storm:
         world.cluster.fault_rate = chance.choice([0, 0.01, 0.03, 0.08])
         world.cluster.rule = lambda name, node: "hang" if node in self.silent else None
         actions = []
-        for name in chance.choices(list(_WEIGHTS), _WEIGHTS.values(), k=20):
+        for name in chance.choices(list(self.weights), self.weights.values(), k=20):
             actions.append(asyncio.ensure_future(getattr(self, f"_{name}")()))
             await asyncio.sleep(chance.choice([0, 0.01, 0.5, 2, 5]))
             if chance.random() < 0.2:
@@ -213,3 +219,36 @@ class _Storm:
     def _any_node(self):
         nodes = list(self.world.cluster.nodes.values())
         return self.chance.choice([node for node in nodes if not node.lost] or nodes)
+
+
+class _ChangingStorm(_Storm):
+    weights = _WEIGHTS | {"hold": 5, "update": 5, "chain": 3}
+
+    async def _hold(self):
+        if id := self._recent_job():
+            await self._change(id, hold=True)
+            await asyncio.sleep(self.chance.choice([0, 0.05, 3, 25]))
+            await self._change(id, hold=False)
+
+    async def _update(self):
+        pick = self.chance.choice
+        changes = pick(
+            [{"priority": pick([-1, 2])}, {"timeout": pick([None, 9000])}, {"tag": ["t"]}]
+        )
+        if id := self._recent_job():
+            await self._change(id, **changes)
+
+    async def _chain(self):
+        if id := self._recent_job():
+            self.jobs.append(await self.world.submit(inputs=f"{id}:earlier", **self._keys()))
+
+    async def _change(self, id, **changes):
+        try:
+            await self.world.post("update", ids=[id], user="user1", **changes)
+        except Failed as error:
+            if "has ended" not in str(error):
+                raise
+
+    def _recent_job(self):
+        self.needed.add(id := self.chance.choice(self.jobs[-3:] or [None]))
+        return id

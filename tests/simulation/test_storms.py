@@ -19,6 +19,13 @@ def test_no_promise_is_broken(seed):
     assert world.promises.final
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_no_promise_is_broken_while_jobs_are_changed(seed):
+    world = storm(seed, changing=True)
+    assert world.promises.violations == []
+    assert world.promises.final
+
+
 def test_a_seed_gives_the_same_storm_each_time():
     first, second = storm(1), storm(1)
     assert (first.promises.final, first.steps) == (second.promises.final, second.steps)
