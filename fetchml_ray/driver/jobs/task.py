@@ -52,7 +52,7 @@ class TaskSteps:
     secrets: Secrets
     tasks: Tasks
     settings: Callable[[], Settings]
-    _leases: dict[tuple[str, int], Lease] = field(default_factory=dict)
+    _leases: dict[tuple[str, int], Lease] = field(default_factory=dict, repr=False)
     """By job and rank. They outlast its runner, so that it runs on while the ledger cannot be written."""
 
     async def run(
