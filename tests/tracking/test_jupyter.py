@@ -69,10 +69,12 @@ def test_a_notebook_starts_sweeps_and_a_hidden_edit_is_named(lab, podman, tmp_pa
     done = job.exec(["python", "-c", FROM_A_NOTEBOOK])
     assert done.stdout.startswith(b"succeeded 2\n\na job's token may only"), done.stderr
     token = job.exec(["printenv", "FETCH_ML_TOKEN"]).stdout.decode().strip()
+    url = lab.home.endpoint().address + "/v1/jobs"
+    as_job = {"url": url, "headers": {"Authorization": f"Bearer {token}"}, "trust_env": False}
+    assert httpx.get(**as_job).is_success
     job.exec(["sh", "-c", "echo inside > train.py"])
     lab.cli("jupyter", "stop", "own")
-    as_job = {"FETCH_ML_ADDRESS": lab.client.status()["address"], "FETCH_ML_TOKEN": token}
-    assert "token" in lab.cli("ls", variables=as_job, code=2).stderr
+    assert httpx.get(**as_job).status_code == 401
     write(project, {"train.py": "outside"})
     assert "train.py changed both" in lab.cli("jupyter", "start", "own", project).stderr
     lab.cli("jupyter", "stop", "own")

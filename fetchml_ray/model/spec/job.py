@@ -27,9 +27,9 @@ CALL_FOLDER = ".fetchml"
 JUPYTER_TOKEN = "JUPYTER_TOKEN"
 DRIVER_TOKEN = "FETCH_ML_TOKEN"
 SRUN_KEY = "FETCH_ML_SRUN_KEY"
-_CLIENT_PACKAGES = (
-    "cachetools cloudpickle httpx packaging pathspec psutil pydantic regex ruamel.yaml tomli".split()
-)
+_CLIENT_PACKAGES = """
+cachetools cloudpickle httpx packaging pathspec psutil pydantic regex ruamel.yaml tomli
+""".split()
 """What `import fetchml_ray` needs in a notebook. With no versions, they never conflict with a project's."""
 _WHILE_PRESENT = """
 left=600
