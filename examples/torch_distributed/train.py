@@ -71,8 +71,9 @@ def main() -> None:
 
     if dist.get_rank() == 0:
         torch.save(model.module.state_dict(), args.out / "model.pt")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    # Only once the model is gone: PyTorch can deadlock if the model is the last to hold the group.
+    dist.destroy_process_group()
