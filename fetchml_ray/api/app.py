@@ -18,10 +18,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from fetchml_ray import __version__
 from fetchml_ray.api import (
     admin,
+    certificates,
     content,
     files,
     jobs,
     monitoring,
+    pages,
     records,
     sessions,
     sweeps,
@@ -38,7 +40,11 @@ warnings.filterwarnings("ignore", category=UnsupportedFieldAttributeWarning)
 
 _log = logging.getLogger("fetchml")
 
-
+_MODULES = (
+    *(admin, certificates, content, files, jobs, monitoring),
+    *(pages, records, sessions, sweeps, workspaces),
+)
+_OPEN = re.compile(r"GET /(ui(/.*)?)?|POST /v1/nodes/certificate")
 _FOR_JOBS = re.compile(
     r"GET /v1/(limits|status|usage|accounts|(jobs|sweeps)(/.*)?)"
     r"|POST /v1/(content(/missing|/partial)?|jobs|plans|sweeps(/\w+/reopen)?"
@@ -59,7 +65,7 @@ def make_app(services: Services, token: str) -> FastAPI:
         responses={"4XX": {"model": Error}, "5XX": {"model": Error}},
     )
     app.state.services = services
-    for module in (admin, content, files, jobs, monitoring, records, sessions, sweeps, workspaces):
+    for module in _MODULES:
         app.include_router(module.router)
     app.add_middleware(_RequireToken, token=token)
     expected = FetchError, HTTPException, RequestValidationError, ClientDisconnect
@@ -75,7 +81,9 @@ class _RequireToken:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = Headers(scope=scope).get("authorization", "").encode(errors="replace")
         answer = self._app
-        if hmac.compare_digest(given, self._expected):
+        if hmac.compare_digest(given, self._expected) or _OPEN.fullmatch(
+            f"{scope.get('method')} {scope['path']}"
+        ):
             pass
         elif not _is_of_a_job(scope, given):
             answer = _error(

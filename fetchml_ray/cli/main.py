@@ -28,6 +28,7 @@ from fetchml_ray.cli import (
     showing,
     status,
     sweeping,
+    ui,
     usage,
     watching,
 )
@@ -66,7 +67,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 _JOBS = (running, ending, sweeping, listing, logs, getting, showing, events, records, watching)
-for module in (*_JOBS, changing, entering, usage, keeping, status, cluster, doctor):
+for module in (*_JOBS, changing, entering, ui, usage, keeping, status, cluster, doctor):
     app.add_typer(module.app)
 app.add_typer(jupyter.app, name="jupyter")
 app.add_typer(nodes.app, name="node")

@@ -1,0 +1,5 @@
+"""`fetchml ui`: the queue in a browser."""
+
+import typer
+
+app = typer.Typer()
