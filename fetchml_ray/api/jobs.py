@@ -8,6 +8,7 @@ from fetchml_ray.api.requests import Driver, JobId, JsonRoute
 from fetchml_ray.model.manifest import JobEvent, Manifest
 from fetchml_ray.model.states import State, is_sweep
 from fetchml_ray.protocol import http
+from fetchml_ray.protocol.rerun import rerun_entry
 from fetchml_ray.protocol.submission import Submission
 
 router = APIRouter(route_class=JsonRoute)
@@ -31,6 +32,12 @@ async def list_jobs(
 ) -> list[http.JobSummary]:
     """A page of jobs, newest first."""
     return driver.queries.listing(asked)
+
+
+@router.get("/v1/queue")
+async def queue(asked: Annotated[http.QueueFilter, Query()], driver: Driver) -> http.Lineup:
+    """The ids of the running jobs with their slots, and of the first waiting ones with their places."""
+    return driver.queries.lineup(asked)
 
 
 @router.post("/v1/search")
@@ -67,6 +74,15 @@ async def manifest(job: JobId, driver: Driver) -> Manifest:
 async def events(job: JobId, driver: Driver) -> list[JobEvent]:
     """What happened to the job and why, oldest first."""
     return driver.queries.events(job)
+
+
+@router.get("/v1/jobs/{id}/rerun")
+async def rerun(
+    job: JobId, asked: Annotated[http.Rerun, Query()], driver: Driver
+) -> dict[str, Any]:
+    """The entry of a submission that would run the job again. Nothing is queued."""
+    spec, stored = rerun_entry(driver.queries.manifest(job), asked.resume, {}, ())
+    return {"spec": spec.model_dump(exclude_defaults=True), **stored}
 
 
 @router.get("/v1/jobs/{id}/watch")

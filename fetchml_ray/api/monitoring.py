@@ -20,6 +20,14 @@ async def history(
     return await driver.queries.history(job, asked)
 
 
+@router.get("/v1/jobs/{id}/curves")
+async def curves(
+    job: JobId, asked: Annotated[http.History, Query()], driver: Driver
+) -> dict[str, http.Curve]:
+    """Steps and values by metric, with how many there were before thinning."""
+    return await driver.queries.curves(job, asked)
+
+
 @router.get("/v1/usage")
 async def usage(driver: Driver) -> list[http.JobUsage]:
     """What each running job uses now."""

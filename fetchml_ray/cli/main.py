@@ -37,7 +37,7 @@ from fetchml_ray.model.errors import FetchError
 
 TASKS = {
     "Start work": "run submit sbatch sweep extend rerun init build jupyter",
-    "Find and follow": "ls show logs events wait top usage diff",
+    "Find and follow": "ls show logs events wait top usage diff ui",
     "Look inside a job": "exec forward stacks",
     "Change or stop": "update hold release cancel",
     "Results": "get verify mlflow tensorboard rm gc backup restore move-storage",

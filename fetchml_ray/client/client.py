@@ -15,10 +15,10 @@ from fetchml_ray.client.outbox import Outbox, Progress
 from fetchml_ray.client.sweep import Sweep
 from fetchml_ray.model.errors import Refused, Unreachable
 from fetchml_ray.model.home import Home
-from fetchml_ray.model.spec.chaining import WEBHOOK_SECRET
 from fetchml_ray.model.spec.job import JobSpec
 from fetchml_ray.model.spec.sweep import SweepSpec
 from fetchml_ray.model.states import is_sweep
+from fetchml_ray.protocol.rerun import rerun_entry
 
 
 def connect(
@@ -175,6 +175,15 @@ class Client:
     def status(self) -> dict[str, Any]:
         return dict(self.connection.get("status"))
 
+    def ui(self, id: str | None = None, *, browser: bool = True) -> str:
+        """Opens the queue, a job or a sweep in a browser. Returns the address, which signs in once."""
+        from fetchml_ray.client.ui import open_in_browser, sign_in_address
+
+        address = sign_in_address(self.connection, id)
+        if browser and not open_in_browser(address):
+            self.connection.on_outage("no browser could be started; open the returned address")
+        return address
+
     def node_lost(self, name: str) -> list[str]:
         """Says that a machine is off. Returns its jobs, which go elsewhere without waiting for it."""
         return list(self.connection.post("nodes/lost", node=name)["jobs"])
@@ -193,23 +202,7 @@ class Client:
 
     def prepare_rerun(self, id: str, resume: bool, overrides: dict[str, Any]) -> dict[str, Any]:
         old, outbox = Job(self.connection, id).manifest(), self._outbox()
-        spec = old.job_spec().changed(**{"after": [], "after_any": [], **overrides})
-        stored: dict[str, Any] = {"tree": old.code.tree, "rerun_of": old.id, "resume": resume}
-        if old.parents and not overrides.keys() & {"after", "after_any"}:
-            stored["keeps_parents"] = True
-        if (
-            spec.notify
-            and spec.notify.secret == WEBHOOK_SECRET
-            and WEBHOOK_SECRET not in os.environ
-        ):
-            spec = spec.changed(notify=None)
-            stored["notices"] = [
-                f"its webhook is not told, since that address was not kept; set {WEBHOOK_SECRET} to it"
-            ]
-        if "code" in overrides:
-            del stored["tree"]
-        if old.snapshot and old.snapshot.id and "snapshot" not in overrides:
-            stored["snapshot"] = old.snapshot.id
+        spec, stored = rerun_entry(old, resume, overrides, os.environ)
         outbox.add(spec, None, **stored)
         outbox.upload(self.connection)
         return outbox.submission()

@@ -1,12 +1,11 @@
 """The queue as text, for the driver's page in Ray's dashboard, where a waiting job has no actor."""
 
-import heapq
 from collections.abc import Callable
 from itertools import islice
 
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.queries import JobQueries
-from fetchml_ray.scheduling.jobs import Phase
+from fetchml_ray.protocol import http
 from fetchml_ray.system.text import cell
 from fetchml_ray.system.units import some
 
@@ -25,14 +24,7 @@ class QueuePage:
         if self._engine.problem or self._shown_at == self._engine.decisions:
             return
         self._shown_at, state = self._engine.decisions, self._engine.state
-        fronts = (job for line in state.lines.values() for job in line.jobs[:_MAX_ROWS])
-        first = heapq.nsmallest(
-            _MAX_ROWS,
-            fronts,
-            key=lambda job: (*(-each for each in state.rank(job.shape)), job.arrival),
-        )
-        depending = (job for job in state.jobs.values() if job.phase is Phase.DEPENDING)
-        first += islice(depending, _MAX_ROWS - len(first))
+        first = self._queries.lineup(http.QueueFilter(limit=_MAX_ROWS)).waiting
         ids = [*islice(state.allocations, _MAX_ROWS), *(job.id for job in first)]
         rows: list[tuple[str, ...]] = [
             (

@@ -54,6 +54,12 @@ class Listing(Document):
         return [word for text in given for word in text.split(",")]
 
 
+class QueueFilter(Document):
+    queue: Label | None = None
+    user: Label | None = None
+    limit: int = Field(100, ge=0, le=1000, description="Of the waiting jobs.")
+
+
 class Search(Document):
     state: list[State] = []
     queue: Label | None = None
@@ -107,6 +113,10 @@ class FilePath(Document):
 class History(Document):
     name: Label | None = None
     points: int = Field(1000, ge=1, le=100_000)
+
+
+class Rerun(Document):
+    resume: bool = Field(False, description="Start from the files that the job left.")
 
 
 class OtherJob(Document):
@@ -255,6 +265,38 @@ class Found(Answer):
     """The parameters and metrics that the search names."""
     unknown: list[str]
     """Those of them that no job has."""
+
+
+class HeldSlot(Answer):
+    node: str
+    cards: list[int]
+    """Positions among that node's `gpus` in the status."""
+    share: float
+    """Of each card."""
+
+
+class RunningJob(Answer):
+    id: str
+    slots: list[HeldSlot]
+    """Empty while its results are collected."""
+
+
+class WaitingJob(Answer):
+    id: str
+    place: int | None
+    """In its queue, from 1. A job that is held, or waits for another, has none."""
+
+
+class Lineup(Answer):
+    running: list[RunningJob]
+    waiting: list[WaitingJob]
+    waiting_total: int
+
+
+class Curve(Answer):
+    points: list[tuple[int, float | None]]
+    total: int
+    """How many were reported. If that is more than `points` has, it was thinned."""
 
 
 class Opened(Answer):

@@ -14,6 +14,7 @@ from fetchml_ray.driver.data.reading import Read, open_file
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.compare import compare
 from fetchml_ray.driver.jobs.estimates import Estimates
+from fetchml_ray.driver.jobs.lineup import lineup
 from fetchml_ray.driver.jobs.service import JobService
 from fetchml_ray.driver.nodes.node import without_mounts
 from fetchml_ray.driver.nodes.registry import NodeRegistry
@@ -58,6 +59,10 @@ class JobQueries:
             asked.limit, asked.before, asked.state, queue=asked.queue, user=asked.user, sweep=sweep
         )
         return [http.JobSummary.of(self._live(record)) for record in records]
+
+    def lineup(self, asked: http.QueueFilter) -> http.Lineup:
+        self.engine.require_serving()
+        return lineup(self.engine.state, asked)
 
     def usage(self) -> list[http.JobUsage]:
         rows = []
@@ -168,6 +173,16 @@ class JobQueries:
     ) -> dict[str, list[tuple[int, float | None]]]:
         run = self.artifacts.run_folder(job)
         return await run_sync(lambda: MetricLog(run).history(asked.points, asked.name))
+
+    async def curves(self, job: str, asked: http.History) -> dict[str, http.Curve]:
+        def read() -> dict[str, http.Curve]:
+            log = MetricLog(self.artifacts.run_folder(job))
+            return {
+                name: http.Curve(points=points, total=log.state.counts[name])
+                for name, points in log.history(asked.points, asked.name).items()
+            }
+
+        return await run_sync(read)
 
     async def diff(self, job: str, other: str) -> dict[str, Any]:
         a, b = (self.ledger.get(id).manifest for id in (job, other))

@@ -1,0 +1,45 @@
+"""Which jobs hold which slots, and which are at the front of the queue."""
+
+import heapq
+
+from fetchml_ray.protocol import http
+from fetchml_ray.scheduling.explain import place_of
+from fetchml_ray.scheduling.jobs import Job, Phase, Shape
+from fetchml_ray.scheduling.state import SchedulerState
+from fetchml_ray.system.units import WHOLE
+
+
+def lineup(state: SchedulerState, asked: http.QueueFilter) -> http.Lineup:
+    """Waiting jobs go by priority and arrival. Held ones, and those that follow another, come last."""
+
+    def is_asked(shape: Shape) -> bool:
+        return asked.user in (None, shape.user) and asked.queue in (None, shape.queue)
+
+    lines = [line for shape, line in state.lines.items() if is_asked(shape)]
+    first = heapq.nsmallest(
+        asked.limit,
+        (job for line in lines for job in line.jobs[: asked.limit]),
+        key=lambda job: (*(-each for each in state.rank(job.shape)), job.arrival),
+    )
+    in_line = Phase.WAITING  # Looking up a member of an enum costs more than the test.
+    others = [j for j in state.jobs.values() if j.phase is not in_line and is_asked(j.shape)]
+    aside = [job for job in others if job.phase.is_idle]
+    return http.Lineup(
+        running=[_running(state, job) for job in others if not job.phase.is_idle],
+        waiting=[
+            *(http.WaitingJob(id=job.id, place=place_of(state, job)) for job in first),
+            *(http.WaitingJob(id=job.id, place=None) for job in aside[: asked.limit - len(first)]),
+        ],
+        waiting_total=sum(len(line.jobs) for line in lines) + len(aside),
+    )
+
+
+def _running(state: SchedulerState, job: Job) -> http.RunningJob:
+    slots = state.allocations[job.id].slots if job.id in state.allocations else {}
+    return http.RunningJob(
+        id=job.id,
+        slots=[
+            http.HeldSlot(node=node, cards=list(slot.cards), share=slot.share / WHOLE)
+            for node, slot in slots.items()
+        ],
+    )

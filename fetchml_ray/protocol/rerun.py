@@ -1,0 +1,28 @@
+"""What is submitted to run a job again."""
+
+from collections.abc import Container
+from typing import Any
+
+from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.model.spec.chaining import WEBHOOK_SECRET
+from fetchml_ray.model.spec.job import JobSpec
+
+
+def rerun_entry(
+    old: Manifest, resume: bool, overrides: dict[str, Any], variables: Container[str]
+) -> tuple[JobSpec, dict[str, Any]]:
+    """The spec, and the entry's other fields. `variables` names those that the submitter has."""
+    spec = old.job_spec().changed(**{"after": [], "after_any": [], **overrides})
+    stored: dict[str, Any] = {"tree": old.code.tree, "rerun_of": old.id, "resume": resume}
+    if old.parents and not overrides.keys() & {"after", "after_any"}:
+        stored["keeps_parents"] = True
+    if spec.notify and spec.notify.secret == WEBHOOK_SECRET and WEBHOOK_SECRET not in variables:
+        spec = spec.changed(notify=None)
+        stored["notices"] = [
+            f"its webhook is not told, since that address was not kept; set {WEBHOOK_SECRET} to it"
+        ]
+    if "code" in overrides:
+        del stored["tree"]
+    if old.snapshot and old.snapshot.id and "snapshot" not in overrides:
+        stored["snapshot"] = old.snapshot.id
+    return spec, stored
