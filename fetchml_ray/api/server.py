@@ -1,9 +1,11 @@
 """Serving the HTTP application on the driver's port."""
 
 import socket
+import ssl
 
 import anyio
 import uvicorn
+from fastapi import FastAPI
 
 from fetchml_ray.api.app import make_app
 from fetchml_ray.driver.services import Services
@@ -20,16 +22,25 @@ def listen(services: Services, host: str) -> socket.socket:
             raise Refused(f"cannot listen on {host}:{fixed}: {error}") from None
     else:
         listener = listen_again(host, services.admin.last_port())
-    # Connections inherit this. Without it an answer's body waits 40 ms behind its headers.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     services.admin.remember_address(*listener.getsockname()[:2])
     return listener
 
 
-async def serve(services: Services, token: str, listener: socket.socket) -> None:
-    """Goes on for as long as the driver lives."""
+async def serve(
+    services: Services, token: str, listeners: dict[socket.socket, ssl.SSLContext | None]
+) -> None:
+    """Goes on for as long as the driver lives. A listener with no context serves plain HTTP."""
+    app = make_app(services, token)
+    async with anyio.create_task_group() as group:
+        for listener, context in listeners.items():
+            group.start_soon(serve_app, app, listener, context)
+
+
+async def serve_app(app: FastAPI, listener: socket.socket, context: ssl.SSLContext | None) -> None:
+    # Connections inherit this. Without it an answer's body waits 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config = uvicorn.Config(
-        make_app(services, token),
+        app,
         http="httptools",
         ws="none",
         lifespan="off",
@@ -38,6 +49,8 @@ async def serve(services: Services, token: str, listener: socket.socket) -> None
         proxy_headers=False,
         timeout_keep_alive=75,
     )
+    config.load()
+    config.ssl = context
     await _Server(config).serve([listener])
 
 

@@ -17,7 +17,9 @@ from fetchml_ray.client.launcher import launch
 from fetchml_ray.model.errors import Refused, Unreachable
 from fetchml_ray.model.home import Home
 from fetchml_ray.system.files import write_whole
+from fetchml_ray.system.ports import is_loopback
 from fetchml_ray.system.units import counted, some
+from fetchml_ray.tls.pins import host_and_port, speaks_tls, split_pin
 
 app = typer.Typer()
 
@@ -27,7 +29,10 @@ Listen = Annotated[
     str | None,
     typer.Option(metavar="ADDRESS", help="This machine's address, for others to join or log in."),
 ]
-Join = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Add this machine to a head.")]
+Join = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="Add this machine to a head, as that has printed it."),
+]
 
 
 def _here() -> Connection:
@@ -45,12 +50,21 @@ def up(cpus: Cpus = None, gpus: Gpus = None, listen: Listen = None, join: Join =
     if notice := launch(connection.home, "up", progress, **options):
         say(notice)
     if join:
-        say(f"this machine has joined {join}, and returns to it by itself until `fetchml down`")
+        head = split_pin(join)[0]
+        say(f"this machine has joined {head}, and returns to it by itself until `fetchml down`")
         return
     found = connection.get("status")
     show_status(found, connection)
     if listen:
-        say(f"on another machine, run this, and keep it secret:\n {_join_command(found)}")
+        endpoint = connection.home.endpoint()
+        if pinned := endpoint and endpoint.public:
+            say(f"to use this cluster from another machine, run:\n fetchml login {pinned}")
+        command = (
+            f"FETCH_ML_TOKEN={shlex.quote(connection.home.token)} fetchml up --join {pinned}"
+            if pinned and connection.home.started_node()
+            else _join_command(found)
+        )
+        say(f"to add another machine, run this there, and keep it secret:\n {command}")
 
 
 def _join_command(status: dict[str, Any]) -> str:
@@ -149,6 +163,14 @@ def login(
         return
     if not address:
         raise Refused("give the driver's address, as `fetchml status` prints it on the head")
+    base = split_pin(address if "://" in address else f"http://{address}")[0]
+    if base.startswith("http://") and not is_loopback(host := host_and_port(base)[0]):
+        if speaks_tls(host, host_and_port(base)[1]):
+            raise Refused(
+                f"the driver at {base} encrypts; give the https address with its pin, as "
+                "`fetchml status` prints it on the head"
+            )
+        say("this address is not encrypted, so others on the network can read your token and logs")
     token = os.environ.get("FETCH_ML_TOKEN") or (
         typer.prompt("Token", hide_input=True, err=True)
         if sys.stdin.isatty()
@@ -157,4 +179,4 @@ def login(
     found = Connection(home, (address, token)).get("status")
     home.create()
     write_whole(home.login, json.dumps({"address": address, "token": token.strip()}), 0o600)
-    say(f"logged in to {address}, which has {counted(len(found['nodes']), 'node')}")
+    say(f"logged in to {base}, which has {counted(len(found['nodes']), 'node')}")

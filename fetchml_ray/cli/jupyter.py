@@ -70,7 +70,8 @@ def _await_answer(address: str) -> None:
 
     for _ in range(_ANSWER_TRIES):
         try:
-            httpx.get(f"{address}/api", trust_env=False)
+            # Nothing secret is sent, and the answer is not read.
+            httpx.get(f"{address}/api", trust_env=False, verify=False)
         except (httpx.ReadError, httpx.RemoteProtocolError):
             time.sleep(0.2)
             continue

@@ -1,6 +1,6 @@
 """`fetchml status`: the driver, queues, nodes and GPUs."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -8,14 +8,21 @@ from fetchml_ray import __version__
 from fetchml_ray.cli.connecting import driver
 from fetchml_ray.cli.terminal import Json, say, show, show_fields, show_json, show_table
 from fetchml_ray.client.connection import Connection
+from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.home import Home, ProcessId
 from fetchml_ray.system.units import format_size
+from fetchml_ray.tls.pins import split_pin
 
 app = typer.Typer()
 
 
 @app.command()
-def status(as_json: Json = False) -> None:
+def status(
+    as_json: Json = False,
+    certificate: Annotated[
+        bool, typer.Option("--certificate", help="Print the certificate for a browser to trust.")
+    ] = False,
+) -> None:
     """Show the driver, queues, nodes and GPUs. Exits 1 if no driver runs."""
     connection = driver()
     if not connection.remote and not connection.is_up():
@@ -25,7 +32,11 @@ def status(as_json: Json = False) -> None:
         say(_without_driver(connection.home))
         raise typer.Exit(1)
     found = connection.get("status")
-    if as_json:
+    if certificate:
+        if not found.get("tls"):
+            raise Refused("this cluster does not encrypt, so it has no certificate")
+        show(found["tls"]["authority"].strip())
+    elif as_json:
         show_json({**found, "address": _address(connection)})
     else:
         show_status(found, connection)
@@ -35,15 +46,25 @@ def _without_driver(home: Home) -> str:
     node = home.started_node()
     if node and (head := node["options"]["join"]) and ProcessId.stored(node, "host").find():
         return (
-            f"this machine is a worker of {head}; ask there, or after `fetchml login`. "
+            f"this machine is a worker of {split_pin(head)[0]}; ask there, or after `fetchml login`. "
             f"If it is missing there, see {home.ray / 'start.log'}"
         )
     return f"no driver is running for {home.path}; start one with `fetchml up`"
 
 
 def _address(connection: Connection) -> str | None:
+    if connection.remote:
+        return connection.remote[0]
     endpoint = connection.home.endpoint()
-    return connection.remote[0] if connection.remote else endpoint.address if endpoint else None
+    return (endpoint.public or endpoint.address) if endpoint else None
+
+
+def _encryption(tls: dict[str, Any] | None) -> str | None:
+    if not tls:
+        return None
+    site = tls["site_expires"]
+    shown = f"the site's certificate until {site[:10]}" if site else "the cluster's own certificate"
+    return f"the driver{' and Ray' * tls['ray']}, with {shown}"
 
 
 def show_status(found: dict[str, Any], connection: Connection) -> None:
@@ -52,12 +73,15 @@ def show_status(found: dict[str, Any], connection: Connection) -> None:
         if found["version"] == __version__
         else f" (this command is {__version__}: `fetchml restart`)"
     )
+    address = _address(connection) or ""
     show_fields(
         [
             (
                 "driver",
-                f"{_address(connection)}, pid {found['driver_pid']}, version {found['version']}{stale}",
+                f"{split_pin(address)[0]}, pid {found['driver_pid']}, version {found['version']}{stale}",
             ),
+            ("login", split_pin(address)[1] and address),
+            ("encrypted", _encryption(found.get("tls"))),
             ("home", found["home"]),
             ("storage", found.get("storage")),
             ("ray", found["ray_address"]),

@@ -4,6 +4,7 @@ import getpass
 import json
 import logging
 import os
+import ssl
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +17,14 @@ import httpx
 from fetchml_ray.model.errors import FetchError, NotFound, Refused, StorageError, Unreachable
 from fetchml_ray.model.home import Home
 from fetchml_ray.system.units import format_duration
+from fetchml_ray.tls.pins import (
+    HeadContext,
+    explain,
+    fetch_authority,
+    host_and_port,
+    speaks_tls,
+    split_pin,
+)
 
 _RETRY_FOR_S = 60
 _FIRST_CONTACT_RETRY_FOR_S = 3
@@ -55,10 +64,24 @@ class Connection:
             logging.getLogger("fetchml").warning, "fetchml: %s"
         )
         self._answered, self._cause = False, ""
+        self._address, self._pin = split_pin(remote[0]) if remote else ("", None)
+        self._context: ssl.SSLContext | None = HeadContext() if self._pin else None
+        self._lacks_authority = bool(self._pin)
         # Loading certificates takes longer than a request, and plain HTTP needs none.
-        secure = bool(remote and remote[0].startswith("https://"))
-        timeout = httpx.Timeout(600, connect=10)
-        self._http = httpx.Client(trust_env=secure, verify=secure, timeout=timeout)
+        if is_public := self._address.startswith("https://") and not self._pin:
+            self._context = httpx.create_ssl_context()
+        timeout, verify = httpx.Timeout(600, connect=10), self._context or False
+        self._http = httpx.Client(trust_env=is_public, verify=verify, timeout=timeout)
+
+    def tls_context(self) -> ssl.SSLContext | None:
+        """What any HTTP library needs in order to trust this driver, or None for plain HTTP.
+
+        For a pinned address the first call asks the head, and raises OSError if that is away.
+        """
+        if self._context and self._pin and self._lacks_authority:
+            self._context.load_verify_locations(cadata=fetch_authority(self._address, self._pin))
+            self._lacks_authority = False
+        return self._context
 
     def get(self, path: str, patient: bool = False, **query: Any) -> Any:
         return self._json("GET", path, patient, query.get("timeout"), params=_given(query))
@@ -147,6 +170,11 @@ class Connection:
             return None
         address, token = target
         try:
+            self.tls_context()
+        except OSError as error:
+            self._cause = str(error)
+            return None
+        try:
             headers = {"Authorization": f"Bearer {token.strip()}".strip()}
             request = self._http.build_request(
                 method, f"{address}/v1/{path}", headers=headers, **parts
@@ -161,9 +189,11 @@ class Connection:
             UnicodeError,
         ):
             raise Refused(
-                f"cannot use the address {address!r} and its token; write http://HOST:PORT"
+                f"cannot use the address {address!r} and its token; write it as `fetchml status` "
+                "prints it on the head"
             ) from None
         except httpx.TransportError as error:
+            self._refuse_if_tls_is_the_cause(error, address)
             self._cause = str(error) or type(error).__name__
             return None
         self._answered = True
@@ -177,10 +207,20 @@ class Connection:
         kinds = {404: NotFound, 500: FetchError, 502: StorageError}
         raise kinds.get(response.status_code, Refused)(self._cause)
 
+    def _refuse_if_tls_is_the_cause(self, error: httpx.TransportError, address: str) -> None:
+        if refusal := explain(error, address, pinned=bool(self._pin)):
+            raise refusal from None
+        hung_up = isinstance(error, httpx.RemoteProtocolError | httpx.ReadError)
+        if hung_up and self.remote and not self._context and speaks_tls(*host_and_port(address)):
+            raise Refused(
+                f"the driver at {address} encrypts; run `fetchml login` with the https address "
+                "that `fetchml status` prints on the head"
+            ) from None
+
     def _target(self) -> tuple[str, str] | None:
         if self.remote:
-            address, token = self.remote
-            return (address if "://" in address else f"http://{address}").rstrip("/"), token
+            address = self._address
+            return address if "://" in address else f"http://{address}", self.remote[1]
         # Another program may have a dead driver's port by now, and must not get the token.
         endpoint = self.home.endpoint()
         self._cause = "it is restarting" if self.is_up() else "it is down until `fetchml up`"
@@ -202,7 +242,7 @@ class Connection:
             if waited > (
                 _FIRST_CONTACT_RETRY_FOR_S if self.remote and not self._answered else limit
             ):
-                where = f" at {self.remote[0]}" if self.remote else ""
+                where = f" at {self._address}" if self.remote else ""
                 raise Unreachable(f"the driver{where} does not answer ({self._cause})")
             if waited > tell_at:
                 tell_at = waited + _TELL_AGAIN_S

@@ -21,7 +21,8 @@ _INHERITED = re.compile(
     |(UV|PIP|MAMBA|CONTAINERS)_\w+|CONDA(RC|_EXE|_PKGS_DIRS|_SSL_VERIFY)|DOCKER_(HOST|CONFIG|CONTEXT)
     |REGISTRY_AUTH_FILE|MLFLOW_TRACKING_((SERVER|CLIENT)_CERT_PATH|INSECURE_TLS)
     |(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|MLFLOW_TRACKING_(USERNAME|PASSWORD|TOKEN)
-    |FETCH_ML_(GPU_\w+|TOTAL_CPU)|RAY_(ADDRESS|AUTH_\w+|TMPDIR|ENABLE_WINDOWS_OR_OSX_CLUSTER|[a-z]\w+)""",
+    |FETCH_ML_(GPU_\w+|TOTAL_CPU)|RAY_(ADDRESS|(AUTH|TLS)_\w+|USE_TLS|TMPDIR
+    |ENABLE_WINDOWS_OR_OSX_CLUSTER|[a-z]\w+)""",
     re.VERBOSE,
 )
 """A cluster outlives the shell that started it, and must not keep that shell's secrets."""
@@ -43,7 +44,7 @@ def launch(
             Storage(home.storage_keys).save()
     with subprocess.Popen(
         [sys.executable, "-I", "-m", "fetchml_ray.cluster", action, json.dumps(options)],
-        env={**inherited_variables(), "FETCH_ML_HOME": str(home.path)},
+        env={**inherited_variables(options.get("join")), "FETCH_ML_HOME": str(home.path)},
         cwd="/",
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -66,8 +67,10 @@ def launch(
     return out.decode(errors="replace").strip()
 
 
-def inherited_variables() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
+def inherited_variables(join: str | None = None) -> dict[str, str]:
+    """Joining by a pinned address also needs the head's token, which Ray itself is not given."""
+    also = "FETCH_ML_TOKEN" if "://" in (join or "") else None
+    return {k: v for k, v in os.environ.items() if _INHERITED.fullmatch(k) or k == also}
 
 
 def _communicate(

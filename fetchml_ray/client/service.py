@@ -15,6 +15,7 @@ from fetchml_ray.model.errors import FetchError, NotFound, Refused
 from fetchml_ray.model.home import Home, ProcessId
 from fetchml_ray.system.files import write_whole
 from fetchml_ray.system.machine import this_boot
+from fetchml_ray.tls.pins import split_pin
 
 _RETRY_S = 10
 _SET_BY_SYSTEMD = re.compile(
@@ -67,6 +68,7 @@ def install_service(
     options: dict[str, Any] = {"cpus": cpus, "gpus": gpus, "listen": listen, "join": join}
     if listen and join:
         raise Refused("give --listen on the head and --join on the other machines, not both")
+    split_pin(join or "")
     if not any(value is not None for value in options.values()):
         options = (home.started_node() or {}).get("options", {})
     if os.environ.get("RAY_ADDRESS") or (home.endpoint() and not home.started_node()):
@@ -89,7 +91,7 @@ def install_service(
         raise Refused(
             f"cannot write {unit}; run this with `sudo FETCH_ML_HOME={home.path}`, or without --system"
         ) from None
-    write_whole(variables, _variables_text(), 0o600)
+    write_whole(variables, _variables_text(home, join), 0o600)
     systemctl = "systemctl" if system else "systemctl --user"
     steps = [f"{systemctl} daemon-reload", f"{systemctl} start {unit.name}"]
     lingers = system or Path("/var/lib/systemd/linger", owner.pw_name).exists()
@@ -186,8 +188,11 @@ def _quoted(word: str) -> str:
     return '"' + re.sub(r'["\\]', r"\\\g<0>", word).replace("%", "%%") + '"'
 
 
-def _variables_text() -> str:
+def _variables_text(home: Home, join: str | None) -> str:
     """What a cluster started from this shell would inherit. A proxy's address may hold a password."""
-    kept = {k: v for k, v in inherited_variables().items() if not _SET_BY_SYSTEMD.fullmatch(k)}
+    kept = {k: v for k, v in inherited_variables(join).items() if not _SET_BY_SYSTEMD.fullmatch(k)}
+    tls = (home.started_node() or {}).get("tls")
+    if tls and not Path(tls["RAY_TLS_SERVER_KEY"]).is_relative_to(home.path):
+        kept = tls | kept  # The node that is up has the site's own certificate.
     escaped = {name: re.sub(r'["\\$`]', r"\\\g<0>", value) for name, value in kept.items()}
     return "".join(f'{name}="{value}"\n' for name, value in sorted(escaped.items()))

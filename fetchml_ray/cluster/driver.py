@@ -5,7 +5,9 @@ import fcntl
 import gc
 import logging
 import os
+import socket
 import sqlite3
+import ssl
 import sys
 import threading
 import time
@@ -22,7 +24,9 @@ from fetchml_ray.cluster.compat import HEAD_RESOURCE
 from fetchml_ray.cluster.loopback import restore_home
 from fetchml_ray.model.errors import FetchError, Refused
 from fetchml_ray.model.home import Endpoint, Home, ProcessId
+from fetchml_ray.system.ports import is_loopback, listen_again
 
+_LOOPBACK = "127.0.0.1"
 _THREADS = 256
 _LOCK_TIMEOUT_S = 15
 _SLEEP_S = 10
@@ -97,11 +101,15 @@ async def _serve(home: Home, host: str, problem: "Future[str | None]") -> None:
     """As a method, it would make Ray run the actor's calls off the main thread."""
     from fetchml_ray.cluster.ray_cluster import RayCluster
 
-    cluster = RayCluster(namespace(home))
+    cluster = RayCluster(
+        namespace(home), lambda launch: gateway.route(launch) if gateway else launch
+    )
 
     from fetchml_ray.api.server import listen, serve
+    from fetchml_ray.cluster.encrypting import encryption_for
     from fetchml_ray.cluster.page import Page
     from fetchml_ray.driver.app import run_driver
+    from fetchml_ray.driver.gateway import Gateway
     from fetchml_ray.driver.log import log_to
     from fetchml_ray.store.ledger import Ledger
     from fetchml_ray.store.runs import RunFolders
@@ -116,15 +124,27 @@ async def _serve(home: Home, host: str, problem: "Future[str | None]") -> None:
     sys.setswitchinterval(0.001)
     home.draw_on_reserve()
     ledger = Ledger(home.ledger, RunFolders(home.runs))
-    async with run_driver(home, cluster, ledger, Page().show) as services:
-        listener = listen(services, host)
+    encryption = encryption_for(home, host, cluster.address)
+    gateway: Gateway | None = Gateway(home, ledger, encryption) if encryption else None
+    async with run_driver(home, cluster, ledger, Page().show, encryption) as services:
+        await services.admin.refresh_certificates()
+        plain = listener = listen(services, host)
+        port, public = listener.getsockname()[1], None
+        listeners: dict[socket.socket, ssl.SSLContext | None] = {}
+        if encryption and not is_loopback(host):
+            # Commands on the head need no certificate, so they work even if that has expired.
+            plain, listeners[listener] = listen_again(_LOOPBACK, port), encryption.context
+            public, host = f"https://{host}:{port}/{encryption.authority.pin}", _LOOPBACK
+        listeners[plain] = None
+        if gateway:
+            gateway.serve(port, plain.getsockname())
         processes = ProcessId.of(os.getpid()), ProcessId.of(os.getppid())
-        address = f"http://{host}:{listener.getsockname()[1]}"
+        address = f"http://{host}:{plain.getsockname()[1]}"
         home.draw_on_reserve()
-        home.publish(Endpoint(address, cluster.address, *processes))
+        home.publish(Endpoint(address, cluster.address, *processes, public))
         home.hold_reserve()
         problem.set_result(None)
-        await asyncio.gather(serve(services, home.token, listener), _keep_main_thread_asleep())
+        await asyncio.gather(serve(services, home.token, listeners), _keep_main_thread_asleep())
 
 
 async def _keep_main_thread_asleep() -> None:

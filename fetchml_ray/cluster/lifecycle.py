@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+from urllib.parse import urlsplit
 
 from fetchml_ray.cluster.embedded import node as embedded
 from fetchml_ray.cluster.embedded.node import LOOPBACK, Options
@@ -14,6 +15,7 @@ from fetchml_ray.cluster.loopback import QUIET
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.home import Endpoint, Home
 from fetchml_ray.model.settings import load_settings
+from fetchml_ray.tls.choice import choose
 
 _DRIVER_START_TIMEOUT_S = 600
 
@@ -35,7 +37,7 @@ def up(home: Home, options: Options) -> None:
             raise Refused(
                 "RAY_ADDRESS is set, and that cluster has its own CPUs and GPUs; unset it"
             )
-        load_settings(home.settings)
+        choose(home, load_settings(home.settings).tls)
         _start_driver(home, "auto" if "://" in address else address, options.listen or LOOPBACK)
     else:
         _up_embedded(home, options, node, running)
@@ -68,7 +70,7 @@ def restart(home: Home) -> None:
     endpoint = home.endpoint()
     if not (endpoint and endpoint.raylet.find()):
         raise Refused("no driver is running; start one with `fetchml up`")
-    load_settings(home.settings)
+    choose(home, load_settings(home.settings).tls)
     _stop_driver(home, endpoint)
     _start_driver(home, endpoint.ray_address, _host_of(endpoint))
 
@@ -93,7 +95,7 @@ def down(home: Home, for_now: bool = False) -> None:
 
 
 def _host_of(endpoint: Endpoint) -> str:
-    return endpoint.address.removeprefix("http://").rpartition(":")[0]
+    return urlsplit(endpoint.public or endpoint.address).hostname or LOOPBACK
 
 
 def _connect(home: Home, address: str) -> Any:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -23,8 +23,10 @@ _EXPEL_TIMEOUT_S = 10
 
 
 class RayCluster(Supervisors):
-    def __init__(self, namespace: str) -> None:
+    def __init__(self, namespace: str, route: Callable[[str], str]) -> None:
+        """`route` may change how a launch reaches the head."""
         super().__init__(namespace)
+        self._route = route
         context = ray.get_runtime_context()
         self.address: str = context.gcs_address
         self._head = context.get_node_id()
@@ -50,6 +52,9 @@ class RayCluster(Supervisors):
             for node in nodes
             if node["Alive"]
         ]
+
+    async def start_task(self, supervisor: str, launch: str, secrets: dict[str, str]) -> None:
+        await super().start_task(supervisor, self._route(launch), secrets)
 
     async def call_agent(self, node_id: str, request: Any) -> Any:
         return await self._agents.call(node_id, request)

@@ -8,9 +8,11 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 import anyio
+from anyio.to_thread import run_sync
 
 from fetchml_ray import __version__
 from fetchml_ray.driver.configuration import Configuration
+from fetchml_ray.driver.encryption import Encryption
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.nodes.known import KnownNode
 from fetchml_ray.driver.nodes.node import Node
@@ -28,6 +30,7 @@ from fetchml_ray.scheduling.capacity import Room
 from fetchml_ray.scheduling.events import StopAsked
 from fetchml_ray.scheduling.policy import Scope
 from fetchml_ray.store.ledger import HOST_NOTE, PORT_NOTE, Ledger
+from fetchml_ray.system.ports import is_loopback
 from fetchml_ray.system.units import WHOLE, counted, format_size
 
 
@@ -41,6 +44,7 @@ class AdminService:
     nodes: NodeRegistry
     provisioner: Provisioner
     other_problems: Callable[[], list[str]]
+    encryption: Encryption | None
 
     def settings(self) -> Settings:
         return self.configuration.settings()
@@ -56,9 +60,14 @@ class AdminService:
                 self.ledger.set_note(HOST_NOTE, host)
                 self.ledger.set_note(PORT_NOTE, port)
 
+    async def refresh_certificates(self) -> None:
+        if self.encryption:
+            await run_sync(self.encryption.refresh, self.settings().tls)
+
     async def status(self) -> http.Status:
         with suppress(TryAgain):
             await self.configuration.refresh()
+        await self.refresh_certificates()
         state, settings = self.engine.state, self.settings()
         queues = [
             http.QueueStatus(
@@ -87,6 +96,7 @@ class AdminService:
             problems=self._problems(),
             warnings=self._warnings(),
             storage=settings.storage,
+            tls=self.encryption.status() if self.encryption else None,
         )
 
     async def examine(self) -> http.Examined:
@@ -155,6 +165,7 @@ class AdminService:
                 problems.append(f"node {node.name} is set aside: {node.health.problem}")
         problems += filter(None, [self.configuration.problem, self.engine.problem])
         problems += [*self.provisioner.problems.values(), *self.other_problems()]
+        problems += self.encryption.problems() if self.encryption else []
         for id, problem in self.ledger.damaged.problems().items():
             problems.append(
                 f"the ledger's row for {id} is damaged ({problem}), and is kept in its table `damaged` "
@@ -162,8 +173,34 @@ class AdminService:
             )
         return problems
 
+    def _encryption_warning(self) -> str | None:
+        wanted, workers = self.settings().tls.wanted, self.nodes.nodes.values()
+        has_workers = any(
+            not (node.machine.is_head or is_loopback(node.machine.address)) for node in workers
+        )
+        if self.encryption:
+            if wanted is False:
+                return "tls.enabled takes effect at the next `fetchml down` and `up`"
+            if has_workers and not self.encryption.ray.files:
+                return (
+                    "Ray's own traffic, with jobs' secrets, logs and files, is not encrypted; start "
+                    "Ray with RAY_USE_TLS=1, as docs/tls.md shows"
+                )
+        elif has_workers or not is_loopback(self.ledger.note(HOST_NOTE) or "127.0.0.1"):
+            if wanted:
+                return (
+                    "nothing is encrypted until the next `fetchml down` and `up`; see docs/tls.md"
+                )
+            if wanted is None:
+                return (
+                    "nothing is encrypted, since this cluster is older than TLS in fetchml. Set "
+                    "tls.enabled: docs/tls.md has the steps, and `false` ends this warning"
+                )
+        return None
+
     def _warnings(self) -> list[str]:
-        warnings = list(filter(None, [self.home.network_warning]))
+        warnings = list(filter(None, [self.home.network_warning, self._encryption_warning()]))
+        warnings += self.encryption.warnings() if self.encryption else []
         for known in self.nodes.absent():
             if self.nodes.has_settled():
                 warnings.append(

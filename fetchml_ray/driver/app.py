@@ -15,6 +15,7 @@ from fetchml_ray.driver.data.artifacts import ArtifactStore
 from fetchml_ray.driver.data.content import ContentStore
 from fetchml_ray.driver.data.gc import GarbageCollector
 from fetchml_ray.driver.data.moving import StorageMover
+from fetchml_ray.driver.encryption import Encryption
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.admit import Admission
 from fetchml_ray.driver.jobs.attempt import Attempts
@@ -64,11 +65,15 @@ _HEAD_JOIN_TIMEOUT_S = 330
 
 @asynccontextmanager
 async def run_driver(
-    home: Home, cluster: Cluster, ledger: Ledger, show: Callable[[str], None]
+    home: Home,
+    cluster: Cluster,
+    ledger: Ledger,
+    show: Callable[[str], None],
+    encryption: Encryption | None = None,
 ) -> AsyncIterator[Services]:
     """Runs the driver for the length of the block. Jobs run on afterwards. `show` displays the queue."""
     async with anyio.create_task_group() as group:
-        driver = Driver(home, cluster, ledger, Tasks(group), show)
+        driver = Driver(home, cluster, ledger, Tasks(group), show, encryption)
         await driver.start()
         yield driver.services
         group.cancel_scope.cancel()
@@ -82,6 +87,7 @@ class Driver:
         ledger: Ledger,
         tasks: Tasks,
         show: Callable[[str], None],
+        encryption: Encryption | None,
     ) -> None:
         # Where a part calls one that is made after it, it gets a function that looks that one up.
         runs, secrets = RunFolders(home.runs), Secrets(home.secrets)
@@ -191,6 +197,7 @@ class Driver:
                 nodes,
                 provisioner,
                 lambda: [*backups.problems(), *retention.problems],
+                encryption,
             ),
             retention,
             StorageMover(ledger, content, artifacts),
@@ -222,6 +229,7 @@ class Driver:
             (10, nodes.check_awaited_mounts),
             (30, trackers.close_sweeps),
             (30, relay.reopen),
+            (30, self.services.admin.refresh_certificates),
             (60, accounting.count_recent_use),
         )
 

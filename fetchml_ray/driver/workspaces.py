@@ -88,7 +88,8 @@ class WorkspaceService:
             with suppress(ClusterError):
                 address = await node.call(ReadAddress(node.folder(job.id, len(job.attempts))))
                 if address and (token := self.secrets.get(job.id).get(JUPYTER_TOKEN)):
-                    return f"http://{address}/lab?token={token}"
+                    scheme = "" if "://" in address else "http://"
+                    return f"{scheme}{address}/lab?token={token}"
         return None
 
     def _all(self) -> dict[str, dict[str, Any]]:

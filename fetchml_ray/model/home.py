@@ -54,6 +54,8 @@ class Endpoint:
     driver: ProcessId
     raylet: ProcessId
     """While this lives, Ray brings a crashed driver back."""
+    public: str | None = None
+    """The address for other machines, with its pin, if it is encrypted. `address` is then on loopback."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,16 @@ class Home:
     @property
     def secrets(self) -> Path:
         return self.path / "secrets"
+
+    @property
+    def tls(self) -> Path:
+        """A head's certificates and their keys."""
+        return self.path / "tls"
+
+    @property
+    def tls_choice(self) -> Path:
+        """Says whether this home encrypts beyond loopback, if its settings do not."""
+        return self.path / "tls.json"
 
     @property
     def storage_keys(self) -> Path:
@@ -173,7 +185,7 @@ class Home:
         except (FileNotFoundError, NotADirectoryError):
             return None
         driver, raylet = ProcessId.stored(data, "driver"), ProcessId.stored(data, "raylet")
-        return Endpoint(data["address"], data["ray_address"], driver, raylet)
+        return Endpoint(data["address"], data["ray_address"], driver, raylet, data.get("public"))
 
     def started_node(self) -> dict[str, Any] | None:
         """The record of the Ray node that was started here and not stopped. It may have died since."""

@@ -57,6 +57,28 @@ class Backups(Section):
     keep: int = Field(7, ge=1, le=10_000, description="How many a destination holds.")
 
 
+class Tls(Section):
+    enabled: bool | None = Field(
+        None, description="Left out, yes, unless the home was used by a version without TLS."
+    )
+    certificate: NodePath | None = Field(
+        None, description="The site's own for the driver, as a PEM file with its chain."
+    )
+    key: NodePath | None = Field(None, description="The key of that certificate.")
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> "Tls":
+        if bool(self.certificate) != bool(self.key):
+            raise ValueError("give both certificate and key, or neither")
+        if self.certificate and self.enabled is False:
+            raise ValueError("a certificate has no use with `enabled: false`; remove one of them")
+        return self
+
+    @property
+    def wanted(self) -> bool | None:
+        return True if self.certificate else self.enabled
+
+
 class Hardware(Document):
     """What to believe about a machine in place of what is detected."""
 
@@ -132,6 +154,7 @@ class Settings(Hardware):
         le=65535,
         description="The driver's port. Left out, a free one is found and kept.",
     )
+    tls: Tls = Field(default_factory=Tls, description="Encryption beyond loopback.")
     max_code_size: Size = Field(500 * MB, description="The largest project folder.")
     max_log_size: Size = Field(
         10 * GB, ge=MB, description="An attempt's log keeps this much, and then its last 1 MB."

@@ -249,6 +249,7 @@ class StreamOutputs(AttemptCall[None]):
     """Connects to the head, which is several times faster than answering through Ray.
 
     It sends `key`, and for each file its bytes from the offset and then the SHA-256 of all of it.
+    Where Ray is encrypted this is too, with Ray's certificates.
     """
 
     deadline_s = _BUILD_S

@@ -30,6 +30,11 @@ class Watch(LongPoll):
     rank: int | None = Field(None, ge=0, description="Whose log `log_bytes` is about.")
 
 
+class CertificateRequest(Document):
+    request: str = Field(description="In PEM, for the machine's one IP address.")
+    earlier: str | None = Field(None, description="The certificate that it got last time.")
+
+
 class Wait(LongPoll):
     ids: list[Label] = Field(max_length=MAX_JOBS_PER_SUBMISSION)
 
@@ -522,6 +527,25 @@ class Examined(Answer):
     """By node."""
 
 
+class Admitted(Answer):
+    ray_address: str
+    certificate: str
+    ray_token: str | None = Field(repr=False)
+    site_certificates: bool
+    """Ray uses the site's own, so the machine must bring one."""
+
+
+class TlsStatus(Answer):
+    pin: str
+    authority: str
+    """The certificate that the pin names, in PEM."""
+    expires: datetime
+    """Of the driver's certificate, which it renews."""
+    site_expires: datetime | None
+    ray: bool
+    """Whether Ray's own traffic is encrypted."""
+
+
 class Status(Answer):
     running: bool = True
     version: str
@@ -537,3 +561,4 @@ class Status(Answer):
     problems: list[str]
     warnings: list[str] = []
     storage: str | None = None
+    tls: TlsStatus | None = None

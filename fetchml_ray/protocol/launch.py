@@ -48,6 +48,10 @@ class Launch(NamedTuple):
     lease_until: float | None = None
     """When the job is stopped unless the head renews its lease, by the node's `boot_clock`."""
     rank: int = 0
+    gateway: tuple[str, int, str] | None = None
+    """The head's encrypted listener that `relay` is reached through, and its authority in PEM."""
+    through_gateway: list[str] = []
+    """Variables with a URL on the head. The supervisor points them at a tunnel on loopback."""
 
     def encode(self) -> str:
         return json.dumps(self._asdict())

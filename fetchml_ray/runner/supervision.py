@@ -39,7 +39,7 @@ class Supervision:
             folder = AttemptFolder(Path(launch.folder))
             try:
                 take_own_files(folder, launch.rank)
-                open_tunnels(launch, self._tunnels)
+                launch = open_tunnels(launch, self._tunnels)
                 cores = choose_cores(folder, launch.cores)
                 keeper = _spawn_keeper(folder, launch)
             except OSError as error:

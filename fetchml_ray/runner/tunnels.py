@@ -1,4 +1,7 @@
-"""Tunnels through a job's private network: out to its tracker, and in to its Jupyter server."""
+"""A job's tunnels: out to its tracker or the driver, and in to its Jupyter server.
+
+On an encrypted cluster, the part of a tunnel that leaves the node is TLS.
+"""
 
 import os
 import socket
@@ -7,24 +10,35 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from fetchml_ray.protocol.attempt_folder import AttemptFolder
 from fetchml_ray.protocol.launch import Launch
 from fetchml_ray.runner.forward import forward, unix_connection
 from fetchml_ray.system.files import write_whole
 from fetchml_ray.system.scan import folder_beneath
+from fetchml_ray.tls.contexts import NodeFiles
+from fetchml_ray.tls.pins import HeadContext
+from fetchml_ray.tls.piping import HANDSHAKE_TIMEOUT_S, Ends, serve_pipes
 
 _RELAY_WAIT_S = 110
 """Less than the time-out of MLflow's client, so that no request arrives after it was given up."""
 
 
-def open_tunnels(launch: Launch, opened: ExitStack) -> None:
-    """Starts the tunnels that the launch needs. They close with `opened`."""
+def open_tunnels(launch: Launch, opened: ExitStack) -> Launch:
+    """Starts the tunnels that the launch needs, and returns it with their addresses.
+
+    They close with `opened`.
+    """
     folder = AttemptFolder(Path(launch.folder))
 
     def run(listener: socket.socket, connect: Callable[[], socket.socket]) -> None:
         opened.callback(_close, listener)
         threading.Thread(target=forward, args=(listener, connect), daemon=True).start()
+
+    def run_encrypted(listener: socket.socket, ends: Ends) -> None:
+        opened.callback(_close, listener)
+        serve_pipes(listener, ends)
 
     if relay := launch.relay:
         listener = socket.socket(socket.AF_UNIX)
@@ -33,11 +47,57 @@ def open_tunnels(launch: Launch, opened: ExitStack) -> None:
             listener.bind(f"/proc/self/fd/{dir_fd}/relay")
         (folder.control / "relay").chmod(0o666)
         listener.listen(128)
-        run(listener, lambda: _connect_to_relay((relay[0], relay[1])))
+        if launch.gateway:
+            run_encrypted(listener, _through_gateway(launch.gateway, relay[1]))
+        else:
+            run(listener, lambda: _connect_to_relay((relay[0], relay[1])))
+    for name in launch.through_gateway:
+        url, listener = urlsplit(launch.variables[name]), socket.create_server(("127.0.0.1", 0))
+        assert launch.gateway and url.port
+        run_encrypted(listener, _through_gateway(launch.gateway, url.port))
+        local = url._replace(netloc=f"127.0.0.1:{listener.getsockname()[1]}")
+        launch = _with_variable(launch, name, local.geturl())
     if launch.serve_on:
         listener = socket.create_server((launch.serve_on, 0))
-        write_whole(folder.address, f"{launch.serve_on}:{listener.getsockname()[1]}", durable=False)
-        run(listener, lambda: _connect_to_jupyter(folder))
+        address = f"{launch.serve_on}:{listener.getsockname()[1]}"
+        if files := NodeFiles.named_by():
+            run_encrypted(listener, _from_browser(files, folder))
+        else:
+            run(listener, lambda: _connect_to_jupyter(folder))
+        write_whole(folder.address, f"https://{address}" if files else address, durable=False)
+    return launch
+
+
+def _with_variable(launch: Launch, name: str, value: str) -> Launch:
+    """A container's variables are also among its engine's arguments."""
+    old = f"--env={name}={launch.variables[name]}"
+    argv = [f"--env={name}={value}" if each == old else each for each in launch.argv]
+    return launch._replace(argv=argv, variables={**launch.variables, name: value})
+
+
+def _through_gateway(gateway: tuple[str, int, str], port: int) -> Ends:
+    """For connections to this port of the head."""
+    context = HeadContext()
+    context.load_verify_locations(cadata=gateway[2])
+
+    def ends(client: socket.socket, opened: ExitStack) -> tuple[socket.socket, socket.socket]:
+        connection = _connect_to_relay((gateway[0], gateway[1]))
+        connection.settimeout(HANDSHAKE_TIMEOUT_S)
+        encrypted = opened.enter_context(context.wrap_socket(connection))
+        encrypted.sendall(port.to_bytes(2, "big"))
+        return client, encrypted
+
+    return ends
+
+
+def _from_browser(files: NodeFiles, folder: AttemptFolder) -> Ends:
+    context = files.for_browsers()
+
+    def ends(client: socket.socket, opened: ExitStack) -> tuple[socket.socket, socket.socket]:
+        encrypted = opened.enter_context(context.wrap_socket(client, server_side=True))
+        return encrypted, opened.enter_context(_connect_to_jupyter(folder))
+
+    return ends
 
 
 def _connect_to_relay(address: tuple[str, int]) -> socket.socket:

@@ -1,5 +1,6 @@
 """Reusing a port across restarts, and finding this machine's own address."""
 
+import ipaddress
 import socket
 
 
@@ -9,6 +10,14 @@ def listen_again(host: str, last_port: int | None) -> socket.socket:
         return socket.create_server((host, last_port or 0))
     except OSError:
         return socket.create_server((host, 0))
+
+
+def is_loopback(host: str) -> bool:
+    """False also for a name that cannot be looked up."""
+    try:
+        return ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0]).is_loopback
+    except (OSError, ValueError):
+        return False
 
 
 def address_towards(target: str, timeout: float = 5) -> str:

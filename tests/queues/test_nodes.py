@@ -130,17 +130,16 @@ def test_ray_accepts_the_cluster_file():
 
 
 def test_listen_join_and_login_across_a_network(network, tmp_path):
-    token = {"RAY_AUTH_TOKEN_PATH": str(tmp_path / "token")}
     head, worker = (
-        Lab(tmp_path / name, token, prefix)
+        Lab(tmp_path / name, prefix=prefix)
         for name, prefix in zip("ab", network.prefixes, strict=True)
     )
     try:
         said = head.cli("up", "--listen", "192.0.2.1", "--cpus", 0).stderr
-        worker.up("--join", said.split()[-1], "--cpus", 1)
-        worker.cli(
-            "login", head.home.endpoint().address, variables={"FETCH_ML_TOKEN": head.home.token}
-        )
+        address, token = said.split()[-1], {"FETCH_ML_TOKEN": head.home.token}
+        assert address.startswith("https://192.0.2.1:")
+        worker.cli("up", "--join", address, "--cpus", 1, variables=token)
+        worker.cli("login", address, variables=token)
         show = [
             sys.executable,
             "-c",

@@ -27,6 +27,7 @@ from fetchml_ray.system.scan import (
     folder_beneath,
 )
 from fetchml_ray.system.units import MB
+from fetchml_ray.tls.contexts import NodeFiles
 
 _CONNECT_TIMEOUT_S = 5
 
@@ -88,9 +89,15 @@ def read_outputs(folder: AttemptFolder, spans: list[Span], from_outbox: bool) ->
     return answers
 
 
+def _connect(address: tuple[str, int]) -> socket.socket:
+    context = files.as_client() if (files := NodeFiles.named_by()) else None
+    connection = socket.create_connection(address, _CONNECT_TIMEOUT_S)
+    return context.wrap_socket(connection, server_hostname=address[0]) if context else connection
+
+
 def stream_outputs(folder: AttemptFolder, call: StreamOutputs) -> None:
     """A file that cannot be read ends the stream. The head then asks for the rest by calls."""
-    with socket.create_connection(call.address, _CONNECT_TIMEOUT_S) as connection:
+    with _connect(call.address) as connection:
         connection.settimeout(STREAM_STALL_S)
         with connection.makefile("wb", MB // 4) as stream:
             stream.write(call.key)

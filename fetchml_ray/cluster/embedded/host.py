@@ -22,11 +22,13 @@ import psutil
 from fetchml_ray.cluster.embedded.leaving import leave
 from fetchml_ray.cluster.embedded.start_log import restart_log
 from fetchml_ray.cluster.embedded.tidying import keep_tidy
+from fetchml_ray.model.home import Home
 from fetchml_ray.system.ports import address_towards
 from fetchml_ray.system.subreaper import adopt_orphans
 
 _VITAL = ("raylet", "gcs_server")
 _LONGEST_PAUSE_S = 30
+_RENEWAL_TIMEOUT_S = 60
 
 
 def _members(session: int) -> list[psutil.Process]:
@@ -60,6 +62,16 @@ def end_session(session: int) -> None:
                 process.kill()
         time.sleep(0.02)
         _reap()
+
+
+def _renew_certificate() -> bool:
+    """A certificate names its node's address. Another process renews it, so this one stays small."""
+    if "://" not in (Home.current().started_node() or {}).get("options", {}).get("join", ""):
+        return True
+    command = [sys.executable, "-I", "-m", f"{__package__}.certificates"]
+    with suppress(subprocess.TimeoutExpired):
+        return not subprocess.run(command, stdout=sys.stderr, timeout=_RENEWAL_TIMEOUT_S).returncode
+    return False
 
 
 class _Host:
@@ -107,6 +119,9 @@ class _Host:
             except OSError:
                 continue
             restart_log(temp)
+            if own not in self._argv and not _renew_certificate():
+                pause = min(2 * pause, _LONGEST_PAUSE_S)
+                continue
             self._argv[:] = [own if "--node-ip-address=" in each else each for each in self._argv]
             if vital := self._start():
                 return vital

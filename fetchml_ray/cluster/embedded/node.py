@@ -1,6 +1,5 @@
 """Starting and stopping the Ray node that this home runs, as a head or joined to one."""
 
-import ipaddress
 import json
 import os
 import shutil
@@ -10,7 +9,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
@@ -26,11 +25,14 @@ from fetchml_ray.cluster.loopback import (
 )
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.home import Home, ProcessId
-from fetchml_ray.model.settings import MAX_NODE_TIMEOUT_S, hardware_overrides, load_settings
+from fetchml_ray.model.settings import MAX_NODE_TIMEOUT_S, Tls, hardware_overrides, load_settings
 from fetchml_ray.system.files import write_whole
 from fetchml_ray.system.machine import this_boot
-from fetchml_ray.system.ports import address_towards, listen_again
+from fetchml_ray.system.ports import address_towards, is_loopback, listen_again
 from fetchml_ray.system.units import MB
+from fetchml_ray.tls.choice import choose
+from fetchml_ray.tls.contexts import RAY_VARIABLES, NodeFiles
+from fetchml_ray.tls.pins import speaks_tls
 
 LOOPBACK = "127.0.0.1"
 _START_TIMEOUTS = {
@@ -44,7 +46,7 @@ _PATIENCE_S = 7 * MAX_NODE_TIMEOUT_S
 _PATIENCE = {"RAY_health_check_failure_threshold": str(_PATIENCE_S // 3)}
 """Ray kills the jobs of a node that it gives up, so that is left to the driver. It checks every 3 s."""
 _WORKER_PATIENCE = {"RAY_gcs_rpc_server_reconnect_timeout_s": str(_PATIENCE_S)}
-_NOT_PASSED_ON = ("RAY_ADDRESS", "RAY_AUTH_TOKEN")
+_NOT_PASSED_ON = ("RAY_ADDRESS", "RAY_AUTH_TOKEN", "FETCH_ML_TOKEN", *RAY_VARIABLES)
 _PORT_COUNT = 7
 _OBJECT_STORE = 96 * MB
 """Transfers go through it a few megabytes at a time, and in turn touch every page of it."""
@@ -86,14 +88,29 @@ class Embedded:
     host: ProcessId
     address: str
     temp: str
+    tls: dict[str, str] = field(default_factory=dict)
+    """The variables that name its certificate, if it encrypts."""
 
     @property
     def variables(self) -> dict[str, str]:
         """What a process needs in order to connect."""
         return {
-            **network_variables(_is_loopback(self.address.rpartition(":")[0])),
+            **network_variables(is_loopback(self.address.rpartition(":")[0])),
             **token_variables(False),
+            "RAY_USE_TLS": "0",
+            **self.tls,
         }
+
+
+@dataclass(frozen=True)
+class _Access:
+    """How a node that is about to start meets the others."""
+
+    ip: str
+    head: str | None
+    """Ray's address, for a worker."""
+    token: dict[str, str]
+    files: NodeFiles | None
 
 
 def recorded(home: Home) -> Embedded | None:
@@ -101,7 +118,8 @@ def recorded(home: Home) -> Embedded | None:
     if not (data := home.started_node()):
         return None
     host = ProcessId.stored(data, "host")
-    return Embedded(Options(**data["options"]), host, data["address"], data["temp"])
+    options, tls = Options(**data["options"]), data.get("tls", {})
+    return Embedded(options, host, data["address"], data["temp"], tls)
 
 
 def start(home: Home, options: Options) -> Embedded:
@@ -135,7 +153,8 @@ def _start(home: Home, options: Options, saving: bool) -> Embedded:
     if problem:
         tell(f"no NVIDIA GPU is offered: {problem}. `fetchml doctor` says how to mend it")
     cpus = variables.get("total_cpu", settings.total_cpu)
-    ip = _own_address(options)
+    access = _access(home, options, settings.tls)
+    ip, tls = access.ip, access.files.variables if access.files else {}
     halt(home)
     port, dashboard, *others = _ports(home, ip, warn=bool(options.listen))
     # Ray's sockets lie in this folder, and a socket's path has room for about 100 characters.
@@ -154,12 +173,12 @@ def _start(home: Home, options: Options, saving: bool) -> Embedded:
         "runtime-env-agent-port": others[4],
         "temp-dir": temp,
     }
-    if options.join:
-        flags["address"] = options.join
+    if access.head:
+        flags["address"] = access.head
     else:
         flags |= {"port": port, "dashboard-port": dashboard, "dashboard-host": LOOPBACK}
         flags["ray-client-server-port"] = others[2]
-    beside_head = options.join and _is_loopback(ip)
+    beside_head = options.join and is_loopback(ip)
     where = ray_start.BESIDE_HEAD if beside_head else "anywhere"
     argv = [sys.executable, "-m", ray_start.__name__, where, "start", "--disable-usage-stats"]
     argv += [f"--{name}={value}" for name, value in flags.items()] + ["--head"] * (not options.join)
@@ -170,8 +189,9 @@ def _start(home: Home, options: Options, saving: bool) -> Embedded:
         **{name: value for name, value in os.environ.items() if name not in _NOT_PASSED_ON},
         **(head_state.variables(home, f"{ip}:{port}") if saving else {}),
         **_TUNING,
-        **network_variables(_is_loopback(ip)),
-        **_token(home, options.join),
+        **network_variables(is_loopback(ip)),
+        **access.token,
+        **tls,
         **private_home(home.ray),
         EMBEDDED_MARK: "1",
         **({} if options.gpus is None else {"FETCH_ML_GPU_COUNT": str(options.gpus)}),
@@ -188,7 +208,7 @@ def _start(home: Home, options: Options, saving: bool) -> Embedded:
             stderr=errors,
             start_new_session=True,
         )
-    node = Embedded(options, ProcessId.of(host.pid), options.join or f"{ip}:{port}", temp)
+    node = Embedded(options, ProcessId.of(host.pid), access.head or f"{ip}:{port}", temp, tls)
     write_whole(home.ray_node, json.dumps(asdict(node) | this_boot()))
     if not (host.stdout and host.stdout.readline()):
         host.wait()
@@ -222,6 +242,46 @@ def halt(home: Home) -> None:
     shutil.rmtree(node.temp, ignore_errors=True)
 
 
+def _access(home: Home, options: Options, settings: Tls) -> _Access:
+    if options.join and "://" in options.join:
+        from fetchml_ray.cluster.embedded import certificates
+
+        joined = certificates.join(home, options.join, _site_files(home, options))
+        token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(joined.token)}
+        ip = _own_address(Options(join=joined.ray_address))
+        return _Access(ip, joined.ray_address, token, joined.files)
+    ip, encrypts = _own_address(options), not options.join and choose(home, settings)
+    files = None if is_loopback(ip) else _site_files(home, options)
+    if files and not (options.join or encrypts):
+        raise Refused(f"RAY_USE_TLS is set; unset it, or set tls.enabled in {home.settings}")
+    if not (files or is_loopback(ip)):
+        if encrypts:
+            from fetchml_ray.cluster.embedded import certificates
+
+            files = certificates.for_head(home, ip)
+        elif options.join:
+            _require_plain(options.join)
+    return _Access(ip, options.join, _token(home, options.join), files)
+
+
+def _site_files(home: Home, options: Options) -> NodeFiles | None:
+    # A node on loopback never gets here, and so is spared the import of cryptography.
+    from fetchml_ray.cluster.embedded.certificates import of_the_site
+
+    last = recorded(home)
+    return of_the_site(home, last.tls if last and last.options == options else {})
+
+
+def _require_plain(head: str) -> None:
+    host, _, port = head.rpartition(":")
+    if speaks_tls(host, int(port)):
+        raise Refused(
+            f"the head at {head} encrypts, so joining needs its pin; use the command that "
+            "`fetchml up --listen` prints there"
+        )
+    tell("this cluster is not encrypted; docs/tls.md says how to change that on its head")
+
+
 def _token(home: Home, head: str | None) -> dict[str, str]:
     """A worker saves the token that it was given, for its later starts."""
     if not head:
@@ -233,10 +293,6 @@ def _token(home: Home, head: str | None) -> dict[str, str]:
     if saved.exists():
         return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(saved)}
     return token_variables(create=False)
-
-
-def _is_loopback(host: str) -> bool:
-    return ipaddress.ip_address(socket.gethostbyname(host)).is_loopback
 
 
 def _own_address(options: Options) -> str:

@@ -43,7 +43,8 @@ def _other_machine(file: Path) -> str | None:
         return None
     if network_file_system(file):
         return name
-    host, _, port = record["address"].removeprefix("http://").rpartition(":")
+    address = record.get("public") or record["address"]
+    host, _, port = address.split("://")[-1].partition("/")[0].rpartition(":")
     with suppress(OSError), socket.create_connection((host, int(port)), timeout=2) as connection:
         return name if connection.getsockname()[0] != connection.getpeername()[0] else None
     return None

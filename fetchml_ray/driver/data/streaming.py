@@ -23,6 +23,7 @@ from fetchml_ray.protocol.cluster import ClusterError
 from fetchml_ray.system.files import size_of
 from fetchml_ray.system.scan import PathInfo
 from fetchml_ray.system.units import MB
+from fetchml_ray.tls.contexts import NodeFiles
 
 _POLL_S = 0.05
 _WRITE_AHEAD = 64 * MB
@@ -58,6 +59,14 @@ def _size(draft: str) -> int:
     return size_of(Path(draft)) if os.access(draft, os.F_OK) else 0
 
 
+def _opened(accepted: socket.socket) -> socket.socket:
+    """TLS takes over the socket that it is given, so it gets a copy, and `stop` keeps the first."""
+    accepted.settimeout(STREAM_STALL_S)
+    if files := NodeFiles.named_by():
+        return files.as_server().wrap_socket(accepted.dup(), server_side=True)
+    return accepted
+
+
 class _Reader:
     def __init__(
         self,
@@ -88,11 +97,10 @@ class _Reader:
                 if last_chance:
                     break
             if self._connection:
-                with self._connection:
-                    self._read(self._connection)
+                with self._connection, _opened(self._connection) as connection:
+                    self._read(connection)
 
     def _read(self, connection: socket.socket) -> None:
-        connection.settimeout(STREAM_STALL_S)
         with connection.makefile("rb", MB // 4) as stream:
             if self._stopped.is_set() or not hmac.compare_digest(stream.read(32), self.key):
                 return

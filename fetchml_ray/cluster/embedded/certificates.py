@@ -1,0 +1,138 @@
+"""Getting the certificate that this machine's Ray starts with.
+
+A head signs its own. A worker asks the driver at a pinned address. As a program, this renews a
+worker's certificate for the address that it has now.
+"""
+
+import json
+import os
+import ssl
+import sys
+from contextlib import closing
+from http.client import HTTPException, HTTPSConnection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fetchml_ray.model.errors import FetchError, Refused
+from fetchml_ray.model.home import Home
+from fetchml_ray.system.files import write_whole
+from fetchml_ray.system.ports import address_towards
+from fetchml_ray.tls.authority import Authority, expiry_of, now, signing_request
+from fetchml_ray.tls.contexts import NodeFiles
+from fetchml_ray.tls.pins import HeadContext, explain, fetch_authority, host_and_port, split_pin
+
+USE_THE_PRINTED_COMMAND = "use the command that `fetchml up --listen` prints there"
+_VERSION = 1
+_TIMEOUT_S = 30
+
+
+class Joined(NamedTuple):
+    ray_address: str
+    files: NodeFiles
+    token: Path
+
+
+def for_head(home: Home, address: str) -> NodeFiles:
+    authority, files = Authority(home.tls), NodeFiles.inside(home.tls)
+    authority.require_unexpired()
+    write_whole(files.certificate, authority.sign_node(signing_request(files.key, address)))
+    return files
+
+
+def of_the_site(home: Home, last: dict[str, str]) -> NodeFiles | None:
+    """The files that Ray's own variables name now, or named for a start that is being repeated."""
+    files = NodeFiles.named_by() or NodeFiles.named_by(last)
+    if not files or files.key.is_relative_to(home.tls) or files.key.is_relative_to(home.ray):
+        return None
+    try:
+        files.as_client()
+        if (end := expiry_of(files.certificate)) < now():
+            raise ValueError(f"the certificate expired on {end:%Y-%m-%d}")
+    except (OSError, ValueError) as error:
+        raise Refused(
+            f"Ray cannot use {', '.join(map(str, files))} ({error}); the RAY_TLS_* variables need "
+            "whole paths of a certificate, its key and their authority, in PEM and with no password"
+        ) from None
+    return files
+
+
+def join(home: Home, pinned: str, site: NodeFiles | None) -> Joined:
+    """Gets a new certificate. While only the driver is away, one for the same address will do."""
+    address, pin = split_pin(pinned)
+    if not pin:
+        raise Refused(f"the address {address} lacks the head's pin; {USE_THE_PRINTED_COMMAND}")
+    folder = home.ray / "heads" / pin.removeprefix("sha256:")[:32]
+    try:
+        record = _enrol(folder, address, pin)
+    except (OSError, HTTPException) as error:
+        if refusal := explain(error, address, pinned=True):
+            raise refusal from None
+        if not (record := _still_good(folder)):
+            raise Refused(
+                f"cannot reach a head at {address} ({error}); {USE_THE_PRINTED_COMMAND}"
+            ) from None
+    if record["site_certificates"] and not site:
+        raise Refused(
+            "the head's Ray uses the site's own certificates, so set RAY_USE_TLS=1 and the "
+            "RAY_TLS_* variables here too"
+        )
+    if site and not record["site_certificates"]:
+        raise Refused("the head's Ray uses the cluster's own certificates, so unset RAY_USE_TLS")
+    return Joined(record["ray_address"], site or NodeFiles.inside(folder), folder / "token")
+
+
+def _enrol(folder: Path, address: str, pin: str) -> dict[str, Any]:
+    """The record is written last, so a join that is cut off counts for nothing."""
+    files, token = NodeFiles.inside(folder), os.environ.get("FETCH_ML_TOKEN", "").strip()
+    authority = fetch_authority(address, pin)
+    if not (token or (folder / "joined.json").exists()):
+        raise Refused(f"a first join needs the head's FETCH_ML_TOKEN; {USE_THE_PRINTED_COMMAND}")
+    own = address_towards("{}:{}".format(*host_and_port(address)))
+    asked = {
+        "request": signing_request(files.key, own),
+        "earlier": files.certificate.read_text() if files.certificate.exists() else None,
+    }
+    answer = _post(address, authority, token, asked)
+    write_whole(files.authority, ssl.DER_cert_to_PEM_cert(authority))
+    write_whole(files.certificate, answer["certificate"])
+    if answer["ray_token"]:
+        write_whole(folder / "token", answer["ray_token"], 0o600)
+    record = {key: answer[key] for key in ("ray_address", "site_certificates")}
+    record |= {"version": _VERSION, "own_address": own}
+    write_whole(folder / "joined.json", json.dumps(record))
+    return record
+
+
+def _post(address: str, authority: bytes, token: str, body: dict[str, Any]) -> dict[str, Any]:
+    refused = Refused(f"the head refused the token; {USE_THE_PRINTED_COMMAND}")
+    if not (token.isascii() and token.isprintable()):
+        raise refused
+    context, (host, port) = HeadContext(), host_and_port(address)
+    context.load_verify_locations(cadata=authority)
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    with closing(HTTPSConnection(host, port, timeout=_TIMEOUT_S, context=context)) as connection:
+        connection.request("POST", "/v1/nodes/certificate", json.dumps(body), headers)
+        response = connection.getresponse()
+        answer: dict[str, Any] = json.loads(response.read())
+    if response.status in (401, 403):
+        raise refused
+    if response.status != 200:
+        raise Refused(f"the head did not sign a certificate: {answer.get('error')}")
+    return answer
+
+
+def _still_good(folder: Path) -> dict[str, Any]:
+    """The record of the last join, if its Ray answers and this machine's address is the same."""
+    try:
+        record: dict[str, Any] = json.loads((folder / "joined.json").read_bytes())
+        return record if address_towards(record["ray_address"]) == record["own_address"] else {}
+    except OSError:
+        return {}
+
+
+if __name__ == "__main__":
+    try:
+        here = Home.current()
+        join(here, (here.started_node() or {})["options"]["join"], of_the_site(here, {}))
+    except FetchError as problem:
+        sys.exit(f"this machine has a new address, and got no certificate for it: {problem}")

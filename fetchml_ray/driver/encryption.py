@@ -1,0 +1,156 @@
+"""The driver's certificates: which one a client is shown, renewing them, and signing nodes'."""
+
+import ssl
+import threading
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from pathlib import Path
+
+from fetchml_ray.driver.log import log
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.home import Home
+from fetchml_ray.model.settings import Tls
+from fetchml_ray.protocol import http
+from fetchml_ray.tls import authority
+from fetchml_ray.tls.contexts import NodeFiles, server_context
+from fetchml_ray.tls.pins import AUTHORITY_NAME, HEAD_NAME
+
+_WARN_AHEAD = timedelta(days=21)
+_WARN_AHEAD_OF_AUTHORITY = timedelta(days=180)
+
+
+@dataclass(frozen=True)
+class RayAccess:
+    """What the head's Ray asks of a machine that joins it."""
+
+    address: str
+    host: str
+    """The address by which Ray's nodes know the head."""
+    token: str | None
+    """None if fetchml did not start this Ray, and so admits nobody to it."""
+    files: NodeFiles | None
+    """The head's own, or None if Ray is not encrypted."""
+
+
+class Encryption:
+    """A client with a pin is shown the cluster's own certificate, and others the site's if it has one."""
+
+    def __init__(self, home: Home, addresses: list[str], ray: RayAccess) -> None:
+        self.authority, self.ray = authority.Authority(home.tls), ray
+        self._file, self._addresses = home.tls / "driver.pem", addresses
+        self._is_ray_ours = ray.files == NodeFiles.inside(home.tls)
+        self._ray_expires = authority.expiry_of(ray.files.certificate) if ray.files else None
+        self._renewal_problem: str | None = None
+        self._site_problem: str | None = None
+        self._site: tuple[ssl.SSLContext, datetime] | None = None
+        self._site_read: list[bytes] = []
+        self._refreshing = threading.Lock()
+        self._renew()
+        self._own, self._expires = server_context(self._file), authority.expiry_of(self._file)
+        self._shown_for_pins = server_context(self.authority.file)
+        self.context = server_context(self._file)
+        """For every listener of the driver. It stays the same object through renewals."""
+        self.context.sni_callback = self._choose
+
+    def refresh(self, settings: Tls) -> None:
+        """Renews the driver's certificate when that is due, and reloads the site's if it has changed."""
+        with self._refreshing:
+            if self._renew():
+                self._own = server_context(self._file)
+                self._expires = authority.expiry_of(self._file)
+                log.info("the driver's certificate was renewed, until %s", self._expires.date())
+            self._load_site(settings)
+
+    def _load_site(self, settings: Tls) -> None:
+        if not (settings.certificate and settings.key):
+            self._site, self._site_read, self._site_problem = None, [], None
+            return
+        files = Path(settings.certificate), Path(settings.key)
+        try:
+            if (read := [file.read_bytes() for file in files]) != self._site_read:
+                self._site = server_context(*files), authority.expiry_of(files[0])
+            self._site_read, self._site_problem = read, None
+        except (OSError, ValueError) as error:
+            shown = "the last good one" if self._site else "the cluster's own"
+            self._site_problem = (
+                f"tls.certificate and tls.key cannot be used ({error}), so {shown} is shown. "
+                "They must be a certificate and its key, in PEM and with no password"
+            )
+
+    def is_renewal(self, asked: http.CertificateRequest) -> bool:
+        return self.authority.is_renewal(asked.request, asked.earlier or "")
+
+    def admit(self, asked: http.CertificateRequest, with_token: bool) -> http.Admitted:
+        """The caller has checked that this machine may join."""
+        if not self.ray.token:
+            raise Refused("this head uses a Ray cluster of its own; add machines to that with Ray")
+        self.authority.require_unexpired()
+        return http.Admitted(
+            ray_address=self.ray.address,
+            certificate=self.authority.sign_node(asked.request),
+            ray_token=self.ray.token if with_token else None,
+            site_certificates=not self._is_ray_ours,
+        )
+
+    def status(self) -> http.TlsStatus:
+        return http.TlsStatus(
+            pin=self.authority.pin,
+            authority=self.authority.text,
+            expires=self._expires,
+            site_expires=self._site[1] if self._site else None,
+            ray=bool(self.ray.files),
+        )
+
+    def problems(self) -> list[str]:
+        failed = filter(None, [self._renewal_problem, self._site_problem])
+        return [*failed, *self._expiries(past=True)]
+
+    def warnings(self) -> list[str]:
+        return self._expiries(past=False)
+
+    def _expiries(self, past: bool) -> list[str]:
+        watched = [
+            (
+                "the cluster's certificate authority",
+                self.authority.expires,
+                _WARN_AHEAD_OF_AUTHORITY,
+                "see 'Replacing the certificates' in docs/tls.md",
+            ),
+            (
+                "the certificate in tls.certificate",
+                self._site[1] if self._site else None,
+                _WARN_AHEAD,
+                "replace the file, and the driver loads it within a minute",
+            ),
+            (
+                "the certificate that the head's Ray was started with",
+                None if self._is_ray_ours else self._ray_expires,
+                _WARN_AHEAD,
+                "Ray reads a new one only when it is started again",
+            ),
+        ]
+        now = authority.now()
+        return [
+            f"{what} {'expired' if past else 'expires'} on {end:%Y-%m-%d}; {advice}"
+            for what, end, ahead, advice in watched
+            if end and (end < now if past else now <= end < now + ahead)
+        ]
+
+    def _renew(self) -> bool:
+        """A full disk must not stop a driver that has a certificate."""
+        self._renewal_problem = None
+        try:
+            return self.authority.renew_driver_file(self._file, self._addresses)
+        except OSError as error:
+            if not self._file.exists():
+                raise
+            self._renewal_problem = f"the driver's certificate cannot be renewed: {error}"
+            return False
+
+    def _choose(self, connection: ssl.SSLObject, name: str | None, _: ssl.SSLContext) -> None:
+        if name == AUTHORITY_NAME:
+            connection.context = self._shown_for_pins
+        elif name != HEAD_NAME and (site := self._site):
+            connection.context = site[0]
+        else:
+            connection.context = self._own

@@ -1,0 +1,1 @@
+"""Certificates, pins and encrypted connections."""

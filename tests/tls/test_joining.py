@@ -1,0 +1,145 @@
+"""Who gets a node's certificate, and which homes encrypt."""
+
+import os
+import ssl
+
+import httpx
+import pytest
+from cryptography import x509
+
+from fetchml_ray import Refused
+from fetchml_ray.client.launcher import inherited_variables
+from fetchml_ray.cluster.embedded import certificates
+from fetchml_ray.model.home import Endpoint, Home, ProcessId
+from fetchml_ray.model.settings import Tls, load_settings
+from fetchml_ray.tls.authority import signing_request
+from fetchml_ray.tls.choice import choose, last_chosen
+from fetchml_ray.tls.contexts import NodeFiles
+from tests.tls.serving import site_certificate
+
+
+@pytest.fixture
+def join(head, tmp_path, monkeypatch):
+    def join(token="", site=None):
+        monkeypatch.setenv("FETCH_ML_TOKEN", token)
+        return certificates.join(Home(tmp_path / "worker"), head.pinned, site)
+
+    return join
+
+
+def ask(head, token=None, **body):
+    return httpx.post(
+        f"{head.address}/v1/nodes/certificate",
+        headers={"Authorization": f"Bearer {token}"} if token else {},
+        verify=ssl.create_default_context(cadata=head.encryption.authority.text),
+        trust_env=False,
+        json=body,
+    )
+
+
+def test_a_machine_joins_with_the_homes_token_and_does_not_keep_it(head, join, tmp_path):
+    joined = join(head.home.token)
+    assert (joined.token.read_text(), joined.token.stat().st_mode & 0o777) == ("ray's token", 0o600)
+    kept = [file.read_text() for file in (tmp_path / "worker").rglob("*") if file.is_file()]
+    assert [text for text in kept if head.home.token in text] == []
+    first = joined.files.certificate.read_text()
+    assert join() == joined
+    assert joined.files.certificate.read_text() != first
+
+
+@pytest.mark.parametrize("token", ["fml_of_a_member", "ray's token", "né\n"])
+def test_no_other_token_joins(join, token):
+    with pytest.raises(Refused, match="refused the token"):
+        join(token)
+
+
+def test_a_first_join_names_what_it_lacks(head, join, tmp_path):
+    with pytest.raises(Refused, match="needs the head's FETCH_ML_TOKEN"):
+        join()
+    with pytest.raises(Refused, match="lacks the head's pin"):
+        certificates.join(Home(tmp_path), head.address, None)
+    with pytest.raises(Refused, match="does not match the pin"):
+        certificates.join(Home(tmp_path), f"{head.address}/sha256:{'a' * 64}", None)
+    with pytest.raises(Refused, match="unset RAY_USE_TLS"):
+        join(head.home.token, NodeFiles(*site_certificate(tmp_path / "site", "worker")))
+
+
+def test_only_a_machine_that_has_joined_renews_and_it_gets_no_token(head, join, tmp_path):
+    files, stranger = join(head.home.token).files, signing_request(tmp_path / "key", "192.0.2.9")
+    site, site_key, _ = site_certificate(tmp_path / "site", "stranger")
+    for body in (
+        {},
+        {"request": stranger},
+        {"request": stranger, "earlier": files.certificate.read_text()},
+        {"request": stranger, "earlier": head.encryption.authority.text},
+        {"request": signing_request(site_key, "192.0.2.9"), "earlier": site.read_text()},
+        {"request": "\ud7ff", "earlier": "?"},
+        {"request": "x" * 20_000},
+    ):
+        assert [ask(head, token, **body).status_code for token in (None, "fml_x")] == [401, 401]
+    moved = signing_request(files.key, "192.0.2.7")
+    answer = ask(head, request=moved, earlier=files.certificate.read_text()).json()
+    signed = x509.load_pem_x509_certificate(answer["certificate"].encode())
+    names = signed.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    assert [str(name.value) for name in names] == ["192.0.2.7", "127.0.0.1", "localhost"]
+    assert answer["ray_token"] is None
+
+
+def test_a_bad_request_from_the_admin_is_explained(head, tmp_path):
+    assert "not JSON with a certificate request" in ask(head, head.home.token).json()["error"]
+    for request in ("?", signing_request(tmp_path / "key", "head.fetchml.invalid")):
+        assert "for one IP address" in ask(head, head.home.token, request=request).json()["error"]
+
+
+def test_a_worker_starts_while_only_the_driver_is_away(head, join):
+    joined = join(head.home.token)
+    head.stop_driver()
+    assert join() == joined
+    head.ray.close()
+    with pytest.raises(Refused, match="cannot reach a head"):
+        join()
+
+
+def test_the_token_is_passed_on_only_for_joining(monkeypatch):
+    monkeypatch.setenv("FETCH_ML_TOKEN", "secret")
+    passed = ["FETCH_ML_TOKEN" in inherited_variables(to) for to in (None, "a:1", "https://a:1")]
+    assert passed == [False, False, True]
+
+
+def test_the_sites_files_for_ray_are_checked_and_remembered(tmp_path, monkeypatch):
+    home, files = Home(tmp_path / "home"), NodeFiles(*site_certificate(tmp_path / "site", "head"))
+    assert certificates.of_the_site(home, files.variables) == files
+    assert certificates.of_the_site(home, NodeFiles.inside(home.tls).variables) is None
+    files.key.unlink()
+    with pytest.raises(Refused, match="Ray cannot use"):
+        certificates.of_the_site(home, files.variables)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "encrypts"),
+    [(None, True), ("stopped", False), ("192.0.2.1", False), ("127.0.0.1", True)],
+)
+def test_a_home_that_may_have_had_plain_clients_stays_plain(tmp_path, earlier, encrypts):
+    home, me = Home(tmp_path), ProcessId.of(os.getpid())
+    if earlier:
+        (tmp_path / "driver.lock").touch()
+    if earlier not in (None, "stopped"):
+        home.publish(Endpoint(f"http://{earlier}:1", f"{earlier}:2", me, me))
+    assert choose(home, Tls()) is encrypts
+    (tmp_path / "driver.lock").touch()
+    home.endpoint_file.unlink(missing_ok=True)
+    assert choose(home, Tls()) is last_chosen(home) is encrypts
+    assert [choose(home, Tls(enabled=each)) for each in (False, True, None)] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("tls: {certificate: /a}", "both certificate and key"),
+        ("tls: {enabled: false, certificate: /a, key: /b}", "remove one of them"),
+    ],
+)
+def test_settings_that_contradict_are_refused(tmp_path, text, words):
+    (file := tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(Refused, match=words):
+        load_settings(file)
