@@ -1,0 +1,171 @@
+"""Real clusters across network namespaces, and what can be read on the link between them."""
+
+import json
+import re
+import sys
+
+import pytest
+
+from tests import needs
+from tests.hosts import HEAD, WORKER
+from tests.lab import Lab, until, write
+from tests.tls.capture import capturing
+from tests.tls.serving import site_certificate
+
+pytestmark = [pytest.mark.outage, pytest.mark.timeout(900)]
+
+TRAIN = """
+import json, os, urllib.request
+print("text of " + "the log", flush=True)  # words in the code
+with open(os.environ["FETCH_ML_RESULTS_DIR"] + "/large", "w") as file:
+    file.write(("text of " + "a result\\n") * 2_500_000)
+tag = {"run_id": os.environ["MLFLOW_RUN_ID"], "key": "a", "value": "text for " + "mlflow"}
+url = os.environ["MLFLOW_TRACKING_URI"] + "/api/2.0/mlflow/runs/set-tag"
+headers = {"Content-Type": "application/json"}
+urllib.request.urlopen(urllib.request.Request(url, json.dumps(tag).encode(), headers))
+"""
+FROM_A_NOTEBOOK = "import fetchml_ray; print(fetchml_ray.connect().status()['running'])"
+AS_A_BROWSER = """
+import httpx, ssl, sys
+address, _, token = sys.argv[1].partition("/lab?token=")
+verify = ssl.create_default_context(cadata=sys.argv[2] or None)
+print(httpx.get(f"{address}/api/contents?token={token}", verify=verify, trust_env=False).status_code)
+"""
+
+
+def status(lab):
+    return json.loads(lab.cli("status", "--json").stdout)
+
+
+def runs_on_the_worker(hosts):
+    until(lambda: hosts.worker_state() == "ready", 180)
+    return hosts.head.cli("run", "--runtime", "process", "--", "hostname").stdout == "worker\n"
+
+
+@pytest.mark.parametrize("encrypted", [True, False])
+def test_a_capture_shows_no_token_secret_or_text_unless_tls_is_off(hosts, tmp_path, encrypted):
+    """The plain cluster proves that each of these does cross the link, and would be found."""
+    needs.need_podman()
+    head, frames = hosts.head, tmp_path / "frames"
+    laptop = Lab(tmp_path / "laptop", {"PASSWORD": "value-of-a-secret"}, hosts.worker.prefix)
+    project = write(tmp_path / "project", {"train.py": TRAIN})
+    with capturing(hosts.network.prefixes[WORKER], frames):
+        hosts.start(**({} if encrypted else {"tls": {"enabled": False}}))
+        laptop.cli("login", status(head)["address"], variables={"FETCH_ML_TOKEN": head.home.token})
+        for runtime in ("process", "podman"):
+            options = "--runtime", runtime, "--mlflow", "--secret", "PASSWORD"
+            ran = laptop.cli("run", project, *options, "--", "python3", "train.py")
+            assert ran.stdout == "text of the log\n"
+
+        url = laptop.cli("jupyter", "start", "study", project).stdout.strip()
+        (workspace,) = json.loads(laptop.cli("jupyter", "ls", "--json").stdout)
+
+        def inside(*command):
+            return laptop.cli("exec", workspace["job"], "--", *command).stdout.strip()
+
+        assert inside("python", "-c", FROM_A_NOTEBOOK) == "True"
+        of_the_job = inside("printenv", "FETCH_ML_TOKEN")
+        authority = laptop.cli("status", "--certificate").stdout if encrypted else ""
+        browser = head.cli("-c", AS_A_BROWSER, url, authority, program=sys.executable)
+        assert browser.stdout == "200\n"
+        logs = (
+            f"{status(head)['dashboard_url']}/api/v0/logs?node_id={hosts.worker_node()['node_id']}"
+        )
+        of_ray = (head.folder / "ray-token").read_text()
+        assert "raylet.out" in dashboard_page(head, logs, of_ray)
+        laptop.cli("jupyter", "stop", "study")
+        hosts.worker.cli("down")
+
+    private = {
+        "the home's token": head.home.token,
+        "Ray's token": of_ray,
+        "a job's token": f"Bearer {of_the_job}",
+        "Jupyter's token": f"contents?token={url.rpartition('=')[2]}",
+        "a secret": "value-of-a-secret",
+        "the log": "text of the log",
+        "the code": "words in the code",
+        "a result": "text of a result",
+        "a call to MLflow": "text for mlflow",
+    }
+    captured = frames.read_bytes()
+    readable = [name for name, text in private.items() if text.encode() in captured]
+    assert readable == ([] if encrypted else list(private))
+    assert bool(re.search(rb"HTTP/1\.1|PRI \* HTTP/2", captured)) is not encrypted
+    assert len(captured) > 80_000_000
+    assert "a stream failed" not in (head.home.path / "driver.log").read_text()
+
+
+def dashboard_page(head, url, token):
+    get = "import httpx, sys; print(httpx.get(sys.argv[1], headers=[sys.argv[2:]], trust_env=False).text)"
+    return head.cli(
+        "-c", get, url, "Authorization", f"Bearer {token}", program=sys.executable
+    ).stdout
+
+
+def test_an_older_cluster_stays_plain_until_it_is_moved_over(hosts, tmp_path):
+    head, worker = hosts.head, hosts.worker
+    laptop, token = (
+        Lab(tmp_path / "laptop", prefix=worker.prefix),
+        {"FETCH_ML_TOKEN": head.home.token},
+    )
+    (head.home.path / "driver.lock").touch()
+    plain = status(hosts.start().head)
+    assert (plain["tls"], "older than TLS" in plain["warnings"][0]) == (None, True)
+    assert "not encrypted" in laptop.cli("login", plain["address"], variables=token).stderr
+    head.home.settings.write_text(json.dumps({**head.settings, "tls": {"enabled": True}}))
+    head.cli("restart")
+    assert "until the next `fetchml down`" in status(laptop)["warnings"][0]
+
+    for lab in (worker, head):
+        lab.cli("down")
+    earlier_join = hosts.join_command
+    now = status(hosts.start(tls={"enabled": True}).head)
+    assert (now["tls"]["ray"], now["warnings"]) == (True, [])
+    assert "encrypts; run `fetchml login`" in laptop.cli("ls", code=2).stderr
+    assert "with its pin" in laptop.cli("login", plain["address"], variables=token, code=2).stderr
+    assert "needs its pin" in laptop.cli("-c", earlier_join, program="sh", code=2).stderr
+    laptop.cli("login", now["address"], variables=token)
+    head.cli("restart")
+    assert status(laptop)["address"] == status(head)["address"] == now["address"]
+    assert runs_on_the_worker(hosts)
+
+
+def test_a_worker_with_a_new_address_gets_a_new_certificate(hosts):
+    before = hosts.start().worker_node()["node_id"]
+    for change in ("del 192.0.2.2/24", "add 192.0.2.77/24"):
+        hosts.worker.cli("address", *change.split(), "dev", "eth0", program="ip")
+    (raylet,) = [each for each in hosts.network.processes(WORKER) if each.name() == "raylet"]
+    raylet.kill()
+    until(lambda: hosts.worker_node().get("node_id") not in (before, None), 240)
+    assert runs_on_the_worker(hosts)
+
+
+def test_a_site_brings_its_own_certificates(hosts, tmp_path):
+    head, worker = hosts.head, hosts.worker
+
+    def for_ray(name, address):
+        files = site_certificate(
+            tmp_path / "site", name, f"IP:{address},IP:127.0.0.1,DNS:localhost"
+        )
+        names = "RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY", "RAY_TLS_CA_CERT"
+        return {"RAY_USE_TLS": "1", **dict(zip(names, map(str, files), strict=True))}
+
+    heads = for_ray("head", "192.0.2.1")
+    tls = {"certificate": heads["RAY_TLS_SERVER_CERT"], "key": heads["RAY_TLS_SERVER_KEY"]}
+    head.home.settings.write_text(json.dumps({**head.settings, "tls": tls}))
+    said = head.cli("up", "--listen", "192.0.2.1", "--cpus", 0, variables=heads).stderr
+    join = f"{said.splitlines()[-1]} --cpus 1"
+    assert "set RAY_USE_TLS=1" in worker.cli("-c", join, program="sh", code=2).stderr
+    worker.cli("-c", join, program="sh", variables=for_ray("worker", "192.0.2.2"))
+    assert runs_on_the_worker(hosts)
+
+    trusting = {"SSL_CERT_FILE": heads["RAY_TLS_CA_CERT"], "no_proxy": "*"}
+    laptop = Lab(
+        tmp_path / "laptop", {**trusting, "FETCH_ML_TOKEN": head.home.token}, worker.prefix
+    )
+    laptop.cli("login", status(head)["address"].partition("/sha256:")[0])
+    assert "with the site's certificate until" in laptop.cli("status").stdout
+
+    hosts.power_off(HEAD)
+    head.up()
+    assert runs_on_the_worker(hosts)
