@@ -54,7 +54,7 @@ def _without_driver(home: Home) -> str:
 
 def _address(connection: Connection) -> str | None:
     if connection.remote:
-        return connection.remote[0]
+        return "/".join(filter(None, [connection.remote[0], connection.pin]))
     endpoint = connection.home.endpoint()
     return (endpoint.public or endpoint.address) if endpoint else None
 

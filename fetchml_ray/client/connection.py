@@ -59,16 +59,16 @@ def remote_login(home: Home) -> tuple[str, str] | None:
 
 class Connection:
     def __init__(self, home: Home, remote: tuple[str, str] | None) -> None:
-        self.home, self.remote = home, remote
+        self._address, self.pin = split_pin(remote[0]) if remote else ("", None)
+        self.home, self.remote = home, (self._address, remote[1]) if remote else None
         self.on_outage: Callable[[str], None] = partial(
             logging.getLogger("fetchml").warning, "fetchml: %s"
         )
         self._answered, self._cause = False, ""
-        self._address, self._pin = split_pin(remote[0]) if remote else ("", None)
-        self._context: ssl.SSLContext | None = HeadContext() if self._pin else None
-        self._lacks_authority = bool(self._pin)
+        self._context: ssl.SSLContext | None = HeadContext() if self.pin else None
+        self._lacks_authority = bool(self.pin)
         # Loading certificates takes longer than a request, and plain HTTP needs none.
-        if is_public := self._address.startswith("https://") and not self._pin:
+        if is_public := self._address.startswith("https://") and not self.pin:
             self._context = httpx.create_ssl_context()
         timeout, verify = httpx.Timeout(600, connect=10), self._context or False
         self._http = httpx.Client(trust_env=is_public, verify=verify, timeout=timeout)
@@ -78,8 +78,8 @@ class Connection:
 
         For a pinned address the first call asks the head, and raises OSError if that is away.
         """
-        if self._context and self._pin and self._lacks_authority:
-            self._context.load_verify_locations(cadata=fetch_authority(self._address, self._pin))
+        if self._context and self.pin and self._lacks_authority:
+            self._context.load_verify_locations(cadata=fetch_authority(self._address, self.pin))
             self._lacks_authority = False
         return self._context
 
@@ -208,7 +208,7 @@ class Connection:
         raise kinds.get(response.status_code, Refused)(self._cause)
 
     def _refuse_if_tls_is_the_cause(self, error: httpx.TransportError, address: str) -> None:
-        if refusal := explain(error, address, pinned=bool(self._pin)):
+        if refusal := explain(error, address, pinned=bool(self.pin)):
             raise refusal from None
         hung_up = isinstance(error, httpx.RemoteProtocolError | httpx.ReadError)
         if hung_up and self.remote and not self._context and speaks_tls(*host_and_port(address)):
