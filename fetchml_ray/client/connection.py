@@ -73,13 +73,14 @@ class Connection:
         timeout, verify = httpx.Timeout(600, connect=10), self._context or False
         self._http = httpx.Client(trust_env=is_public, verify=verify, timeout=timeout)
 
-    def tls_context(self) -> ssl.SSLContext | None:
+    def tls_context(self, timeout_s: float = 10) -> ssl.SSLContext | None:
         """What any HTTP library needs in order to trust this driver, or None for plain HTTP.
 
         For a pinned address the first call asks the head, and raises OSError if that is away.
         """
         if self._context and self.pin and self._lacks_authority:
-            self._context.load_verify_locations(cadata=fetch_authority(self._address, self.pin))
+            authority = fetch_authority(self._address, self.pin, timeout_s)
+            self._context.load_verify_locations(cadata=authority)
             self._lacks_authority = False
         return self._context
 
@@ -92,7 +93,8 @@ class Connection:
 
     def glance(self, path: str) -> Any:
         """One short try, and None if that fails."""
-        with suppress(FetchError):
+        with suppress(FetchError, OSError):
+            self.tls_context(timeout_s=2)
             response = self._send("GET", path, timeout=2)
             return response and response.json()
         return None

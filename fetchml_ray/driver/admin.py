@@ -193,8 +193,8 @@ class AdminService:
                 )
             if wanted is None:
                 return (
-                    "nothing is encrypted, since this cluster is older than TLS in fetchml. Set "
-                    "tls.enabled: docs/tls.md has the steps, and `false` ends this warning"
+                    "nothing is encrypted, so others on the network can read tokens and logs. "
+                    "docs/tls.md has the way over, and `tls: {enabled: false}` ends this warning"
                 )
         return None
 

@@ -50,11 +50,11 @@ def host_and_port(address: str) -> tuple[str, int]:
     raise Refused(f"cannot use the address {address!r:.160}; it needs a host and a port")
 
 
-def fetch_authority(address: str, pin: str) -> bytes:
+def fetch_authority(address: str, pin: str, timeout_s: float = _TIMEOUT_S) -> bytes:
     """Returns the certificate that has this pin, in DER. Raises OSError if the head is away."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    with socket.create_connection(host_and_port(address), _TIMEOUT_S) as connection:
+    with socket.create_connection(host_and_port(address), timeout_s) as connection:
         try:
             with context.wrap_socket(connection, server_hostname=AUTHORITY_NAME) as encrypted:
                 shown = encrypted.getpeercert(binary_form=True) or b""

@@ -3,12 +3,15 @@
 import json
 import re
 import sys
+import tempfile
 
 import pytest
 
+from fetchml_ray.cluster.loopback import private_home
+from fetchml_ray.system.files import token_in
 from tests import needs
 from tests.hosts import HEAD, WORKER
-from tests.lab import Lab, until, write
+from tests.lab import BIN, GATE, Lab, until, write
 from tests.tls.capture import capturing
 from tests.tls.serving import site_certificate
 
@@ -110,7 +113,7 @@ def test_an_older_cluster_stays_plain_until_it_is_moved_over(hosts, tmp_path):
     )
     (head.home.path / "driver.lock").touch()
     plain = status(hosts.start().head)
-    assert (plain["tls"], "older than TLS" in plain["warnings"][0]) == (None, True)
+    assert (plain["tls"], "nothing is encrypted" in plain["warnings"][0]) == (None, True)
     assert "not encrypted" in laptop.cli("login", plain["address"], variables=token).stderr
     head.home.settings.write_text(json.dumps({**head.settings, "tls": {"enabled": True}}))
     head.cli("restart")
@@ -118,16 +121,22 @@ def test_an_older_cluster_stays_plain_until_it_is_moved_over(hosts, tmp_path):
 
     for lab in (worker, head):
         lab.cli("down")
-    earlier_join = hosts.join_command
+    for exposed in (head.home.path / "token", head.folder / "ray-token"):
+        exposed.unlink()
+    earlier_join, token = hosts.join_command, {"FETCH_ML_TOKEN": head.home.token}
     now = status(hosts.start(tls={"enabled": True}).head)
     assert (now["tls"]["ray"], now["warnings"]) == (True, [])
     assert "encrypts; run `fetchml login`" in laptop.cli("ls", code=2).stderr
     assert "with its pin" in laptop.cli("login", plain["address"], variables=token, code=2).stderr
     assert "needs its pin" in laptop.cli("-c", earlier_join, program="sh", code=2).stderr
     laptop.cli("login", now["address"], variables=token)
+    job = hosts.submit(["sh", "-c", f'{GATE}; python3 -c "$0"', TRAIN], "--mlflow")
+    until(lambda: "waiting" in laptop.cli("logs", job).stdout, 180)
     head.cli("restart")
     assert status(laptop)["address"] == status(head)["address"] == now["address"]
-    assert runs_on_the_worker(hosts)
+    (hosts.folder_of(job) / "tmp/go").touch()
+    laptop.cli("wait", job)
+    assert hosts.attempts(job) == [("worker", None)]
 
 
 def test_a_worker_with_a_new_address_gets_a_new_certificate(hosts):
@@ -140,23 +149,22 @@ def test_a_worker_with_a_new_address_gets_a_new_certificate(hosts):
     assert runs_on_the_worker(hosts)
 
 
+def for_ray(folder, name, address):
+    files = site_certificate(folder / "site", name, f"IP:{address},IP:127.0.0.1,DNS:localhost")
+    names = "RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY", "RAY_TLS_CA_CERT"
+    return {"RAY_USE_TLS": "1", **dict(zip(names, map(str, files), strict=True))}
+
+
 def test_a_site_brings_its_own_certificates(hosts, tmp_path):
     head, worker = hosts.head, hosts.worker
 
-    def for_ray(name, address):
-        files = site_certificate(
-            tmp_path / "site", name, f"IP:{address},IP:127.0.0.1,DNS:localhost"
-        )
-        names = "RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY", "RAY_TLS_CA_CERT"
-        return {"RAY_USE_TLS": "1", **dict(zip(names, map(str, files), strict=True))}
-
-    heads = for_ray("head", "192.0.2.1")
+    heads = for_ray(tmp_path, "head", "192.0.2.1")
     tls = {"certificate": heads["RAY_TLS_SERVER_CERT"], "key": heads["RAY_TLS_SERVER_KEY"]}
     head.home.settings.write_text(json.dumps({**head.settings, "tls": tls}))
     said = head.cli("up", "--listen", "192.0.2.1", "--cpus", 0, variables=heads).stderr
     join = f"{said.splitlines()[-1]} --cpus 1"
     assert "set RAY_USE_TLS=1" in worker.cli("-c", join, program="sh", code=2).stderr
-    worker.cli("-c", join, program="sh", variables=for_ray("worker", "192.0.2.2"))
+    worker.cli("-c", join, program="sh", variables=for_ray(tmp_path, "worker", "192.0.2.2"))
     assert runs_on_the_worker(hosts)
 
     trusting = {"SSL_CERT_FILE": heads["RAY_TLS_CA_CERT"], "no_proxy": "*"}
@@ -169,3 +177,34 @@ def test_a_site_brings_its_own_certificates(hosts, tmp_path):
     hosts.power_off(HEAD)
     head.up()
     assert runs_on_the_worker(hosts)
+
+
+@pytest.mark.parametrize("ray_encrypts", [True, False])
+def test_on_a_ray_of_the_sites_own_the_driver_encrypts_and_says_if_ray_does_not(
+    hosts, tmp_path, ray_encrypts
+):
+    head, worker = hosts.head, hosts.worker
+    head.variables |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "RAY_ADDRESS": "192.0.2.1:6379"}
+    if ray_encrypts:
+        head.variables |= for_ray(tmp_path, "head", "192.0.2.1")
+        worker.variables |= for_ray(tmp_path, "worker", "192.0.2.2")
+    token_in(head.folder / "ray-token")
+    with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as temp:
+        flags = "--head --node-ip-address=192.0.2.1 --num-cpus=0 --object-store-memory=100000000"
+        ray = head.start(
+            *(sys.executable, "-m", "fetchml_ray.cluster.embedded.host", BIN / "ray", "start"),
+            *(*flags.split(), f"--temp-dir={temp}"),
+            program="setsid",
+            variables=private_home(head.folder / "ray-home"),
+        )
+        assert ray.stdout.readline()
+        found = status(hosts.start().head)
+        assert found["address"].startswith("https://192.0.2.1:")
+        warned = any("Ray's own traffic" in warning for warning in found["warnings"])
+        assert (found["tls"]["ray"], warned) == (ray_encrypts, not ray_encrypts)
+        head.cli("wait", hosts.submit(["python3", "-c", TRAIN], "--mlflow"))
+        token = {"FETCH_ML_TOKEN": head.home.token}
+        other = Lab(tmp_path / "other", token, worker.prefix)
+        assert (
+            "Ray cluster of its own" in other.cli("up", "--join", found["address"], code=2).stderr
+        )
