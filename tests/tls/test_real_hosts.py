@@ -198,7 +198,10 @@ def test_on_a_ray_of_the_sites_own_the_driver_encrypts_and_says_if_ray_does_not(
             variables=private_home(head.folder / "ray-home"),
         )
         assert ray.stdout.readline()
-        found = status(hosts.start().head)
+        said = head.cli("up", "--listen", "192.0.2.1").stderr
+        worker.cli("-c", f"{said.splitlines()[-1]} --cpus 1", program="sh")
+        until(lambda: hosts.worker_state() == "ready")
+        found = status(head)
         assert found["address"].startswith("https://192.0.2.1:")
         warned = any("Ray's own traffic" in warning for warning in found["warnings"])
         assert (found["tls"]["ray"], warned) == (ray_encrypts, not ray_encrypts)
