@@ -6,34 +6,45 @@ import anyio
 from fastapi import APIRouter, Request
 from starlette.requests import ClientDisconnect
 
-from fetchml_ray.api.requests import Driver, JsonRoute
+from fetchml_ray.api.requests import Driver, JsonRoute, Who
 from fetchml_ray.protocol import http
 
 router = APIRouter(route_class=JsonRoute)
 
 
 @router.get("/v1/status")
-async def status(driver: Driver) -> http.Status:
-    """The driver, its queues and its nodes."""
-    return await driver.admin.status()
+async def status(caller: Who, driver: Driver) -> http.Status:
+    """The driver, its queues and its nodes. A member is told nothing of how to reach Ray."""
+    found = await driver.admin.status()
+    if caller.is_member:
+        found.ray_address, found.dashboard_url, found.ray_token_file = "", None, None
+    else:
+        found.warnings += driver.users.warnings(driver.admin.settings(), found)
+    return found
 
 
 @router.post("/v1/drain")
-async def drain(asked: http.Drain, driver: Driver) -> http.Drained:
+async def drain(asked: http.Drain, caller: Who, driver: Driver) -> http.Drained:
     """Starts no more jobs on a node, or on any, or undoes that."""
-    return http.Drained(node=driver.admin.drain(asked.node, asked.undo))
+    node = driver.admin.drain(asked.node, asked.undo)
+    driver.audit.record(caller, "drain" + " --undo" * asked.undo, node or "every node")
+    return http.Drained(node=node)
 
 
 @router.post("/v1/nodes/lost")
-async def node_lost(asked: http.NodeRequest, driver: Driver) -> http.NodeChanged:
+async def node_lost(asked: http.NodeRequest, caller: Who, driver: Driver) -> http.NodeChanged:
     """Takes it that a node is off, so that its jobs go elsewhere without waiting for its lease."""
-    return await driver.membership.declare_lost(asked.node)
+    done = await driver.membership.declare_lost(asked.node)
+    driver.audit.record(caller, "node lost", done.node)
+    return done
 
 
 @router.post("/v1/nodes/remove")
-async def remove_node(asked: http.NodeRequest, driver: Driver) -> http.NodeChanged:
+async def remove_node(asked: http.NodeRequest, caller: Who, driver: Driver) -> http.NodeChanged:
     """Forgets a node that is away."""
-    return await driver.membership.remove(asked.node, asked.force)
+    done = await driver.membership.remove(asked.node, asked.force)
+    driver.audit.record(caller, "node rm", done.node)
+    return done
 
 
 @router.post("/v1/nodes/examine")
@@ -43,7 +54,7 @@ async def examine(driver: Driver) -> http.Examined:
 
 
 @router.post("/v1/close")
-async def close(asked: http.Close, driver: Driver, request: Request) -> http.Closed:
+async def close(asked: http.Close, caller: Who, driver: Driver, request: Request) -> http.Closed:
     """Answers once nothing runs. If the client goes away before that, the queue goes on."""
     with anyio.CancelScope() as scope:
 
@@ -53,7 +64,9 @@ async def close(asked: http.Close, driver: Driver, request: Request) -> http.Clo
 
         watching = asyncio.ensure_future(cancel_when_client_leaves())
         try:
-            return await driver.admin.close(asked.force)
+            closed = await driver.admin.close(asked.force)
+            driver.audit.record(caller, "down", "forced" if asked.force else "")
+            return closed
         finally:
             watching.cancel()
     raise ClientDisconnect

@@ -8,7 +8,7 @@ from anyio import from_thread
 from anyio.to_thread import run_sync
 from fastapi import APIRouter, Request
 
-from fetchml_ray.api.requests import Driver, JsonRoute
+from fetchml_ray.api.requests import Driver, JsonRoute, Who
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.protocol import http
 from fetchml_ray.system.units import MB
@@ -26,21 +26,29 @@ async def limits(driver: Driver) -> http.Limits:
 
 
 @router.post("/v1/content/missing")
-async def missing(asked: http.Digests, driver: Driver) -> list[str]:
+async def missing(asked: http.Digests, caller: Who, driver: Driver) -> list[str]:
     """Which of these hashes are not stored. `gc` leaves them all alone until they are submitted."""
+    if caller.member:
+        return await driver.uploads.begin(caller.member, asked.digests)
     return await driver.content.begin_upload(asked.digests)
 
 
 @router.post("/v1/content/partial")
-async def partial(asked: http.Digests, driver: Driver) -> dict[str, int]:
+async def partial(asked: http.Digests, caller: Who, driver: Driver) -> dict[str, int]:
     """How many bytes a cut upload has left of each of these. An upload can go on from there."""
+    if caller.member:
+        return await run_sync(driver.uploads.partial, caller.member, asked.digests)
     return await run_sync(driver.content.blobs.partial, asked.digests)
 
 
 @router.post("/v1/content")
-async def upload(request: Request, driver: Driver) -> http.Done:
+async def upload(request: Request, caller: Who, driver: Driver) -> http.Done:
     """Stores blobs. The body has, for each, a line `HASH SIZE [OFFSET]`, and then its bytes."""
-    await driver.content.receive(io.BufferedReader(_Incoming(request), MB))
+    pack = io.BufferedReader(_Incoming(request), MB)
+    if caller.member:
+        await driver.uploads.receive(caller.member, pack)
+    else:
+        await driver.content.receive(pack)
     return http.Done()
 
 

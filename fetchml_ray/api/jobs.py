@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
 
-from fetchml_ray.api.requests import Driver, JobId, JsonRoute
+from fetchml_ray.api.requests import Driver, JobId, JsonRoute, Who
 from fetchml_ray.model.manifest import JobEvent, Manifest
 from fetchml_ray.model.states import State, is_sweep
 from fetchml_ray.protocol import http
@@ -15,23 +15,23 @@ router = APIRouter(route_class=JsonRoute)
 
 
 @router.post("/v1/jobs")
-async def submit(submission: Submission, driver: Driver) -> list[str]:
+async def submit(submission: Submission, caller: Who, driver: Driver) -> list[str]:
     """Queues all of the jobs or none, and returns their ids."""
-    return await driver.admission.submit(submission)
+    return await driver.admission.submit(submission, caller)
 
 
 @router.post("/v1/plans", response_model=list[http.Plan])
-async def plan(submission: Submission, driver: Driver) -> list[dict[str, Any]]:
+async def plan(submission: Submission, caller: Who, driver: Driver) -> list[dict[str, Any]]:
     """The launch that each job would get. Nothing is queued."""
-    return await driver.admission.plan(submission)
+    return await driver.admission.plan(submission, caller)
 
 
 @router.get("/v1/jobs")
 async def list_jobs(
-    asked: Annotated[http.Listing, Query()], driver: Driver
+    asked: Annotated[http.Listing, Query()], caller: Who, driver: Driver
 ) -> list[http.JobSummary]:
     """A page of jobs, newest first."""
-    return driver.queries.listing(asked)
+    return [each.seen_by(caller) for each in driver.queries.listing(asked)]
 
 
 @router.get("/v1/queue")
@@ -41,27 +41,34 @@ async def queue(asked: Annotated[http.QueueFilter, Query()], driver: Driver) -> 
 
 
 @router.post("/v1/search")
-async def search(asked: http.Search, driver: Driver) -> http.Found:
+async def search(asked: http.Search, caller: Who, driver: Driver) -> http.Found:
     """The ids of the jobs that match, in order."""
-    return await driver.finder.find(asked)
+    return await driver.finder.find(asked, caller.member)
 
 
 @router.post("/v1/summaries")
-async def summaries(asked: http.Ids, driver: Driver) -> list[http.JobSummary]:
+async def summaries(asked: http.Ids, caller: Who, driver: Driver) -> list[http.JobSummary]:
     """These jobs, as a listing has them."""
-    return await driver.finder.summaries(asked.ids)
+    return [each.seen_by(caller) for each in await driver.finder.summaries(asked.ids)]
 
 
 @router.get("/v1/accounts")
-async def accounts(asked: Annotated[http.Since, Query()], driver: Driver) -> http.Accounts:
+async def accounts(
+    asked: Annotated[http.Since, Query()], caller: Who, driver: Driver
+) -> http.Accounts:
     """GPU and CPU hours by user, queue and tag."""
-    return await driver.accounting.report(asked.since)
+    return await driver.accounting.report(asked.since, caller.member)
 
 
 @router.post("/v1/update")
-async def update(asked: http.Update, driver: Driver) -> http.Updated:
+async def update(asked: http.Update, caller: Who, driver: Driver) -> http.Updated:
     """Changes jobs and sweeps, holds them or releases them."""
-    return await driver.changer.update(asked)
+    asked.ids = await driver.permissions.own(caller, asked.ids, "change")
+    done = await driver.changer.update(asked, caller)
+    if done.changed:
+        what = asked.model_dump_json(exclude={"ids", "user", "force"}, exclude_unset=True)
+        driver.audit.record(caller, "update", f"{what} {' '.join(done.changed)}", asked.user)
+    return done
 
 
 @router.get("/v1/jobs/{id}")
@@ -98,11 +105,13 @@ async def wait(asked: http.Wait, driver: Driver) -> dict[str, State]:
 
 
 @router.post("/v1/cancel")
-async def cancel(asked: http.JobSelection, driver: Driver) -> list[str]:
+async def cancel(asked: http.JobSelection, caller: Who, driver: Driver) -> list[str]:
     """Returns the jobs and sweeps that were still to end, once the request is stored."""
-    ids = await driver.jobs.resolve(asked.ids)
+    ids = await driver.jobs.resolve(await driver.permissions.own(caller, asked.ids, "cancel"))
     jobs = await driver.jobs.cancel([id for id in ids if not is_sweep(id)], asked.user, asked.force)
     sweeps = [
         id for id in filter(is_sweep, ids) if driver.sweeps.cancel(id, asked.user, asked.force)
     ]
-    return [*sweeps, *jobs]
+    if done := [*sweeps, *jobs]:
+        driver.audit.record(caller, "cancel", " ".join(done), asked.user)
+    return done

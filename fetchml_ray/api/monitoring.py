@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 
-from fetchml_ray.api.requests import Driver, JobId, JsonRoute
+from fetchml_ray.api.requests import Driver, JobId, JsonRoute, Who
 from fetchml_ray.protocol import http
 
 router = APIRouter(route_class=JsonRoute)
@@ -29,15 +29,9 @@ async def curves(
 
 
 @router.get("/v1/usage")
-async def usage(driver: Driver) -> list[http.JobUsage]:
+async def usage(caller: Who, driver: Driver) -> list[http.JobUsage]:
     """What each running job uses now."""
-    return driver.queries.usage()
-
-
-@router.post("/v1/mlflow")
-async def mlflow(driver: Driver) -> str:
-    """The address of the MLflow server, which is started if need be."""
-    return await driver.trackers.mlflow_address()
+    return [each.seen_by(caller) for each in driver.queries.usage()]
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import StreamingResponse
 
-from fetchml_ray.api.requests import Driver, JobId, JsonRoute, with_file_names
+from fetchml_ray.api.requests import Driver, JobId, JsonRoute, Who, readable_job, with_file_names
 from fetchml_ray.protocol import http
 from fetchml_ray.protocol.submission import Submission
 
@@ -14,16 +14,19 @@ router = APIRouter(route_class=JsonRoute)
 
 
 @router.post("/v1/builds", response_class=StreamingResponse)
-async def build(submission: Submission, driver: Driver) -> Response:
+async def build(submission: Submission, caller: Who, driver: Driver) -> Response:
     """Streams JSON lines: any number with `output`, then one with `built` or `error`."""
-    lines = (json.dumps(line) + "\n" async for line in driver.builds.build(submission))
+    lines = (json.dumps(line) + "\n" async for line in driver.builds.build(submission, caller))
     return StreamingResponse(lines, media_type="application/octet-stream")
 
 
 @router.get("/v1/jobs/{id}/diff", response_model=http.Difference)
-async def diff(job: JobId, asked: Annotated[http.OtherJob, Query()], driver: Driver) -> Response:
+async def diff(
+    job: JobId, asked: Annotated[http.OtherJob, Query()], caller: Who, driver: Driver
+) -> Response:
     """What differs between this job and another."""
-    return with_file_names(await driver.queries.diff(job, driver.queries.id_of(asked.other)))
+    other = await readable_job(asked.other, caller, driver)
+    return with_file_names(await driver.queries.diff(job, other))
 
 
 @router.get("/v1/jobs/{id}/verify", response_model=http.Verified)
@@ -33,18 +36,26 @@ async def verify(job: JobId, driver: Driver) -> Response:
 
 
 @router.post("/v1/remove")
-async def remove(asked: http.JobSelection, driver: Driver) -> list[str]:
+async def remove(asked: http.JobSelection, caller: Who, driver: Driver) -> list[str]:
     """Removes ended jobs and sweeps, with their files."""
-    return await driver.jobs.remove(asked.ids, asked.user, asked.force)
+    ids = await driver.permissions.own(caller, asked.ids, "remove")
+    if done := await driver.jobs.remove(ids, asked.user, asked.force):
+        driver.audit.record(caller, "rm", " ".join(done), asked.user)
+    return done
 
 
 @router.post("/v1/gc")
-async def collect_garbage(asked: http.Collect, driver: Driver) -> http.Freed:
+async def collect_garbage(asked: http.Collect, caller: Who, driver: Driver) -> http.Freed:
     """Applies the setting `keep`, frees the content that no kept job needs, and trims caches."""
-    return await driver.retention.free_space(asked.max_cache_size, asked.dry_run)
+    freed = await driver.retention.free_space(asked.max_cache_size, asked.dry_run)
+    if not asked.dry_run:
+        driver.audit.record(caller, "gc", " ".join(each.id for each in freed.removed))
+    return freed
 
 
 @router.post("/v1/storage/move")
-async def move_storage(driver: Driver) -> http.Moved:
+async def move_storage(caller: Who, driver: Driver) -> http.Moved:
     """Moves some of what is stored to where the setting `storage` says. Repeat it until `finished`."""
-    return await driver.mover.step()
+    if (moved := await driver.mover.step()).finished:
+        driver.audit.record(caller, "move-storage", moved.storage or "the home")
+    return moved

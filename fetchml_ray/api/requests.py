@@ -10,11 +10,15 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel
 
 from fetchml_ray.driver.services import Services
+from fetchml_ray.model.caller import Caller
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.strict import Document
+from fetchml_ray.protocol import http
+from fetchml_ray.protocol.submission import Submission
 from fetchml_ray.system.units import KB, MB, format_size
 
 MAX_REQUEST = 32 * MB
+_MAX_WITHOUT_TOKEN = 64 * KB
 
 D = TypeVar("D", bound=Document)
 
@@ -27,12 +31,28 @@ async def _services(request: Request) -> Services:
 Driver = Annotated[Services, Depends(_services)]
 
 
-async def _job(id: str, driver: Driver) -> str:
-    return driver.queries.id_of(id)
+async def _caller(request: Request) -> Caller:
+    caller: Caller = request.state.caller
+    return caller
 
 
-JobId = Annotated[str, Depends(_job)]
+Who = Annotated[Caller, Depends(_caller)]
+
+
+async def readable_job(id: str, caller: Who, driver: Driver) -> str:
+    return driver.queries.id_of(driver.permissions.readable(caller, id))
+
+
+JobId = Annotated[str, Depends(readable_job)]
 """The whole id of the job that the path names by a prefix, or by its sweep."""
+
+
+async def _job_to_enter(job: JobId, caller: Who, driver: Driver) -> str:
+    driver.permissions.require_own_and_confined(caller, job, "enter")
+    return job
+
+
+JobToEnter = Annotated[str, Depends(_job_to_enter)]
 
 
 class JsonRoute(APIRoute):
@@ -45,9 +65,20 @@ class JsonRoute(APIRoute):
         model: Any = self.body_field.field_info.annotation
 
         async def read_then_handle(request: Request) -> Response:
-            return await handle(_Parsed(request, await _read(request, model)))
+            caller: Caller | None = getattr(request.state, "caller", None)
+            body = await _read(request, model, MAX_REQUEST if caller else _MAX_WITHOUT_TOKEN)
+            if caller and caller.user:
+                _sign(body, caller.user)
+            return await handle(_Parsed(request, body))
 
         return read_then_handle
+
+
+def _sign(body: Document, user: str) -> None:
+    """Puts the token's user in the place of the one that a request is said to come from."""
+    signed = body.submission if isinstance(body, http.StartWorkspace) else body
+    if isinstance(signed, Submission | http.JobSelection | http.Owner):
+        signed.user = user
 
 
 class _Parsed(Request):
@@ -65,15 +96,20 @@ class _Parsed(Request):
         return self._model
 
 
-async def _read(request: Request, model: type[D]) -> D:
-    too_large = Refused(f"the request is over {format_size(MAX_REQUEST)}; send it in parts")
-    if int(request.headers.get("content-length", 0)) > MAX_REQUEST:
+async def read_body(request: Request, limit: int) -> bytearray:
+    too_large = Refused(f"the request is over {format_size(limit)}; send it in parts")
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     data = bytearray()
     async for chunk in request.stream():
         data += chunk
-        if len(data) > MAX_REQUEST:
+        if len(data) > limit:
             raise too_large
+    return data
+
+
+async def _read(request: Request, model: type[D], limit: int) -> D:
+    data = await read_body(request, limit)
 
     def parse() -> D:
         try:
@@ -88,3 +124,9 @@ def with_file_names(answer: Any, status: int = 200) -> Response:
     """JSON that may hold names that are not UTF-8, which pydantic's own encoder refuses."""
     plain = answer.model_dump() if isinstance(answer, BaseModel) else answer
     return Response(json.dumps(plain), status, media_type="application/json")
+
+
+def error_answer(status: int, message: str, headers: dict[str, str] | None = None) -> Response:
+    answer = with_file_names(http.Error(error=message), status)
+    answer.headers.update(headers or {})
+    return answer

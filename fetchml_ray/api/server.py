@@ -26,11 +26,9 @@ def listen(services: Services, host: str) -> socket.socket:
     return listener
 
 
-async def serve(
-    services: Services, token: str, listeners: dict[socket.socket, ssl.SSLContext | None]
-) -> None:
+async def serve(services: Services, listeners: dict[socket.socket, ssl.SSLContext | None]) -> None:
     """Goes on for as long as the driver lives. A listener with no context serves plain HTTP."""
-    app = make_app(services, token)
+    app = make_app(services)
     async with anyio.create_task_group() as group:
         for listener, context in listeners.items():
             group.start_soon(serve_app, app, listener, context)

@@ -2,38 +2,45 @@
 
 from fastapi import APIRouter
 
-from fetchml_ray.api.requests import Driver, JobId, JsonRoute
+from fetchml_ray.api.requests import Driver, JobToEnter, JsonRoute, Who
 from fetchml_ray.protocol import http
 
 router = APIRouter(route_class=JsonRoute)
 
 
 @router.post("/v1/jobs/{id}/session/open")
-async def open_session(job: JobId, asked: http.OpenSession, driver: Driver) -> http.Opened:
+async def open_session(
+    job: JobToEnter, asked: http.OpenSession, caller: Who, driver: Driver
+) -> http.Opened:
     """Starts a command or a shell in the job, or connects to one of its ports."""
-    return await driver.sessions.open(job, asked)
+    opened = await driver.sessions.open(job, asked)
+    if not asked.port or driver.permissions.record_of(job).user != asked.user:
+        driver.audit.record(caller, "forward" if asked.port else "exec", job, asked.user)
+    return opened
 
 
 @router.post("/v1/jobs/{id}/session/feed")
-async def feed_session(job: JobId, asked: http.FeedSession, driver: Driver) -> http.Fed:
+async def feed_session(job: JobToEnter, asked: http.FeedSession, driver: Driver) -> http.Fed:
     """Gives it input, or a new size of its terminal."""
     return await driver.sessions.feed(job, asked)
 
 
 @router.post("/v1/jobs/{id}/session/read")
-async def read_session(job: JobId, asked: http.ReadSession, driver: Driver) -> http.SessionOutput:
+async def read_session(
+    job: JobToEnter, asked: http.ReadSession, driver: Driver
+) -> http.SessionOutput:
     """Answers once it has output or has exited. One that is not read for a minute is ended."""
     return await driver.sessions.read(job, asked)
 
 
 @router.post("/v1/jobs/{id}/session/end")
-async def end_session(job: JobId, asked: http.CloseSession, driver: Driver) -> http.Done:
+async def end_session(job: JobToEnter, asked: http.CloseSession, driver: Driver) -> http.Done:
     """Kills it, unless it has exited."""
     await driver.sessions.close(job, asked)
     return http.Done()
 
 
 @router.post("/v1/jobs/{id}/stacks")
-async def stacks(job: JobId, asked: http.Stacks, driver: Driver) -> dict[int, str]:
+async def stacks(job: JobToEnter, asked: http.Stacks, driver: Driver) -> dict[int, str]:
     """What py-spy prints for each of its Python processes, by rank."""
     return await driver.sessions.stacks(job, asked)

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from fetchml_ray.api.requests import Driver, JsonRoute
+from fetchml_ray.api.requests import Driver, JsonRoute, Who
 from fetchml_ray.protocol import http
 from fetchml_ray.protocol.submission import Submission
 
@@ -10,25 +10,26 @@ router = APIRouter(route_class=JsonRoute)
 
 
 @router.post("/v1/sweeps")
-async def start_sweep(submission: Submission, driver: Driver) -> str:
+async def start_sweep(submission: Submission, caller: Who, driver: Driver) -> str:
     """Starts a sweep, or finds the one with the same key, and returns its id."""
-    return await driver.sweeps.start(submission)
+    return await driver.sweeps.start(submission, caller)
 
 
 @router.get("/v1/sweeps")
-async def list_sweeps(driver: Driver) -> list[http.SweepSummary]:
+async def list_sweeps(caller: Who, driver: Driver) -> list[http.SweepSummary]:
     """Newest first."""
-    return driver.sweeps.listing()
+    return [each.seen_by(caller) for each in driver.sweeps.listing()]
 
 
 @router.get("/v1/sweeps/{id}")
-async def show_sweep(id: str, driver: Driver) -> http.SweepView:
+async def show_sweep(id: str, caller: Who, driver: Driver) -> http.SweepView:
     """The sweep with its trials, best first."""
-    return driver.sweeps.view(id)
+    return driver.sweeps.view(driver.permissions.readable(caller, id))
 
 
 @router.post("/v1/sweeps/{id}/reopen")
-async def reopen_sweep(id: str, asked: http.Reopen, driver: Driver) -> http.Done:
+async def reopen_sweep(id: str, asked: http.Reopen, caller: Who, driver: Driver) -> http.Done:
     """Adds trials, or runs the failed ones again."""
-    driver.sweeps.reopen(id, asked.trials, asked.secrets)
+    driver.sweeps.reopen(id, asked.trials, asked.secrets, caller)
+    driver.audit.record(caller, "rerun" if asked.trials is None else "extend", id)
     return http.Done()

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from fetchml_ray.api.requests import Driver, JsonRoute
+from fetchml_ray.api.requests import Driver, JsonRoute, Who
 from fetchml_ray.protocol import http
 
 router = APIRouter(route_class=JsonRoute)
@@ -12,20 +12,20 @@ router = APIRouter(route_class=JsonRoute)
 
 @router.get("/v1/workspaces")
 async def list_workspaces(
-    asked: Annotated[http.Owner, Query()], driver: Driver
+    asked: Annotated[http.Owner, Query()], caller: Who, driver: Driver
 ) -> list[http.Workspace]:
     """One user's workspaces."""
-    return await driver.workspaces.listing(asked.user)
+    return await driver.workspaces.listing(caller.user or asked.user, caller)
 
 
 @router.post("/v1/workspaces")
-async def start_workspace(asked: http.StartWorkspace, driver: Driver) -> str:
+async def start_workspace(asked: http.StartWorkspace, caller: Who, driver: Driver) -> str:
     """Queues the workspace's next job, and returns its id."""
-    return await driver.workspaces.start(asked.name, asked.submission)
+    return await driver.workspaces.start(asked.name, asked.submission, caller)
 
 
 @router.post("/v1/workspaces/change")
-async def change_workspace(asked: http.ChangeWorkspace, driver: Driver) -> http.Done:
+async def change_workspace(asked: http.ChangeWorkspace, caller: Who, driver: Driver) -> http.Done:
     """Stops a workspace, moves it to the trash or out of it, or removes it."""
     if asked.action == "stop":
         await driver.workspaces.stop(asked.user, asked.name)
@@ -33,4 +33,5 @@ async def change_workspace(asked: http.ChangeWorkspace, driver: Driver) -> http.
         driver.workspaces.restore(asked.user, asked.name)
     else:
         await driver.workspaces.remove(asked.user, asked.name, purge=asked.action == "purge")
+    driver.audit.record(caller, f"jupyter {asked.action}", asked.name, asked.user)
     return http.Done()

@@ -11,6 +11,7 @@ import typer
 from fetchml_ray.cli.terminal import complete_id, say
 from fetchml_ray.client.connection import Connection, user_name
 from fetchml_ray.client.finding import search, split_commas
+from fetchml_ray.client.users import whoami
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.states import State
 from fetchml_ray.model.wording import Data
@@ -91,7 +92,7 @@ def chosen(
     states = split_commas(filters.get("state", fitting))
     if others := [state for state in states if state not in fitting]:
         raise Refused(f"--state: {others[0]!r:.40} is none of {', '.join(fitting)}")
-    own = {} if force else {"user": user_name()}
+    own = {} if force else {"user": whoami(connection)["user"]}
     answer = search(connection, **{**own, **filters, "state": states})
     if answer["unknown"]:  # Under a `not`, a misspelled name would pick every job.
         raise Refused(f"no job has {some(answer['unknown'])}; check its spelling")

@@ -7,7 +7,15 @@ import typer
 
 from fetchml_ray.cli.connecting import connected, driver
 from fetchml_ray.cli.options import load_spec, with_job_options
-from fetchml_ray.cli.terminal import Json, progress, say, show, show_json, show_table
+from fetchml_ray.cli.terminal import (
+    Json,
+    progress,
+    say,
+    show,
+    show_json,
+    show_table,
+    until_interrupted,
+)
 from fetchml_ray.client.connection import Connection, user_name
 from fetchml_ray.model.errors import Refused
 
@@ -58,10 +66,39 @@ def start(
             submission = client.prepare([load_spec(project or ".", {**unwanted, **keys})])
             submission["entries"][0] |= {"rerun_of": known.get("job"), "resume": bool(known)}
         id = client.connection.post("workspaces", name=name, submission=submission)
-    show(_await_address(client.connection, name, client.get_job(id)))
+    found = _await_start(client.connection, name, client.get_job(id))
+    if found["url"]:
+        _await_answer(found["url"].partition("/lab?")[0])
+        show(found["url"])
     for notice in client.get_job(id).manifest().notices:
         say(f"note: {notice}")
     say(f"job {id} holds its slot until `fetchml jupyter stop {name}`")
+    if not found["url"]:
+        _serve(client.connection, found, 0)
+
+
+@app.command("open")
+def open_workspace(
+    name: Name = "default",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="Left out, a free one.")] = 0,
+) -> None:
+    """Serve a running workspace on this machine, through the driver's login, until interrupted."""
+    if not (found := _find(connection := driver(), name)).get("token"):
+        raise Refused(f"you have no workspace {name!r} that runs; see `fetchml jupyter ls`")
+    _serve(connection, found, port)
+
+
+def _serve(connection: Connection, workspace: dict[str, Any], port: int) -> None:
+    from fetchml_ray.client.forwarding import forwarding
+    from fetchml_ray.model.spec.job import JUPYTER_PORT
+
+    with forwarding(connection, workspace["job"], (JUPYTER_PORT, port), 0, False, say) as local:
+        _await_answer(f"http://127.0.0.1:{local}")
+        show(f"http://127.0.0.1:{local}/lab?token={workspace['token']}")
+        say(
+            f"Ctrl-C closes only this address; `fetchml jupyter open {workspace['name']}` gives another"
+        )
+        until_interrupted()
 
 
 def _await_answer(address: str) -> None:
@@ -82,15 +119,14 @@ def _await_answer(address: str) -> None:
         return
 
 
-def _await_address(connection: Connection, name: str, job: "Job") -> str:
+def _await_start(connection: Connection, name: str, job: "Job") -> dict[str, Any]:
     while not (manifest := job.manifest()).state.final:
         progress(manifest.message or "starting JupyterLab")
         earlier = len(manifest.attempts) - 1
-        if job.logs(2**16).count("is running at") > earlier and (
-            url := _find(connection, name).get("url")
-        ):
-            _await_answer(url.partition("/lab?")[0])
-            return str(url)
+        if job.logs(2**16).count("is running at") > earlier:
+            found = _find(connection, name)
+            if found.get("url") or found.get("token"):
+                return found
         time.sleep(0.2)
     raise Refused(f"JupyterLab did not start: {manifest.message}")
 
@@ -102,9 +138,12 @@ def ls(as_json: Json = False) -> None:
     if as_json:
         show_json(found)
     else:
-        show_table(
-            ("NAME", "STATE", "JOB", "URL"), [tuple(each.values()) for each in found], cut=False
-        )
+        rows = [(it["name"], it["state"], it["job"], it["url"] or _way_in(it)) for it in found]
+        show_table(("NAME", "STATE", "JOB", "URL"), rows, cut=False)
+
+
+def _way_in(workspace: dict[str, Any]) -> str:
+    return f"fetchml jupyter open {workspace['name']}" if workspace.get("token") else ""
 
 
 def _change(name: str, action: str, done: str) -> None:

@@ -15,6 +15,7 @@ from fetchml_ray.model.errors import Refused
 
 app = typer.Typer()
 _SHOWN = 50
+_PRIVATE = "(private)"
 _WITHOUT_SEARCH = {"state", "queue", "user", "sweep"}
 
 
@@ -74,7 +75,8 @@ def _show_jobs(jobs: list[wording.Data], named: list[str]) -> None:
     named = ["tags"] * any(job.get("tags") for job in jobs) + named
     rows = [
         (
-            *(job[key] for key in ("id", "name", "state", "user", "queue")),
+            *(job["id"], job["name"] or _PRIVATE),
+            *(job[key] for key in ("state", "user", "queue")),
             wording.since(job["submitted_at"]),
             wording.since(job["started_at"], job["finished_at"]),
             *(value_of(job, column) for column in named),

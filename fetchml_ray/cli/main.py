@@ -30,6 +30,7 @@ from fetchml_ray.cli import (
     sweeping,
     ui,
     usage,
+    users,
     watching,
 )
 from fetchml_ray.cli.terminal import JobEnded, say
@@ -41,7 +42,7 @@ TASKS = {
     "Look inside a job": "exec forward stacks",
     "Change or stop": "update hold release cancel",
     "Results": "get verify mlflow tensorboard rm gc backup restore move-storage",
-    "The cluster": "up down restart status doctor drain node service login dashboard",
+    "The cluster": "up down restart status doctor drain node service login user audit dashboard",
 }
 
 
@@ -67,7 +68,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 _JOBS = (running, ending, sweeping, listing, logs, getting, showing, events, records, watching)
-for module in (*_JOBS, changing, entering, ui, usage, keeping, status, cluster, doctor):
+for module in (*_JOBS, changing, entering, ui, usage, keeping, status, cluster, doctor, users):
     app.add_typer(module.app)
 app.add_typer(jupyter.app, name="jupyter")
 app.add_typer(nodes.app, name="node")

@@ -74,6 +74,7 @@ _MANY = {
 _FLAGS = {
     "preemptible": ("preemptible", None, "Let a higher priority stop and requeue it."),
     "hold": ("hold", None, "Keep it waiting until `fetchml release`."),
+    "private": ("private", None, "Hide its name, code, log and files from other members."),
     "mlflow": ("tracking.mlflow", None, "Track it in MLflow."),
     "tensorboard": ("tracking.tensorboard", None, "Give it a TensorBoard log folder."),
 }

@@ -2,9 +2,12 @@
 
 import json
 import shutil
+import signal
 import sys
+import threading
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -104,3 +107,10 @@ def show_fields(fields: Iterable[tuple[str, object]]) -> None:
     width = max(len(name) for name, _ in given) + 2
     for name, value in given:
         show(name.ljust(width) + value.replace("\n", "\n" + " " * width))
+
+
+def until_interrupted() -> None:
+    """Returns at Ctrl-C or SIGTERM."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        threading.Event().wait()

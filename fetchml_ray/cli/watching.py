@@ -7,10 +7,21 @@ from typing import Annotated, Any
 import typer
 
 from fetchml_ray.cli.connecting import driver
-from fetchml_ray.cli.terminal import Ids, Json, progress, say, show, show_json, show_table
+from fetchml_ray.cli.terminal import (
+    Ids,
+    Json,
+    progress,
+    say,
+    show,
+    show_json,
+    show_table,
+    until_interrupted,
+)
+from fetchml_ray.client.users import whoami
 from fetchml_ray.model import wording
 from fetchml_ray.model.addresses import MLFLOW_RUNS
 from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.site import is_loopback
 from fetchml_ray.system.units import format_size
 
 app = typer.Typer()
@@ -74,10 +85,23 @@ def dashboard() -> None:
 
 
 @app.command()
-def mlflow() -> None:
-    """Print the address of the MLflow server, which is started if need be."""
+def mlflow(
+    serve: Annotated[
+        bool, typer.Option("--serve", help="Serve it here, as is done for an account.")
+    ] = False,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="Left out, a free one.")] = 0,
+) -> None:
+    """Print the address of the MLflow server, or with an account serve it here until interrupted."""
     progress("reaching the MLflow server")
-    address = driver().post("mlflow")
+    address = (connection := driver()).post("mlflow")
+    if serve or port or (is_loopback(address) and whoami(connection)["account"]):
+        from fetchml_ray.client.mlflow_proxy import mlflow_proxy
+
+        with mlflow_proxy(connection, port) as here:
+            show(here)
+            say("MLflow can be read there until Ctrl-C")
+            until_interrupted()
+        return
     page = f"{address}/#/experiments?{MLFLOW_RUNS}"
     # A script wants the bare address, as a tracking URI.
     show(page if sys.stdout.isatty() else address)

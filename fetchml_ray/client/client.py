@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from fetchml_ray.client.connection import Connection, remote_login
@@ -13,6 +14,7 @@ from fetchml_ray.client.launcher import launch
 from fetchml_ray.client.listing import list_jobs
 from fetchml_ray.client.outbox import Outbox, Progress
 from fetchml_ray.client.sweep import Sweep
+from fetchml_ray.client.users import Users, whoami
 from fetchml_ray.model.errors import Refused, Unreachable
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.spec.job import JobSpec
@@ -39,6 +41,7 @@ def connect(
 class Client:
     def __init__(self, connection: Connection, progress: Progress = lambda _: None) -> None:
         self.connection, self._progress = connection, progress
+        self.users = Users(connection)
 
     def submit(
         self, what: JobSpec | Callable[..., Any], /, *args: Any, key: str | None = None, **keys: Any
@@ -184,6 +187,13 @@ class Client:
             self.connection.on_outage("no browser could be started; open the returned address")
         return address
 
+    def mlflow(self, port: int = 0) -> AbstractContextManager[str]:
+        """Serves the cluster's MLflow on this machine during the block, to read. Yields its address."""
+        from fetchml_ray.client.mlflow_proxy import mlflow_proxy
+
+        self.connection.post("mlflow")
+        return mlflow_proxy(self.connection, port)
+
     def node_lost(self, name: str) -> list[str]:
         """Says that a machine is off. Returns its jobs, which go elsewhere without waiting for it."""
         return list(self.connection.post("nodes/lost", node=name)["jobs"])
@@ -203,6 +213,13 @@ class Client:
     def prepare_rerun(self, id: str, resume: bool, overrides: dict[str, Any]) -> dict[str, Any]:
         old, outbox = Job(self.connection, id).manifest(), self._outbox()
         spec, stored = rerun_entry(old, resume, overrides, os.environ)
+        unasked = [name for name in spec.all_secrets if name in old.job_spec().all_secrets]
+        is_trusted = not old.confined or "secrets" in overrides
+        if unasked and not is_trusted and old.user != whoami(self.connection)["user"]:
+            raise Refused(
+                f"job {old.id} is {old.user}'s, and their code would get your {', '.join(unasked)}; "
+                "if you mean that, name your secrets anew with --secret"
+            )
         outbox.add(spec, None, **stored)
         outbox.upload(self.connection)
         return outbox.submission()

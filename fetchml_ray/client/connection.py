@@ -14,6 +14,8 @@ from typing import Any
 
 import httpx
 
+from fetchml_ray.model.addresses import PASSED_ON
+from fetchml_ray.model.caller import TOKEN_PREFIX
 from fetchml_ray.model.errors import FetchError, NotFound, Refused, StorageError, Unreachable
 from fetchml_ray.model.home import Home
 from fetchml_ray.system.units import format_duration
@@ -107,6 +109,11 @@ class Connection:
     def download(self, path: str, /, **query: Any) -> Iterator[bytes]:
         return self._stream("GET", path, params=_given(query))
 
+    def as_it_comes(self, method: str, path: str, body: bytes) -> httpx.Response:
+        """The answer of a server behind the driver, whatever its status. The caller closes it."""
+        sent = (self._send(method, path, stream=True, content=body) for _ in self._tries(False))
+        return next(filter(None, sent))
+
     def _stream(self, method: str, path: str, **request: Any) -> Iterator[bytes]:
         """Raises Unreachable if the stream breaks, as only the caller knows how to resume."""
         for _ in self._tries(patient=False):
@@ -199,12 +206,12 @@ class Connection:
             self._cause = str(error) or type(error).__name__
             return None
         self._answered = True
-        if response.is_success:
+        if response.is_success or PASSED_ON in response.headers:
             return response
         if "json" not in response.headers.get("Content-Type", ""):
             raise Refused(f"{address} is not a fetchml driver: it answered {response.status_code}")
         self._cause = response.json().get("error", response.reason_phrase)
-        if response.status_code == 503:
+        if response.status_code in (429, 503):
             return None
         kinds = {404: NotFound, 500: FetchError, 502: StorageError}
         raise kinds.get(response.status_code, Refused)(self._cause)
@@ -226,7 +233,9 @@ class Connection:
         # Another program may have a dead driver's port by now, and must not get the token.
         endpoint = self.home.endpoint()
         self._cause = "it is restarting" if self.is_up() else "it is down until `fetchml up`"
-        return (endpoint.address, self.home.token) if endpoint and endpoint.driver.find() else None
+        given = os.environ.get("FETCH_ML_TOKEN", "").strip()
+        token = given if given.startswith(TOKEN_PREFIX) else self.home.token
+        return (endpoint.address, token) if endpoint and endpoint.driver.find() else None
 
     def _tries(self, patient: bool) -> Iterator[None]:
         """`patient` is for following a job, which also outlasts a restart of Ray."""

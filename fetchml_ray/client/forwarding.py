@@ -5,9 +5,10 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from fetchml_ray.client.connection import Connection, user_name
+from fetchml_ray.client.connection import Connection
 from fetchml_ray.client.following import job_path
 from fetchml_ray.client.session import Session, chunks_of
+from fetchml_ray.client.users import whoami
 from fetchml_ray.model.errors import FetchError, Refused
 from fetchml_ray.system.text import last_lines
 
@@ -29,8 +30,9 @@ def forwarding(
         raise Refused(
             f"job {job['id']} " + ("has ended" if job["finished_at"] else f"has no rank {rank}")
         )
-    if job["user"] != user_name() and not force:
-        raise Refused(f"job {job['id']} belongs to {job['user']}; add --force to enter it")
+    if job["user"] != (me := whoami(connection))["user"] and not (force and me["admin"]):
+        way = "; add --force to enter it" if me["admin"] else ", and only an admin may enter it"
+        raise Refused(f"job {job['id']} belongs to {job['user']}{way}")
 
     def serve(client: socket.socket) -> None:
         try:

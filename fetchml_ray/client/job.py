@@ -17,6 +17,7 @@ from fetchml_ray.client.following import Output, follow, job_path
 from fetchml_ray.client.forwarding import forwarding
 from fetchml_ray.client.session import Session
 from fetchml_ray.client.tables import Table, as_html, as_text, job_table
+from fetchml_ray.client.users import whoami
 from fetchml_ray.model.errors import JobFailed, NotFound, Refused
 from fetchml_ray.model.manifest import JobEvent, Manifest
 from fetchml_ray.model.spec.command import Param
@@ -90,12 +91,20 @@ class Job:
         if not manifest.spec.get("function"):
             raise Refused(f"job {self.id} ran no function; use read() or get() for its files")
         if manifest.state is State.SUCCEEDED:
+            if manifest.confined and not self._is_own_code(manifest):
+                raise Refused(
+                    f"job {self.id} ran another user's code, and loading its result would run that "
+                    'here; if you trust it, unpickle read("results/return.pkl") yourself'
+                )
             return pickle.loads(self.read("results/return.pkl"))
         try:
             cause = "\n" + self.read("results/error.txt").decode(errors="replace")
         except NotFound:
             cause = f" {manifest.message}"
         raise JobFailed(f"job {self.id} {manifest.state}:{cause}")
+
+    def _is_own_code(self, manifest: Manifest) -> bool:
+        return manifest.role == "member" and manifest.user == whoami(self.connection)["user"]
 
     def logs(self, tail_bytes: int | None = None, rank: int | None = None) -> str:
         """The output so far, of all attempts, and of all ranks or only this one."""

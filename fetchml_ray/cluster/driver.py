@@ -144,7 +144,7 @@ async def _serve(home: Home, host: str, problem: "Future[str | None]") -> None:
         home.publish(Endpoint(address, cluster.address, *processes, public))
         home.hold_reserve()
         problem.set_result(None)
-        await asyncio.gather(serve(services, home.token, listeners), _keep_main_thread_asleep())
+        await asyncio.gather(serve(services, listeners), _keep_main_thread_asleep())
 
 
 async def _keep_main_thread_asleep() -> None:

@@ -25,12 +25,18 @@ class Accounting:
     jobs: JobService
     settings: Callable[[], Settings]
 
-    async def report(self, since: datetime) -> http.Accounts:
+    async def report(self, since: datetime, member: str | None) -> http.Accounts:
+        """A member gets only their own tags, since those of private jobs are among the others."""
         running = self._running()
 
         def add_up() -> dict[str, list[dict[str, object]]]:
             with self.ledger.reader() as db:
-                totals = (UsageTable(db).totals(by, since.timestamp(), running) for by in _GROUPS)
+                totals = (
+                    UsageTable(db).totals(
+                        by, since.timestamp(), running, member if by == "tag" else None
+                    )
+                    for by in _GROUPS
+                )
                 rows = ([total._asdict() for total in each] for each in totals)
                 return dict(zip((f"{by}s" for by in _GROUPS), rows, strict=True))
 

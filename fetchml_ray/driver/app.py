@@ -1,12 +1,18 @@
 """Putting the driver's parts together, and bringing them up from the ledger."""
 
 import math
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 import anyio
 
 from fetchml_ray.driver.accounting import Accounting
+from fetchml_ray.driver.accounts.allowance import Allowance
+from fetchml_ray.driver.accounts.audit import Audit
+from fetchml_ray.driver.accounts.permissions import Permissions
+from fetchml_ray.driver.accounts.tokens import Tokens
+from fetchml_ray.driver.accounts.users import Users
 from fetchml_ray.driver.admin import AdminService
 from fetchml_ray.driver.backups import RegularBackups
 from fetchml_ray.driver.build_ahead import BuildService
@@ -15,6 +21,7 @@ from fetchml_ray.driver.data.artifacts import ArtifactStore
 from fetchml_ray.driver.data.content import ContentStore
 from fetchml_ray.driver.data.gc import GarbageCollector
 from fetchml_ray.driver.data.moving import StorageMover
+from fetchml_ray.driver.data.uploads import Uploads
 from fetchml_ray.driver.encryption import Encryption
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.admit import Admission
@@ -163,8 +170,19 @@ class Driver:
         autoscaling = Autoscaling(cluster, engine, nodes)
         feasibility = Feasibility(engine, nodes, autoscaling)
         membership = Membership(ledger, engine, transitions, nodes, autoscaling, jobs)
+        tokens = Tokens(home.token, ledger, engine, secrets)
+        uploads = Uploads(home.uploads, content, settings)
+        permissions = Permissions(ledger, content, uploads)
         admission = Admission(
-            home.runs, ledger, engine, transitions, content, secrets, feasibility, settings
+            home.runs,
+            ledger,
+            engine,
+            transitions,
+            content,
+            secrets,
+            feasibility,
+            permissions,
+            settings,
         )
         queries = JobQueries(
             ledger, engine, jobs, nodes, artifacts, content.blobs, Estimates(ledger, engine)
@@ -206,6 +224,12 @@ class Driver:
             Changer(ledger, engine, transitions, jobs, task_steps, settings),
             accounting,
             Sessions(ledger, transitions, nodes, secrets, settings),
+            tokens,
+            Users(ledger, engine, tokens, uploads),
+            permissions,
+            Audit(ledger, engine),
+            uploads,
+            defaultdict(Allowance),
         )
         self._cluster, self._ledger, self._tasks, self._engine = cluster, ledger, tasks, engine
         self._configuration, self._nodes, self._secrets, self._relay = (
@@ -245,6 +269,7 @@ class Driver:
         for seconds, step in self._regular_steps:
             self._tasks.every(seconds, step)
         self._tasks.every(_TRIM_INTERVAL_S, self._gc.trim_nodes, after=_TRIM_INTERVAL_S)
+        self._tasks.every(_TRIM_INTERVAL_S, self.services.uploads.trim, after=_TRIM_INTERVAL_S)
         self._tasks.every(_RETENTION_INTERVAL_S, self.services.retention.enforce, after=60)
 
     async def _recover(self) -> None:

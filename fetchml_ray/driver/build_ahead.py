@@ -13,6 +13,7 @@ from fetchml_ray.driver.nodes.registry import NodeRegistry
 from fetchml_ray.driver.provision.builds import Waiter
 from fetchml_ray.driver.provision.provisioner import Provisioner
 from fetchml_ray.driver.tasks import Tasks
+from fetchml_ray.model.caller import Caller
 from fetchml_ray.model.errors import FetchError, Refused
 from fetchml_ray.protocol.cluster import NodeLost
 from fetchml_ray.protocol.submission import Submission
@@ -25,10 +26,12 @@ class BuildService:
     provisioner: Provisioner
     tasks: Tasks
 
-    async def build(self, submission: Submission) -> AsyncIterator[dict[str, Any]]:
+    async def build(self, submission: Submission, caller: Caller) -> AsyncIterator[dict[str, Any]]:
         """Yields any number of `output`, then one `built` or `error`."""
         said = bytearray()
-        task = self.tasks.spawn(partial(self._build, submission, said), errors_are_read=True)
+        task = self.tasks.spawn(
+            partial(self._build, submission, caller, said), errors_are_read=True
+        )
         try:
             while not task.done.is_set() or said:
                 with anyio.move_on_after(0.25):
@@ -41,8 +44,10 @@ class BuildService:
         finally:
             task.cancel()
 
-    async def _build(self, submission: Submission, said: bytearray) -> list[dict[str, Any]]:
-        async with self.admission.checked(submission) as records:
+    async def _build(
+        self, submission: Submission, caller: Caller, said: bytearray
+    ) -> list[dict[str, Any]]:
+        async with self.admission.checked(submission, caller) as records:
             if len(records) != 1:
                 raise Refused("a build is for exactly one job")
             manifest, demand, built = records[0].manifest, shape_of(records[0]).demand, []

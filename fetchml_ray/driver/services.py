@@ -1,12 +1,19 @@
 """What the driver offers to the HTTP server, which sees nothing else of it."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from fetchml_ray.driver.accounting import Accounting
+from fetchml_ray.driver.accounts.allowance import Allowance
+from fetchml_ray.driver.accounts.audit import Audit
+from fetchml_ray.driver.accounts.permissions import Permissions
+from fetchml_ray.driver.accounts.tokens import Tokens
+from fetchml_ray.driver.accounts.users import Users
 from fetchml_ray.driver.admin import AdminService
 from fetchml_ray.driver.build_ahead import BuildService
 from fetchml_ray.driver.data.content import ContentStore
 from fetchml_ray.driver.data.moving import StorageMover
+from fetchml_ray.driver.data.uploads import Uploads
 from fetchml_ray.driver.jobs.admit import Admission
 from fetchml_ray.driver.jobs.changing import Changer
 from fetchml_ray.driver.jobs.finding import Finder
@@ -40,3 +47,10 @@ class Services:
     changer: Changer
     accounting: Accounting
     sessions: Sessions
+    tokens: Tokens
+    users: Users
+    permissions: Permissions
+    audit: Audit
+    uploads: Uploads
+    allowances: defaultdict[str | None, Allowance]
+    """By member."""

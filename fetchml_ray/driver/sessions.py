@@ -5,7 +5,6 @@ from base64 import b64encode
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from hmac import compare_digest
 from pathlib import Path
 
 from fetchml_ray.driver.jobs.transitions import Transitions
@@ -14,7 +13,6 @@ from fetchml_ray.driver.nodes.registry import NodeRegistry
 from fetchml_ray.driver.tasks import together
 from fetchml_ray.model.errors import FetchError, Refused
 from fetchml_ray.model.settings import Settings
-from fetchml_ray.model.spec.job import DRIVER_TOKEN
 from fetchml_ray.model.states import State
 from fetchml_ray.protocol import calls, http
 from fetchml_ray.protocol.session import Terminal
@@ -31,15 +29,6 @@ class Sessions:
     nodes: NodeRegistry
     secrets: Secrets
     settings: Callable[[], Settings]
-
-    def is_token_of_a_job(self, token: str) -> bool:
-        """A Jupyter job has one for as long as it runs, which starts with its id."""
-        job = token.partition(".")[0]
-        if not (job.isascii() and job.isalnum()) or self.ledger.state(job) is not State.RUNNING:
-            return False
-        own = self.secrets.get(job).get(DRIVER_TOKEN, "")
-        is_jupyter = self.ledger.get(job).manifest.spec.get("jupyter", False)
-        return is_jupyter and compare_digest(own.encode(), token.encode(errors="replace"))
 
     async def open(self, job: str, asked: http.OpenSession) -> http.Opened:
         record = self._running(job, asked.user, asked.force)

@@ -9,6 +9,7 @@ from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.admit import Admission
 from fetchml_ray.driver.jobs.service import JobService
 from fetchml_ray.driver.nodes.registry import NodeRegistry
+from fetchml_ray.model.caller import Caller
 from fetchml_ray.model.errors import NotFound, Refused
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.spec.job import JUPYTER_TOKEN
@@ -30,7 +31,7 @@ class WorkspaceService:
     nodes: NodeRegistry
     secrets: Secrets
 
-    async def listing(self, user: str) -> list[Workspace]:
+    async def listing(self, user: str, caller: Caller) -> list[Workspace]:
         rows = []
         for key, workspace in self._all().items():
             owner, _, name = key.rpartition("/")
@@ -38,10 +39,13 @@ class WorkspaceService:
                 job = self.ledger.get(workspace["jobs"][-1]).manifest
                 state = "stopped" if job.state is State.CANCELLED else job.state.value
                 state = "in the trash" if workspace["trashed"] else state
-                rows.append(Workspace(name=name, state=state, job=job.id, url=await self._url(job)))
+                may_enter = job.state is State.RUNNING and (job.confined or not caller.is_member)
+                token = self.secrets.get(job.id).get(JUPYTER_TOKEN) if may_enter else None
+                url = await self._url(job, token) if token else None
+                rows.append(Workspace(name=name, state=state, job=job.id, url=url, token=token))
         return rows
 
-    async def start(self, name: str, submission: Submission) -> str:
+    async def start(self, name: str, submission: Submission, caller: Caller) -> str:
         """Queues the workspace's next job, and returns its id."""
         if len(submission.entries) != 1 or len(submission.each_job()) != 1:
             raise Refused("a workspace starts with exactly one job")
@@ -61,7 +65,7 @@ class WorkspaceService:
             spare.extend(id for id in workspace["jobs"] if id != source)
             self._store(user, name, {"jobs": [*filter(None, [source]), ids[0]], "trashed": False})
 
-        (id,) = await self.admission.submit(submission, store_with_job)
+        (id,) = await self.admission.submit(submission, caller, store_with_job)
         # Each job holds all of the workspace, so only the one that this starts from is still needed.
         with suppress(Refused):
             await self.jobs.remove(spare, user, force=True)
@@ -83,11 +87,11 @@ class WorkspaceService:
     def restore(self, user: str, name: str) -> None:
         self._store(user, name, {**self._named(user, name), "trashed": False})
 
-    async def _url(self, job: Manifest) -> str | None:
-        if job.state is State.RUNNING and (node := self.nodes.nodes.get(job.attempts[-1].node)):
+    async def _url(self, job: Manifest, token: str) -> str | None:
+        if node := self.nodes.nodes.get(job.attempts[-1].node):
             with suppress(ClusterError):
                 address = await node.call(ReadAddress(node.folder(job.id, len(job.attempts))))
-                if address and (token := self.secrets.get(job.id).get(JUPYTER_TOKEN)):
+                if address:
                     scheme = "" if "://" in address else "http://"
                     return f"{scheme}{address}/lab?token={token}"
         return None

@@ -1,5 +1,6 @@
 """The command line that runs a user's command inside a running job."""
 
+from fetchml_ray.model.spec.job import JUPYTER_PORT, JUPYTER_SOCKET
 from fetchml_ray.protocol.calls import OpenSession
 from fetchml_ray.protocol.launch import Launch
 from fetchml_ray.system.processes import ENTERED
@@ -21,7 +22,11 @@ echo "the job has no Python, which forwarding a port needs" >&2; exit 127
 _CONNECT = """
 import os, socket, sys, threading
 try:
-    link = socket.create_connection(("localhost", int(sys.argv[1])))
+    if sys.argv[1].isdigit():
+        link = socket.create_connection(("localhost", int(sys.argv[1])))
+    else:
+        link = socket.socket(socket.AF_UNIX)
+        link.connect(sys.argv[1])
 except OSError as error:
     sys.exit("nothing answers on port %s in the job (%s)" % (sys.argv[1], error.strerror))
 def send():
@@ -45,9 +50,11 @@ def entering(
     """Returns what the node is to run, and its variables."""
     terminal = asked.terminal
     own = {ENTERED: mark, **({"TERM": terminal.name} if terminal else {})}
-    command = (
-        ["sh", "-c", _WITH_PYTHON, "sh", _CONNECT, str(asked.port)] if asked.port else asked.argv
+    is_to_jupyter = (
+        asked.port == JUPYTER_PORT and f"--ServerApp.sock={JUPYTER_SOCKET}" in launch.command
     )
+    target = JUPYTER_SOCKET if is_to_jupyter else str(asked.port)
+    command = ["sh", "-c", _WITH_PYTHON, "sh", _CONNECT, target] if asked.port else asked.argv
     size = f"rows {terminal.rows} cols {terminal.columns}" if terminal else ""
     inside = ["sh", "-c", _INSIDE, "fetchml exec", launch.workdir, size, *command]
     if not launch.remove:

@@ -79,10 +79,11 @@ def view_of(request: LaunchRequest, facts: NodeFacts) -> View:
 
 
 def downloads_of(request: LaunchRequest, facts: NodeFacts) -> Path:
-    """Returns the node's download cache for the job's user and uid."""
+    """Returns the node's download cache for the job's user and uid, and for whether it is confined."""
     engine = facts.engine(request.runtime)
     owner = identity(request.spec, facts, engine).owner if engine else None
-    return facts.work.downloads(request.user, "-".join(map(str, owner or ())))
+    ids = [*map(str, owner or ()), *["confined"] * request.confined]
+    return facts.work.downloads(request.user, "-".join(ids))
 
 
 def attachments(request: LaunchRequest) -> list[tuple[str, str, bool]]:

@@ -17,6 +17,14 @@ class NotFound(Refused):
     """No job, file or node goes by that name."""
 
 
+class Unauthorized(Refused):
+    """The token or ticket is unknown, or no longer works."""
+
+
+class Forbidden(Refused):
+    """This user may not do that."""
+
+
 class Invalid(Refused):
     """Keys or values that do not fit a model. Readers of files add line numbers."""
 

@@ -96,6 +96,10 @@ class Home:
         return self.path / "content"
 
     @property
+    def uploads(self) -> Path:
+        return self.path / "uploads"
+
+    @property
     def runs(self) -> Path:
         return self.path / "runs"
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
+from fetchml_ray.model.caller import Role
 from fetchml_ray.model.spec.command import Param
 from fetchml_ray.model.spec.job import JobSpec
 from fetchml_ray.model.states import Reason, State
@@ -248,6 +249,11 @@ class Manifest(Stored):
     id: str
     name: str
     user: str
+    role: Role | None = None
+    """That of the account which submitted it. None for the home's token."""
+    confined: bool = False
+    """It is a member's, or a rerun of one, and so is built and run only in the sandbox."""
+    private: bool = False
     queue: str
     priority: int = 0
     tags: list[str] = []

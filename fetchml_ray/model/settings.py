@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from fetchml_ray.model.addresses import S3_SCHEME
 from fetchml_ray.model.errors import Invalid, Refused
 from fetchml_ray.model.loading.yamlfile import YamlFile, read_yaml
+from fetchml_ray.model.members import Members
 from fetchml_ray.model.site import has_login
 from fetchml_ray.model.spec.fields import (
     Destination,
@@ -137,6 +138,9 @@ class Settings(Hardware):
     mount_roots: list[NodePath] = Field([], description="Folders within which jobs may mount.")
     sandbox: Sandbox | None = Field(
         None, description="The loosest sandbox allowed, in a job's keys. It rules out `process`."
+    )
+    members: Members = Field(
+        default_factory=Members, description="What accounts that are not admins' may ask for."
     )
     max_cache_size: Size = Field(
         100 * GB, description="On each node, for environments, warm images, code and snapshots."

@@ -574,6 +574,8 @@ class BuildInputs:
     """None if the job itself runs as a plain process."""
     site: dict[str, str] = field(repr=False)
     """The setting `env`."""
+    member: str = ""
+    """For a confined job, its user. Nothing that such a build makes or caches serves anyone else."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import AwareDatetime, Base64Bytes, BaseModel, ConfigDict, Field, field_validator
 
+from fetchml_ray.model.caller import Caller
 from fetchml_ray.model.manifest import Code, Granted, Manifest
 from fetchml_ray.model.spec.command import Param
 from fetchml_ray.model.spec.fields import Label, Text, Variable, Word
@@ -212,9 +213,31 @@ class ChangeWorkspace(Owner):
     action: Literal["stop", "trash", "purge", "restore"]
 
 
+class UserName(Document):
+    name: Label
+
+
+class NewUser(UserName):
+    admin: bool = False
+
+
+class AuditFilter(Since):
+    user: Label | None = None
+    limit: int = Field(100, ge=1, le=10_000)
+
+
+class TicketFor(Document):
+    user: Label = Field("admin", description="With the home's token, whose name the pages use.")
+
+
+class Redeem(Document):
+    ticket: Label = Field(repr=False)
+
+
 # Answers
 
 A = TypeVar("A", bound="Answer")
+N = TypeVar("N", bound="_Named")
 
 
 class Answer(BaseModel):
@@ -246,6 +269,25 @@ class _Named(Answer):
     user: str
     submitted_at: datetime
     finished_at: datetime | None
+    private: bool = False
+
+    def seen_by(self: N, caller: Caller) -> N:
+        """Of another's private job, a member sees what it takes of the cluster and no more."""
+        if caller.may_read(self.user, self.private):
+            return self
+        # Any other message may quote its log, its build or its image.
+        is_about_the_queue = self.state is State.QUEUED and (self.message or "").startswith(
+            ("waiting", "held")
+        )
+        message = self.message if is_about_the_queue else None
+        blank: dict[str, Any] = {
+            "name": "",
+            "message": message,
+            "params": {},
+            "metrics": {},
+            "tags": [],
+        }
+        return self.model_copy(update={k: v for k, v in blank.items() if hasattr(self, k)})
 
 
 class JobSummary(_Named):
@@ -465,11 +507,45 @@ class SweepView(SweepSummary):
     trials: list[TrialSummary]
 
 
+class Me(Answer):
+    user: str | None
+    admin: bool
+    account: bool
+    """False for the home's token, and for those that stem from it."""
+
+
+class User(Answer):
+    name: str
+    admin: bool
+    added_at: datetime
+    token_at: datetime
+
+
+class NewToken(Answer):
+    token: str
+    notes: list[str]
+
+
+class Ticket(Answer):
+    ticket: str
+
+
+class Change(Answer):
+    at: datetime
+    user: str | None
+    token: str
+    """`home`, `account`, `browser` or `job`."""
+    action: str
+    detail: str
+
+
 class Workspace(Answer):
     name: str
     state: str
     job: str
     url: str | None
+    token: str | None = None
+    """Jupyter's own, while it runs. Without a `url` it is reached through the driver."""
 
 
 class QueueStatus(Answer):

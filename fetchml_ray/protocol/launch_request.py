@@ -96,6 +96,9 @@ class LaunchRequest:
     sweep: str | None = None
     peers: Peers | None = None
     """For a job with the key `nodes`, once its slots are granted."""
+    confined: bool = False
+    has_account: bool = False
+    """Its user has one, so its Jupyter is reached through the driver's login."""
 
     @property
     def rank(self) -> int:

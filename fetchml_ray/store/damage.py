@@ -80,6 +80,7 @@ class DamagedRows:
             id=id,
             name="damaged",
             user=user,
+            private=True,
             queue=queue,
             sweep=sweep,
             state=State.FAILED,

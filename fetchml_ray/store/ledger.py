@@ -17,6 +17,7 @@ from fetchml_ray.model.errors import Refused, unknown
 from fetchml_ray.model.manifest import JobEvent
 from fetchml_ray.model.states import State, is_sweep
 from fetchml_ray.model.wording import moment
+from fetchml_ray.store.audit import AuditTable
 from fetchml_ray.store.damage import DamagedRows, describe_damage
 from fetchml_ray.store.migrations import migrate
 from fetchml_ray.store.notifications import Notifications
@@ -24,6 +25,7 @@ from fetchml_ray.store.record import Record
 from fetchml_ray.store.runs import RunFolders
 from fetchml_ray.store.sweeps import SweepTable
 from fetchml_ray.store.usage import UsageTable
+from fetchml_ray.store.users import UserTable
 from fetchml_ray.system.units import MB
 
 NODES_NOTE = "nodes"
@@ -61,6 +63,7 @@ class Ledger:
         self.damaged = DamagedRows(self.db, runs)
         self.sweeps = SweepTable(self.db, self.damaged)
         self.usage, self.notifications = UsageTable(self.db), Notifications(self.db)
+        self.users, self.audit = UserTable(self.db), AuditTable(self.db)
         self._path = path
         _reserve(path.with_name(f"{path.name}-wal"))
 
@@ -253,6 +256,18 @@ class Ledger:
     def counts(self) -> dict[str, int]:
         found = dict(self.db.execute("SELECT state, count(*) FROM jobs GROUP BY state"))
         return {state.value: found.get(state.value, 0) for state in State}
+
+    def count_of(self, user: str) -> int:
+        return int(
+            self.db.execute("SELECT count(*) FROM jobs WHERE user = ?", (user,)).fetchone()[0]
+        )
+
+    def count_waiting(self, user: str) -> int:
+        """The user's queued jobs, and the trials that their sweeps are still to queue."""
+        query = "SELECT count(*) FROM jobs WHERE user = ? AND state = 'queued'"
+        sweeps = (each for each in self.sweeps.all(running=True) if each.manifest.user == user)
+        to_come = sum(each.options["trials"] - each.created + len(each.again) for each in sweeps)
+        return int(self.db.execute(query, (user,)).fetchone()[0] + to_come)
 
     def submission(self, user: str, key: str) -> list[str] | None:
         """The jobs that this user submitted with this key, until it expires or they are removed."""

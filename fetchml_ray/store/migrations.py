@@ -14,7 +14,7 @@ _SUMMARIZE = """
     ", ".join(
         f"json_extract(record, '$.manifest.{name}')"
         for name in """name reason exit_code priority submitted_at started_at finished_at
-        rerun_of tags params metrics""".split()
+        rerun_of tags params metrics private""".split()
     )
 )
 """Part of the third step."""
@@ -102,7 +102,7 @@ STEPS = [
     f"""
     CREATE TABLE summaries (
         arrival INTEGER PRIMARY KEY, id, state, queue, user, sweep, name, reason, exit_code, priority,
-        submitted_at, started_at, finished_at, rerun_of, tags, params, metrics
+        submitted_at, started_at, finished_at, rerun_of, tags, params, metrics, private
     );
     CREATE INDEX summaries_by_origin ON summaries (rerun_of) WHERE rerun_of IS NOT NULL;
     {_SUMMARIZE};
@@ -132,6 +132,18 @@ STEPS = [
         AND json_extract(attempt.value, '$.started_at') IS NOT NULL;
     CREATE TABLE notifications (number INTEGER PRIMARY KEY, job TEXT NOT NULL, text TEXT NOT NULL);
     CREATE INDEX notifications_by_job ON notifications (job)
+    """,
+    """
+    CREATE TABLE users (
+        name TEXT PRIMARY KEY, admin INTEGER NOT NULL, token_hash TEXT NOT NULL UNIQUE,
+        added_at REAL NOT NULL, token_at REAL NOT NULL
+    );
+    CREATE TABLE logins (
+        token_hash TEXT PRIMARY KEY, user TEXT NOT NULL, parent_hash TEXT NOT NULL,
+        expires_at REAL NOT NULL
+    );
+    CREATE TABLE audit (at REAL NOT NULL, user TEXT, token TEXT, action TEXT, detail TEXT);
+    CREATE INDEX audit_by_time ON audit (at)
     """,
 ]
 

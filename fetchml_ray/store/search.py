@@ -21,10 +21,18 @@ _UNFINISHED = f"""
     SELECT arrival, id, state, queue, user, sweep,
         {", ".join(f"json_extract(record, '$.manifest.{name}') AS {name}" for name in _IN_MANIFEST)},
         coalesce(json_extract(:live, '$."' || id || '"'), json_extract(record, '$.manifest.metrics'))
-            AS metrics
+            AS metrics,
+        json_extract(record, '$.manifest.private') AS private
     FROM jobs WHERE state IN ('queued', 'running') AND json_valid(record)
 """
 _ALL = f"(SELECT * FROM summaries UNION ALL {_UNFINISHED})"
+_HIDDEN = {"name": "''", "tags": "'[]'", "params": "'{}'", "metrics": "'{}'"}
+_AS_A_MEMBER_SEES = f"""(
+    SELECT arrival, id, state, queue, user, sweep,
+        {", ".join(name for name in _IN_MANIFEST if name not in _HIDDEN)},
+        {", ".join(f"iif(private AND user != :member, {v}, {n}) AS {n}" for n, v in _HIDDEN.items())}
+    FROM {_ALL}
+)"""
 _EPOCH = datetime.fromtimestamp(0, timezone.utc)
 _LAST_YEAR = datetime(9999, 1, 1, tzinfo=timezone.utc)
 
@@ -42,6 +50,8 @@ class Search:
     sort: list[tuple[Field, bool]] = field(default_factory=list)
     """Each with whether its order is falling."""
     limit: int | None = None
+    member: str | None = None
+    """Who asks, if that is one to whom others' private jobs have no name, tag, parameter or metric."""
 
     @property
     def fields(self) -> list[Field]:
@@ -52,7 +62,7 @@ class Search:
 
 def find(db: sqlite3.Connection, search: Search, live: dict[str, Any]) -> list[str]:
     """The ids, in order. `live` has running jobs' metrics, which their records lack."""
-    query = _Query(live)
+    query = _Query(live, search.member)
     tests = [
         f"{column} = {query.bind(value)}"
         for column in ("queue", "user", "sweep", "rerun_of")
@@ -72,24 +82,37 @@ def find(db: sqlite3.Connection, search: Search, live: dict[str, Any]) -> list[s
         tests.append(query.condition(search.where))
     order = [query.order(by, falling) for by, falling in search.sort]
     text = f"""
-        SELECT id FROM {_ALL} WHERE {" AND ".join(tests) or 1}
+        SELECT id FROM {query.jobs} WHERE {" AND ".join(tests) or 1}
         ORDER BY {", ".join([*order, "arrival DESC"])} LIMIT {query.bind(search.limit or -1)}
     """
     return [id for (id,) in db.execute(text, query.values)]
 
 
-def lacked_by_all(db: sqlite3.Connection, fields: list[Field], live: dict[str, Any]) -> list[Field]:
+def lacked_by_all(db: sqlite3.Connection, search: Search, live: dict[str, Any]) -> list[Field]:
     def is_known(asked: Field) -> bool:
-        query = _Query(live)
-        text = f"SELECT 1 FROM {_ALL} WHERE {query.raw(asked)} IS NOT NULL LIMIT 1"
+        query = _Query(live, search.member)
+        text = f"SELECT 1 FROM {query.jobs} WHERE {query.raw(asked)} IS NOT NULL LIMIT 1"
         return bool(db.execute(text, query.values).fetchone())
 
-    return [each for each in fields if not is_known(each)]
+    return [each for each in search.fields if not is_known(each)]
+
+
+def is_content_of_readable_job(db: sqlite3.Connection, tree: str, member: str) -> bool:
+    query = """
+        SELECT 1 FROM jobs WHERE instr(record, ?1) AND json_valid(record)
+            AND ?1 IN (
+                json_extract(record, '$.manifest.code.tree'),
+                json_extract(record, '$.manifest.snapshot.id')
+            ) AND (user = ?2 OR json_extract(record, '$.manifest.private') IS NOT 1)
+    """
+    return bool(db.execute(query, (tree, member)).fetchone())
 
 
 class _Query:
-    def __init__(self, live: dict[str, Any]) -> None:
+    def __init__(self, live: dict[str, Any], member: str | None) -> None:
         self.values: dict[str, Any] = {"live": json.dumps(live, ensure_ascii=False)}
+        self.values["member"] = member
+        self.jobs = _ALL if member is None else _AS_A_MEMBER_SEES
 
     def bind(self, value: object) -> str:
         self.values[name := f"v{len(self.values)}"] = value

@@ -59,17 +59,24 @@ class UsageTable:
     def retag(self, job: Manifest) -> None:
         self._db.execute("UPDATE usage SET tags = ? WHERE job = ?", (json.dumps(job.tags), job.id))
 
-    def totals(self, by: str, since: float, running: list[Held]) -> list[Total]:
-        """`by` is `user`, `queue` or `tag`. A job counts under each of its tags, or under none."""
+    def totals(
+        self, by: str, since: float, running: list[Held], user: str | None = None
+    ) -> list[Total]:
+        """`by` is `user`, `queue` or `tag`. A job counts under each of its tags, or under none.
+
+        With `user`, only that one's jobs count.
+        """
         name = {"user": "user", "queue": "queue", "tag": "coalesce(tag.value, '')"}[by]
         query = f"""
             SELECT {name}, count(DISTINCT job), total(gpus * hours), total(cpus * hours),
                 total(gpus * hours * gpu_percent) / sum(gpus * hours * (gpu_percent IS NOT NULL))
             FROM (SELECT *, max(0, ended - max(began, :since)) / {_HOUR_S}.0 AS hours FROM {_SINCE})
             {"LEFT JOIN json_each(tags) AS tag" * (by == "tag")}
+            WHERE :user IS NULL OR user = :user
             GROUP BY 1 ORDER BY 3 DESC, 4 DESC, 1
         """
-        rows = self._db.execute(query, {"since": since, "running": json.dumps(running)})
+        given = {"since": since, "running": json.dumps(running), "user": user}
+        rows = self._db.execute(query, given)
         return [Total(*row) for row in rows]
 
     def recent(self, half_life: float, running: list[Held]) -> dict[str, tuple[float, float]]:

@@ -58,6 +58,7 @@ class Mlflow:
             created = await api.post(
                 "runs/create",
                 experiment_id=experiment,
+                user_id=job.user,
                 run_name=_run_name(job, entry),
                 start_time=_now_ms(),
                 tags=_tags(job, entry),

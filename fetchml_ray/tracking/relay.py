@@ -17,9 +17,10 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from fetchml_ray.model.errors import FetchError
+from fetchml_ray.model.errors import FetchError, Forbidden
 from fetchml_ray.model.spec.command import read_scalar
 from fetchml_ray.system.units import MB
+from fetchml_ray.tracking.for_members import check_write, only_reads
 from fetchml_ray.tracking.mlflow import STARTED_BY_TAG
 from fetchml_ray.tracking.mlflow_api import Api
 
@@ -48,6 +49,8 @@ class Caller:
     opens_run_in: Callable[[str], None]
     chosen: dict[str, str]
     """The experiment that the script last chose. It is kept while the job runs."""
+    member: str | None = None
+    """For a confined job, its user."""
 
 
 def make_relay(identify: Callable[[str], Awaitable[Caller | None]]) -> web.Application:
@@ -59,6 +62,9 @@ def make_relay(identify: Callable[[str], Awaitable[Caller | None]]) -> web.Appli
             if not (caller := await identify(request.match_info["key"])):
                 return web.json_response({"error_code": "PERMISSION_DENIED"}, status=403)
             return await _forward(request, caller)
+        except Forbidden as error:
+            refusal = {"error_code": "PERMISSION_DENIED", "message": str(error)}
+            return web.json_response(refusal, status=403)
         except (FetchError, aiohttp.ClientError, asyncio.TimeoutError) as error:
             if caller:
                 caller.api.servers.shared.invalidate()
@@ -81,8 +87,14 @@ async def _forward(request: web.Request, caller: Caller) -> web.StreamResponse:
     headers = own | {n: request.headers[n] for n in _FORWARDED_HEADERS if n in request.headers}
     action = found[1] if (found := _REWRITTEN_PATHS.fullmatch(request.match_info["path"])) else None
     body: Any = request.content if request.body_exists else None
-    if action and body:
-        body = json.dumps(await _rewrite_request(caller, action, await request.json()))
+    path = request.match_info["path"]
+    is_checked = caller.member and not only_reads(request.method, path)
+    is_json = body and (action or (is_checked and request.method != "PUT"))
+    fields = await request.json() if is_json else {}
+    if caller.member and is_checked:
+        await check_write(api, caller.member, request.method, path, fields)
+    if is_json:
+        body = json.dumps(await _rewrite_request(caller, action, fields) if action else fields)
         headers = own | {"Content-Type": "application/json"}
     options: dict[str, Any] = {
         "data": body,

@@ -108,7 +108,8 @@ class Process:
         self.rank, self.nodes = (
             int(variables[f"FETCH_ML_{key}"]) for key in ("NODE_RANK", "NODES")
         )
-        self.plan = json.loads(self.launch.command[1])
+        command = self.launch.command  # A notebook server, say, runs until it is stopped.
+        self.plan = json.loads((command if command[0] == "simulated" else script(seconds=86400))[1])
         self._own = self.plan["ranks"].get(str(self.rank), {})
         self.plan |= self._own
         take_own_files(self.folder, self.launch.rank)
@@ -309,7 +310,7 @@ class _Agent(Agent):
                     "folders": [],
                 }
                 return CacheEntry(
-                    environment_path(call.inputs.facts, call.lock, call.base)
+                    environment_path(call.inputs.facts, call.lock, call.base, call.inputs.member)
                 ).publish(made)
             case calls.Report():
                 call = replace(call, wait_s=0)

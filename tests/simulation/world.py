@@ -77,7 +77,7 @@ class _Log(logging.Handler):
 
 @functools.cache
 def _app():
-    return make_app(None, "token")
+    return make_app(None)
 
 
 class World:
@@ -100,7 +100,7 @@ class World:
         self._http = httpx.AsyncClient(
             transport=transport,
             base_url="http://driver/v1/",
-            headers={"Authorization": "Bearer token"},
+            headers={"Authorization": f"Bearer {self.home.token}"},
         )
 
     def now(self):

@@ -113,7 +113,10 @@ def _run(
     answer: str | None = None,
     writes: list[Path] | None = None,
 ) -> None:
-    tool, cache = tools.micromamba(box.build), CacheEntry(box.facts.work.downloads("", "conda"))
+    tool, cache = (
+        tools.micromamba(box.build),
+        CacheEntry(box.facts.work.downloads(box.inputs.member, "conda")),
+    )
     cache.find(box.build.job)
     cache.path.mkdir(exist_ok=True)
     folders = [cache.path] if trusted else [box.scratch / "pkgs", cache.path]

@@ -146,11 +146,12 @@ class Installer:
     ) -> None:
         work, variables, installer = self.box.facts.work, dict(_ALREADY_LOCKED), self
         if cache:
-            entry = CacheEntry(work.downloads("", cache))
+            entry = CacheEntry(work.downloads(self.box.inputs.member, cache))
             entry.find(self.box.build.job)
             entry.path.mkdir(exist_ok=True)
             # Files can be linked only within one mount, and only if no script will ever write to them.
-            linking = is_all and not self.image
+            # That mount holds everyone's caches, and a member chooses what uv fetches and unpacks.
+            linking = is_all and not self.image and not self.box.inputs.member
             installer = replace(
                 self, writes=[work.caches] if linking else [*self.writes, entry.path]
             )

@@ -209,7 +209,8 @@ class Sandbox:
 
     def _network(self, confinement: Confinement, step: Step) -> str:
         """Its own, unless it needs a server on the node's loopback."""
-        named = [*self.site.hosts(), *(self._hosts if confinement.may_use_host_network else ())]
+        named = [*self.site.hosts(), *self._hosts] if confinement.may_use_host_network else []
+        named += () if self.inputs.member else self.site.hosts()
         if step.offline:
             return "none"
         return "host" if any(map(is_loopback, named)) else confinement.engine.private_network
@@ -240,6 +241,7 @@ class Sandbox:
         socket = os.environ.get("SSH_AUTH_SOCK")
         if not (
             socket
+            and not self.inputs.member
             and Path(socket).exists()
             and any(host.startswith("ssh://") for host in self._hosts)
         ):

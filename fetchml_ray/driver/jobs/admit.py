@@ -10,6 +10,8 @@ from typing import Any
 
 from anyio.to_thread import run_sync
 
+from fetchml_ray.driver.accounts import bounds
+from fetchml_ray.driver.accounts.permissions import Permissions
 from fetchml_ray.driver.data.content import ContentStore
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.for_scheduler import shape_of, submitted, submitted_alike
@@ -20,7 +22,9 @@ from fetchml_ray.driver.jobs.validate import Validator
 from fetchml_ray.driver.jobs.variants import variant_fields
 from fetchml_ray.driver.log import about
 from fetchml_ray.driver.nodes.feasibility import Feasibility
+from fetchml_ray.model.caller import Caller
 from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.model.spec.contradictions import checked
 from fetchml_ray.protocol.submission import MAX_STORED_PER_SUBMISSION, Entry, Submission
@@ -39,24 +43,28 @@ class Admission:
     content: ContentStore
     secrets: Secrets
     feasibility: Feasibility
+    permissions: Permissions
     settings: Callable[[], Settings]
 
     async def submit(
-        self, submission: Submission, along: Callable[[list[str]], None] = lambda _: None
+        self,
+        submission: Submission,
+        caller: Caller,
+        along: Callable[[list[str]], None] = lambda _: None,
     ) -> list[str]:
         """Queues the jobs and returns their ids. What `along` stores is committed with them."""
         user, key = submission.user, submission.key
         if (ids := self.ledger.submission(user, key)) is not None:
             return ids
         self.content.require_room()
-        async with self.checked(submission) as records:
+        async with self.checked(submission, caller) as records:
             jobs = await run_sync(_rows, self.runs, submission, records)
             # The same request may have arrived a second time meanwhile.
             if (ids := self.ledger.submission(user, key)) is not None:
                 return ids
             ids = [row.id for _, row in jobs]
             try:
-                self._store(submission, records, jobs, along)
+                self._store(submission, caller, records, jobs, along)
             except Exception:
                 for id in ids:
                     self.secrets.drop(id)
@@ -64,27 +72,60 @@ class Admission:
         about(next(iter(ids), None)).info("submitted: %s by %s", counted(len(ids), "job"), user)
         return ids
 
-    async def plan(self, submission: Submission) -> list[dict[str, Any]]:
+    async def plan(self, submission: Submission, caller: Caller) -> list[dict[str, Any]]:
         """The launches that the jobs would get. Nothing is queued."""
-        async with self.checked(submission) as records:
+        async with self.checked(submission, caller) as records:
             nodes = self.feasibility.known_nodes()
             return [preview(record, nodes, self.settings()) for record in records]
 
     @asynccontextmanager
-    async def checked(self, submission: Submission) -> AsyncIterator[list[Record]]:
+    async def checked(self, submission: Submission, caller: Caller) -> AsyncIterator[list[Record]]:
         """A record for each entry, or a refusal. Their content is safe from `gc` during the block."""
         self.engine.require_serving()
+        if caller.is_member:
+            await run_sync(bounds.check_submission, self.settings(), submission)
+            await self.permissions.require_sources(caller, submission.entries)
+        confined = {
+            at
+            for at, entry in enumerate(submission.entries)
+            if caller.is_member
+            or (entry.rerun_of and self.ledger.get(entry.rerun_of).manifest.confined)
+        }
         trees = {tree for entry in submission.entries for tree in self._trees_of(entry) if tree}
         async with self.content.lease(trees):
             validator = Validator(self.content.blobs, self.runs, self.settings(), submission)
-            records = await run_sync(validator.records)
+            records = await run_sync(validator.records, confined)
             for manifest in (record.manifest for record in records):
                 await self.feasibility.name_nodes(manifest.spec)
             await self.feasibility.check(set(map(shape_of, records)))
             for entry, record in zip(submission.entries, records, strict=True):
                 link(self.ledger, record.manifest, entry)
+                record.manifest.role = caller.role
+                self._keep_private(record.manifest, entry, caller)
             yield records
         self.content.end_uploads(trees)
+
+    def require_room_in_queue(self, caller: Caller) -> None:
+        """Call it in the transaction that adds jobs or trials, after they are added."""
+        if caller.member:
+            bounds.check_waiting(self.settings().members, self.ledger, caller.member)
+
+    def _keep_private(self, job: Manifest, entry: Entry, caller: Caller) -> None:
+        """A job that gets a private one's code or files is private too."""
+        reads = [each.job for each in (job.snapshot, *job.inputs) if each and not each.id]
+        for id in filter(None, [job.rerun_of, *reads]):
+            source = self.permissions.record_of(self.permissions.readable(caller, id))
+            if source.private and not job.private:
+                job.private = True
+                job.notice(f"it is private, since job {source.id} is")
+        mlflow = entry.spec.tracking.mlflow
+        if job.private and mlflow and mlflow.tracking_uri in (None, self.settings().tracking_uri):
+            if not entry.spec.jupyter or entry.spec.private:
+                raise Refused(
+                    "tracking: the job is private, and every member reads the cluster's MLflow; "
+                    "leave MLflow out, or give a tracking_uri of your own"
+                )
+            job.notice("the workspace is private, but every member reads the cluster's MLflow")
 
     def _trees_of(self, entry: Entry) -> tuple[str | None, ...]:
         named = entry.spec.snapshot.id if entry.spec.snapshot else None
@@ -94,6 +135,7 @@ class Admission:
     def _store(
         self,
         submission: Submission,
+        caller: Caller,
         records: list[Record],
         jobs: list[tuple[int, Row]],
         along: Callable[[list[str]], None],
@@ -109,6 +151,7 @@ class Admission:
             arrivals = self.transitions.submitted([row for _, row in jobs])
             for (at, row), arrival in zip(jobs, arrivals, strict=True):
                 decision.events.append(submitted_alike(firsts[at], row.id, arrival))
+            self.require_room_in_queue(caller)
             self.ledger.add_submission(submission.user, submission.key, ids)
             along(ids)
 

@@ -6,11 +6,13 @@ from functools import partial
 
 import anyio
 
+from fetchml_ray.driver.accounts.bounds import check_place
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.for_scheduler import shape_of
 from fetchml_ray.driver.jobs.service import JobService
 from fetchml_ray.driver.jobs.task import TaskSteps
 from fetchml_ray.driver.jobs.transitions import Transitions
+from fetchml_ray.model.caller import Caller
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.settings import Settings
@@ -37,12 +39,14 @@ class Changer:
     task_steps: TaskSteps
     settings: Callable[[], Settings]
 
-    async def update(self, asked: http.Update) -> http.Updated:
+    async def update(self, asked: http.Update, caller: Caller) -> http.Updated:
         """All are checked before any is changed. A sweep stands for its trials, also later ones."""
         self.engine.require_serving()
         ids, notes = await self.jobs.resolve(asked.ids), list[str]()
         if asked.queue is not None:
             self.settings().queue_named(asked.queue)
+        if caller.is_member:
+            check_place(self.settings().members, asked.queue, asked.priority)
         for id in ids:
             self._check(self._record(id), asked)
             await anyio.sleep(0)

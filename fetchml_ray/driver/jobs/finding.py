@@ -21,7 +21,7 @@ class Finder:
     jobs: JobService
     queries: JobQueries
 
-    async def find(self, asked: http.Search) -> http.Found:
+    async def find(self, asked: http.Search, member: str | None) -> http.Found:
         sweep = asked.sweep and self.ledger.resolve(asked.sweep)
         wanted = search.Search(
             asked.state,
@@ -32,6 +32,7 @@ class Finder:
             parse_condition(asked.where) if asked.where is not None else None,
             [(parse_field(each.removeprefix("-")), each.startswith("-")) for each in asked.sort],
             asked.limit,
+            member,
         )
         monitors = ((id, self.jobs.monitor(id)) for id in self.jobs.active)
         live = {id: dict(each.metrics.state.latest) for id, each in monitors if each}
@@ -39,7 +40,7 @@ class Finder:
         def look() -> http.Found:
             with self.ledger.reader() as db:
                 ids = search.find(db, wanted, live)
-                unknown = search.lacked_by_all(db, wanted.fields, live)
+                unknown = search.lacked_by_all(db, wanted, live)
             return http.Found(
                 ids=ids, fields=list(map(str, wanted.fields)), unknown=list(map(str, unknown))
             )

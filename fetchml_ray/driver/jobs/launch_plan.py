@@ -31,6 +31,8 @@ def launch_request(
         manifest.name,
         {**settings.env, **dict.fromkeys(settings.secret_env)},
         sweep=manifest.sweep,
+        confined=manifest.confined,
+        has_account=bool(manifest.role),
     )
 
 

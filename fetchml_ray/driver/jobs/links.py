@@ -18,14 +18,14 @@ def link(ledger: Ledger, new: Manifest, entry: Entry) -> None:
         for id in old.spec.get("after", ()):
             is_blamed = old.reason is Reason.DEPENDENCY_FAILED and id in (old.message or "")
             if ledger.state(id) or is_blamed:
-                after.append(_stand_in(ledger, id))
+                after.append(_stand_in(ledger, id, new.user))
         after_any += filter(ledger.state, old.spec.get("after_any", ()))
     after_any = list(dict.fromkeys(map(ledger.resolve, after_any)))
     for read in (*filter(None, [new.snapshot]), *new.inputs):
         if read.job and not read.id:
             read.job = ledger.resolve(read.job)
             if read.job not in after_any:
-                read.job = _stand_in(ledger, read.job) if old else read.job
+                read.job = _stand_in(ledger, read.job, new.user) if old else read.job
                 after.append(read.job)
     for key, ids in (("after", map(ledger.resolve, after)), ("after_any", after_any)):
         if whole := list(dict.fromkeys(ids)):
@@ -34,13 +34,22 @@ def link(ledger: Ledger, new: Manifest, entry: Entry) -> None:
         new.spec["inputs"] = [{"job": each.job, "at": each.at} for each in new.inputs]
 
 
-def _stand_in(ledger: Ledger, parent: str) -> str:
-    """The parent, or if that has not succeeded and never will, its newest rerun that may."""
+def _stand_in(ledger: Ledger, parent: str, user: str) -> str:
+    """The parent, or if that has not succeeded and never will, its newest rerun that may.
+
+    Any member can rerun a job with other code, so theirs stand in only for their own jobs.
+    """
+
+    def is_trusted(rerun: str) -> bool:
+        job = ledger.get(rerun).manifest
+        owners = user, ledger.state(parent) and ledger.owner(parent)
+        return job.role != "member" or job.user in owners
+
     tried = [parent]
     while tried:
         if ledger.state(id := tried.pop()) not in (None, State.FAILED, State.CANCELLED):
             return id
-        tried += [] if is_sweep(id) else ledger.reruns_of(id)
+        tried += [] if is_sweep(id) else filter(is_trusted, ledger.reruns_of(id))
     way_out = (
         f"; first run `fetchml rerun {parent}`, or" if ledger.state(parent) else " and is gone;"
     )

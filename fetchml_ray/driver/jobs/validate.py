@@ -1,5 +1,6 @@
 """Checking a submission, and making the records that would be stored for it."""
 
+from collections.abc import Container
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from fetchml_ray.model.settings import Settings
 from fetchml_ray.model.spec.chaining import WEBHOOK_SECRET
 from fetchml_ray.model.spec.job import JobSpec
 from fetchml_ray.model.spec.resources import Resources
-from fetchml_ray.model.spec.sandbox import above_floor
+from fetchml_ray.model.spec.sandbox import Sandbox, above_floor
 from fetchml_ray.protocol.submission import Entry, Submission
 from fetchml_ray.store.record import Record
 from fetchml_ray.system.text import printable
@@ -40,11 +41,16 @@ class Validator:
         self._trees: dict[str, Tree] = {}
         self._environments: dict[tuple[object, ...], tuple[EnvironmentRecord, list[str]]] = {}
 
-    def records(self) -> list[Record]:
-        return [self._record(entry) for entry in self._submission.entries]
+    def records(self, confined: Container[int] = ()) -> list[Record]:
+        """`confined` has the positions of the entries that get the members' sandbox."""
+        entries = enumerate(self._submission.entries)
+        return [self._record(entry, at in confined) for at, entry in entries]
 
-    def _record(self, entry: Entry) -> Record:
-        spec, tree = self._within_floor(entry.spec), self._tree(entry.tree, "max_code_size")
+    def _record(self, entry: Entry, confined: bool) -> Record:
+        spec = _within_floor(entry.spec, self._settings.sandbox, "sandbox")
+        if confined:
+            spec = _within_floor(spec, self._settings.members.floor, "members.sandbox")
+        tree = self._tree(entry.tree, "max_code_size")
         self._check(spec, tree)
         entry.secrets_from(self._submission.secrets)
         environment, notices = self._environment(entry, spec)
@@ -54,6 +60,9 @@ class Validator:
             **own_fields(self._runs, spec),
             spec=_stored(spec),
             user=self._submission.user,
+            confined=confined,
+            # A notebook server's files and log may hold the tokens that let one into it.
+            private=spec.private or spec.jupyter,
             queue=self._settings.queue_named(spec.queue),
             priority=spec.priority,
             tags=list(dict.fromkeys(spec.tags)),
@@ -74,23 +83,6 @@ class Validator:
             inputs=[SnapshotRecord(job=each.job, at=each.at) for each in spec.inputs],
         )
         return Record(manifest=manifest, features=required_features(spec))
-
-    def _within_floor(self, spec: JobSpec) -> JobSpec:
-        if (floor := self._settings.sandbox) is None:
-            return spec
-        if spec.runtime == "process":
-            raise Refused(
-                "runtime: this cluster's settings require a sandbox, and `process` has none"
-            )
-        if spec.is_gang and floor.network not in (None, "host"):
-            raise Refused(
-                "nodes: a job's tasks reach each other through their nodes' own network, and this "
-                f"cluster's settings allow nothing looser than sandbox.network {floor.network}; "
-                "run it on one node, or change that setting"
-            )
-        sandbox = above_floor(spec.sandbox, floor)
-        sandbox.network = "host" if spec.is_gang else sandbox.network or "private"
-        return spec.model_copy(update={"sandbox": sandbox})
 
     def _check(self, spec: JobSpec, tree: Tree) -> None:
         if not tree.is_folder(spec.workdir):
@@ -188,6 +180,22 @@ class Validator:
             gpu_memory=asked.gpu_memory,
             gpu_type=asked.gpu_type,
         )
+
+
+def _within_floor(spec: JobSpec, floor: Sandbox | None, setting: str) -> JobSpec:
+    if floor is None:
+        return spec
+    if spec.runtime == "process":
+        raise Refused("runtime: this cluster's settings require a sandbox, and `process` has none")
+    if spec.is_gang and floor.network not in (None, "host"):
+        raise Refused(
+            "nodes: a job's tasks reach each other through their nodes' own network, and this "
+            f"cluster's settings allow nothing looser than {setting}.network {floor.network}; "
+            "run it on one node, or change that setting"
+        )
+    sandbox = above_floor(spec.sandbox, floor)
+    sandbox.network = "host" if spec.is_gang else sandbox.network or "private"
+    return spec.model_copy(update={"sandbox": sandbox})
 
 
 def _stored(spec: JobSpec) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from fetchml_ray.driver.provision.trees import provide_snapshot, provide_tree
 from fetchml_ray.driver.tasks import Tasks
 from fetchml_ray.launch.identity import needs_root_image
 from fetchml_ray.launch.plan import choose_runtime
-from fetchml_ray.model.errors import FetchError
+from fetchml_ray.model.errors import FetchError, Refused
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.protocol import calls
@@ -69,6 +69,8 @@ class Provisioner:
     async def _provide(self, request: ProvisionRequest) -> Provisioned:
         node, manifest, spec = request.node, request.manifest, request.spec
         engine = node.facts.engine(choose_runtime(spec, node.facts)[0])
+        if manifest.confined and not engine:
+            raise Refused(f"a member's job needs a sandbox, and {node.name} has none for it")
         provisioned = Provisioned(address=node.machine.address)
         await provide_tree(request, manifest.code.tree, "its code")
         if repository := manifest.code.repository:
@@ -100,17 +102,18 @@ class Provisioner:
         self, request: ProvisionRequest, engine: Engine | None
     ) -> calls.BuildInputs:
         node, code, settings = request.node, request.manifest.code, self._settings()
-        confinement = None
+        confinement, member = None, request.manifest.user * request.manifest.confined
         if engine:
             root = await provide_root_image(request, engine) if engine.name == "docker" else None
-            floor = settings.sandbox
-            confinement = calls.Confinement(engine, root, floor is None or floor.network == "host")
+            floors = settings.sandbox, settings.members.floor if member else None
+            may_use_host = all(floor.network == "host" for floor in floors if floor)
+            confinement = calls.Confinement(engine, root, may_use_host)
         elif request.spec.runtime != "process":
             request.manifest.notice(
                 "its packages are built with no sandbox too, as the node's user"
             )
         return calls.BuildInputs(
-            node.facts, node.content, code.tree, code.repository, confinement, settings.env
+            node.facts, node.content, code.tree, code.repository, confinement, settings.env, member
         )
 
     async def pull_ahead(self) -> None:

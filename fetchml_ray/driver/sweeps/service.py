@@ -7,6 +7,7 @@ from functools import partial
 
 from anyio.to_thread import run_sync
 
+from fetchml_ray.driver.accounts import bounds
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.admit import Admission
 from fetchml_ray.driver.jobs.queries import JobQueries
@@ -17,6 +18,7 @@ from fetchml_ray.driver.sweeps.samplers import propose
 from fetchml_ray.driver.sweeps.unused_params import unused_params
 from fetchml_ray.driver.tasks import Task, Tasks
 from fetchml_ray.driver.trackers.runs import Trackers
+from fetchml_ray.model.caller import Caller
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.secrets import secrets_of
@@ -61,13 +63,15 @@ class SweepService:
         )
         self._runners: dict[str, tuple[SweepRunner, Task[None]]] = {}
 
-    async def start(self, submission: Submission) -> str:
+    async def start(self, submission: Submission, caller: Caller) -> str:
         """Returns the id of the new sweep, or of the one that has its key."""
         if len(submission.entries) != 1 or not (spec := submission.entries[0].spec.sweep):
             raise Refused("a sweep is one job with a `sweep` section")
         key, sweeps = json.dumps([submission.user, spec.key or submission.key]), self._ledger.sweeps
         if not sweeps.with_key(key):
-            await self._add(submission, key)
+            await self._add(submission, caller, key)
+        else:
+            await self._admission.permissions.require_sources(caller, submission.entries)
         id = sweeps.with_key(key) or ""
         earlier, asked = sweeps.get(id).options, spec.settled()
         for name in ("space", "metric", "mode", "sampler", "seed"):
@@ -88,10 +92,14 @@ class SweepService:
             self._attend(id).halt(Verdict(state=State.CANCELLED, message="it was cancelled"), by)
         return not own.state.final
 
-    def reopen(self, prefix: str, trials: int | None, secrets: dict[str, str]) -> None:
+    def reopen(
+        self, prefix: str, trials: int | None, secrets: dict[str, str], caller: Caller
+    ) -> None:
         """Raises its number of trials to this, or with none runs its failed and cancelled trials again."""
         id = self._ledger.resolve(prefix)
-        with self._engine.deciding(), self._ledger.sweeps.edit(id) as sweep:
+        self._admission.permissions.require_own_and_confined(caller, id, "go on with")
+        with self._engine.deciding():
+            sweep = self._ledger.sweeps.get(id)
             own = sweep.manifest
             if sweep.halt and not own.state.final:
                 raise Refused(f"sweep {id} is stopping; wait for that first")
@@ -110,8 +118,13 @@ class SweepService:
                     raise Refused(f"a sweep has at most {MAX_TRIALS} trials; start another")
                 if (most := sweep.spec().total) < trials:
                     raise Refused(f"the grid of sweep {id} has only {most} points")
-            self._secrets.put(id, _secrets_again(own, self._secrets.get(id), secrets))
+            values = _secrets_again(own, self._secrets.get(id), secrets)
+            if caller.is_member:
+                bounds.check_job(self._admission.settings(), own.user, own.job_spec(), values)
             own.state, own.message, own.finished_at, sweep.halt = State.RUNNING, None, None, None
+            self._ledger.sweeps.save(sweep)
+            self._admission.require_room_in_queue(caller)
+            self._secrets.put(id, values)
         self._attend(id)
 
     def listing(self) -> list[http.SweepSummary]:
@@ -168,14 +181,14 @@ class SweepService:
     def may_stop_early(self, job: str) -> bool:
         return any(job in runner.judged for runner, _ in self._runners.values())
 
-    async def _add(self, submission: Submission, key: str) -> None:
+    async def _add(self, submission: Submission, caller: Caller, key: str) -> None:
         (entry,), content = submission.entries, self._admission.content
         spec = entry.spec.sweep
         assert spec
         content.require_room()
         (example,) = propose(spec.model_copy(update={"sampler": "random"}), [1], [])
         entry.spec.changed(params=example)
-        async with self._admission.checked(submission) as (template,):
+        async with self._admission.checked(submission, caller) as (template,):
             own = template.manifest
             own.id, own.state = SWEEP_PREFIX + own.id[1:], State.RUNNING
             own.notices += await run_sync(unused_params, content.blobs, entry.tree, entry.spec)
@@ -185,6 +198,7 @@ class SweepService:
                     self._ledger.sweeps.add(
                         SweepRecord(template=template, options=spec.settled()), key
                     )
+                    self._admission.require_room_in_queue(caller)
                     self._secrets.put(own.id, entry.secrets_from(submission.secrets) | made)
                 self._attend(own.id)
 

@@ -80,7 +80,8 @@ class TrackerRelay:
         entry = {**self._trackers.mlflow.place(manifest), **manifest.tracking["mlflow"]}
         api = await self._trackers.mlflow.api(entry, self._secrets.get(job))
         note, chosen = partial(self._note_experiment, job), self._chosen.setdefault(job, {})
-        return Caller(job, len(manifest.attempts), entry.get("run_id"), api, note, chosen)
+        member = manifest.user if manifest.confined else None
+        return Caller(job, len(manifest.attempts), entry.get("run_id"), api, note, chosen, member)
 
     def _note_experiment(self, job: str, experiment: str) -> None:
         known = self._ledger.get(job).manifest.tracking["mlflow"].get("other_experiments", ())

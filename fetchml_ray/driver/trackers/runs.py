@@ -1,16 +1,19 @@
 """Opening and closing a job's tracker runs. A tracker that is down or slow holds nothing up for long."""
 
+import asyncio
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from weakref import WeakValueDictionary
 
+import aiohttp
 import anyio
 from anyio.to_thread import run_sync
+from yarl import URL
 
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.transitions import Transitions
-from fetchml_ray.model.errors import FetchError, NotFound, Refused, TryAgain
+from fetchml_ray.model.errors import FetchError, Forbidden, NotFound, Refused, TryAgain
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.settings import Settings
@@ -21,10 +24,11 @@ from fetchml_ray.store.runs import RunFolders
 from fetchml_ray.store.secrets import Secrets
 from fetchml_ray.store.sweeps import SweepRecord
 from fetchml_ray.system.text import printable
+from fetchml_ray.tracking.for_members import only_reads
 from fetchml_ray.tracking.mlflow import Mlflow
 from fetchml_ray.tracking.mlflow_api import Servers
 from fetchml_ray.tracking.tensorboard import TensorBoard
-from fetchml_ray.tracking.tracker import Entry, Tracker
+from fetchml_ray.tracking.tracker import Entry, Tracker, TrackerDown
 from fetchml_ray.tracking.wandb import Wandb
 
 PENDING, DONE = "pending", "done"
@@ -83,6 +87,30 @@ class Trackers:
         """That of the settings, or else of the shared server, which is started if need be."""
         self._servers.shared.invalidate()
         return self._settings().tracking_uri or await self._servers.shared.uri(self._servers.http)
+
+    @asynccontextmanager
+    async def read_mlflow(
+        self, method: str, path: str, target: str, body: bytearray
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Passes on a request that changes nothing. `target` is the path as it came, with its query."""
+        if not only_reads(method, path):
+            raise Forbidden("through the driver's login, MLflow's runs can only be read")
+        try:
+            api = await self._servers.api(self._settings().tracking_uri, {}, ours=True)
+            answer = await self._servers.http.request(
+                method,
+                URL(f"{api.uri}/{target}", encoded=True),
+                data=bytes(body) or None,
+                headers={**api.headers, "Content-Type": "application/json"},
+                timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=300),
+                allow_redirects=False,
+                proxy=api.proxy,
+            )
+        except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+            self._servers.shared.invalidate()
+            raise TrackerDown(f"MLflow does not answer ({str(error) or 'too slow'})") from None
+        async with answer:
+            yield answer
 
     async def set_up(self, job: str) -> None:
         """Opens the job's runs. What cannot be set up now is made up for at teardown."""

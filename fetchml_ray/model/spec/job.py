@@ -25,6 +25,9 @@ MAX_TIMEOUT_S = 366 * 86400
 MAX_PRIORITY = 10**9
 CALL_FOLDER = ".fetchml"
 JUPYTER_TOKEN = "JUPYTER_TOKEN"
+JUPYTER_SOCKET = "../jupyter.sock"
+JUPYTER_PORT = 8888
+"""`forward` to this port of a Jupyter job leads to its socket."""
 DRIVER_TOKEN = "FETCH_ML_TOKEN"
 SRUN_KEY = "FETCH_ML_SRUN_KEY"
 _CLIENT_PACKAGES = """
@@ -41,8 +44,8 @@ while [ $((left -= 1)) -gt 0 ]; do
 done
 echo "nobody has been inside for a minute"
 """
-_JUPYTER_COMMAND = """
-python3 -m jupyterlab --no-browser --allow-root --ServerApp.sock=../jupyter.sock
+_JUPYTER_COMMAND = f"""
+python3 -m jupyterlab --no-browser --allow-root --ServerApp.sock={JUPYTER_SOCKET}
 --ServerApp.allow_remote_access=True --LabApp.news_url=None --LabApp.extension_manager=readonly
 --LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate
 """.split()
@@ -157,6 +160,7 @@ class JobSpec(Document):
     inputs: Annotated[list[Input], BeforeValidator(fields.one_or_many)] = Field(
         [], max_length=32, description="What other jobs have kept. `ID:PATH` for short."
     )
+    private: bool = Field(False, description="Other members see only that it is in the queue.")
     hold: bool = Field(False, description="It waits for `fetchml release`.")
     notify: Notify | None = Field(None, description="A message to Slack, Mattermost or the like.")
     sandbox: Sandbox = Field(default_factory=Sandbox, description="The container's restrictions.")

@@ -1,0 +1,53 @@
+"""Who may use each route. One that is not listed here is for admins alone."""
+
+import re
+
+from fetchml_ray.model.caller import Caller
+
+_OPEN = re.compile(r"GET /(ui(/.*)?)?|POST /v1/(tickets/redeem|nodes/certificate)")
+_ID = "[^/]+"
+_FOR_JOBS = re.compile(
+    r"GET /v1/(me|limits|status|usage|accounts|queue|jobs|sweeps"
+    rf"|sweeps/{_ID}|jobs/{_ID}(/(events|watch|log|files|file|metrics|curves|diff|verify|rerun))?)"
+    r"|POST /v1/(content(/missing|/partial)?|jobs|plans|search|summaries|wait|cancel|update"
+    rf"|sweeps(/{_ID}/reopen)?)"
+)
+_FOR_MEMBERS = re.compile(
+    r"GET /(metrics|v1/(openapi\.json|workspaces))"
+    r"|POST /v1/(builds|remove|mlflow|tickets|logout|users/rotate|workspaces(/change)?"
+    rf"|jobs/{_ID}/(stacks|session/(open|feed|read|end)))"
+    r"|(GET|POST) /v1/mlflow/.*"
+)
+_ONLY_READING = re.compile(
+    rf"GET .*|POST /v1/(wait|search|summaries|builds|content|jobs/{_ID}/session/read|mlflow/.*)"
+)
+_HEAVY = re.compile(
+    rf"GET /v1/(accounts|jobs/{_ID}/(files|metrics|curves|diff|verify))"
+    r"|POST /v1/(content(/missing|/partial)?|jobs|plans|builds|sweeps|search|summaries|workspaces)"
+)
+
+
+def is_open(route: str) -> bool:
+    """Whether it needs no token. `route` is a method and a path, like `GET /v1/jobs`."""
+    return bool(_OPEN.fullmatch(route))
+
+
+def why_forbidden(caller: Caller, route: str) -> str | None:
+    """What a caller may do to one particular job is checked by the route itself."""
+    if _FOR_JOBS.fullmatch(route):
+        return None
+    if caller.via == "job":
+        return "a job's token may only submit, read, change and cancel; do this outside the job"
+    if caller.is_member and not _FOR_MEMBERS.fullmatch(route):
+        return f"only an admin may do that, and {caller.user} is a member"
+    return None
+
+
+def may_be_cut_off(route: str) -> bool:
+    """Whether stopping it halfway leaves nothing half done."""
+    return bool(_ONLY_READING.fullmatch(route))
+
+
+def is_heavy(route: str) -> bool:
+    """Whether it may keep one of the driver's threads or nodes busy for long."""
+    return bool(_HEAVY.fullmatch(route))

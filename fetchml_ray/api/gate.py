@@ -1,0 +1,82 @@
+"""What every request passes first, also one for a route that does not exist."""
+
+from contextlib import AsyncExitStack
+
+import anyio
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from fetchml_ray.api import access
+from fetchml_ray.api.requests import error_answer
+from fetchml_ray.driver.services import Services
+from fetchml_ray.model.caller import Caller
+
+_UNKNOWN = (
+    "the token is missing or wrong, or has been rotated or removed; an admin gives a new one with "
+    "`fetchml user`, and the home's own is in its file `token`"
+)
+
+
+class Gate:
+    """Finds the caller by the token, checks the route and the rate, and cuts off a revoked token."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        services: Services = scope["app"].state.services
+        route = f"{scope.get('method')} {scope['path']}"
+        if access.is_open(route):
+            return await self._app(scope, receive, send)
+        scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+        if scheme != "Bearer" or not (caller := services.tokens.identify(token)):
+            return await error_answer(401, _UNKNOWN)(scope, receive, send)
+        if problem := self._over_allowance(services, caller):
+            return await error_answer(429, problem, {"Retry-After": "1"})(scope, receive, send)
+        if problem := access.why_forbidden(caller, route):
+            return await error_answer(403, problem)(scope, receive, send)
+        scope["state"] = {"caller": caller, "token": token}
+        if caller.user is None:
+            return await self._app(scope, receive, send)
+        return await self._until_revoked(services, route, scope, receive, send)
+
+    def _over_allowance(self, services: Services, caller: Caller) -> str | None:
+        rate = services.admin.settings().members.requests_per_second
+        return services.allowances[caller.user].take(rate) if caller.is_member else None
+
+    async def _until_revoked(
+        self, services: Services, route: str, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """A change whose request has arrived whole goes on to its end. All else is cut off."""
+        caller, token = scope["state"]["caller"], scope["state"]["token"]
+        has_arrived = has_answered = False
+        running = anyio.CancelScope()
+
+        def revoked() -> None:
+            if access.may_be_cut_off(route) or not has_arrived:
+                running.cancel()
+
+        async def receiving() -> Message:
+            nonlocal has_arrived
+            message = await receive()
+            if running.cancel_called:
+                await anyio.sleep_forever()
+            has_arrived = not message.get("more_body")
+            return message
+
+        async def sending(message: Message) -> None:
+            nonlocal has_answered
+            has_answered = True
+            await send(message)
+
+        with running, services.tokens.in_use(token, revoked):
+            async with AsyncExitStack() as held:
+                if caller.is_member:
+                    allowance = services.allowances[caller.user]
+                    held.enter_context(allowance.opened())
+                    if access.is_heavy(route):
+                        await held.enter_async_context(allowance.heavy)
+                await self._app(scope, receiving, sending)
+        # An answer that has begun stays unfinished, on which the server closes the connection.
+        if running.cancelled_caught and not has_answered:
+            await error_answer(401, _UNKNOWN)(scope, receive, send)

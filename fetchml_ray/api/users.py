@@ -1,0 +1,74 @@
+"""Routes about accounts, browsers' logins and the log of changes."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request
+
+from fetchml_ray.api.requests import Driver, JsonRoute, Who
+from fetchml_ray.protocol import http
+
+router = APIRouter(route_class=JsonRoute)
+
+
+@router.get("/v1/me")
+async def me(caller: Who) -> http.Me:
+    """Whose token this is. The home's has no user."""
+    return http.Me(user=caller.user, admin=not caller.is_member, account=bool(caller.role))
+
+
+@router.get("/v1/users")
+async def list_users(driver: Driver) -> list[http.User]:
+    """The accounts, by name."""
+    return driver.users.listing()
+
+
+@router.post("/v1/users")
+async def add_user(asked: http.NewUser, caller: Who, driver: Driver) -> http.NewToken:
+    """Adds an account. Its token is not stored, and cannot be asked for again."""
+    made = driver.users.add(caller, asked.name, asked.admin)
+    driver.audit.record(caller, "user add", asked.name + " as an admin" * asked.admin)
+    return made
+
+
+@router.post("/v1/users/rotate")
+async def rotate(asked: http.UserName, caller: Who, driver: Driver) -> http.NewToken:
+    """Replaces an account's token. A member may do that to their own."""
+    made = driver.users.rotate(caller, asked.name)
+    driver.audit.record(caller, "user rotate", asked.name)
+    return made
+
+
+@router.post("/v1/users/remove")
+async def remove_user(asked: http.UserName, caller: Who, driver: Driver) -> list[str]:
+    """Removes an account, and returns notes on what of theirs goes on."""
+    notes = await driver.users.remove(caller, asked.name)
+    driver.audit.record(caller, "user rm", asked.name)
+    return notes
+
+
+@router.get("/v1/audit")
+async def audit(asked: Annotated[http.AuditFilter, Query()], driver: Driver) -> list[http.Change]:
+    """Who changed what, newest first."""
+    return driver.audit.listing(asked)
+
+
+@router.post("/v1/tickets")
+async def ticket(
+    asked: Annotated[http.TicketFor, Query()], request: Request, caller: Who, driver: Driver
+) -> http.Ticket:
+    """A ticket that signs one browser in, within five minutes."""
+    return http.Ticket(ticket=driver.tokens.ticket(caller, request.state.token, asked.user))
+
+
+@router.post("/v1/tickets/redeem")
+async def redeem(asked: http.Redeem, driver: Driver) -> http.NewToken:
+    """Trades a ticket for a token, which ends after a week or with the one that got the ticket."""
+    return http.NewToken(token=driver.tokens.redeem(asked.ticket), notes=[])
+
+
+@router.post("/v1/logout")
+async def log_out(request: Request, caller: Who, driver: Driver) -> http.Done:
+    """Ends a browser's token."""
+    await request.body()  # Only a request that has arrived whole outlasts its token.
+    driver.tokens.log_out(caller, request.state.token)
+    return http.Done()

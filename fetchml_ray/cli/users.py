@@ -1,0 +1,94 @@
+"""`fetchml user` and `fetchml audit`."""
+
+from typing import Annotated
+
+import typer
+
+from fetchml_ray.cli.connecting import connected, driver
+from fetchml_ray.cli.terminal import Json, say, show, show_json, show_table
+from fetchml_ray.client.users import Users
+from fetchml_ray.model.wording import clock
+
+app = typer.Typer()
+user = typer.Typer(help="Add, list and remove accounts.", no_args_is_help=True)
+app.add_typer(user, name="user")
+
+Name = Annotated[str, typer.Argument(help="The account's name.", show_default=False)]
+
+
+@user.command()
+def add(
+    name: Name,
+    admin: Annotated[
+        bool, typer.Option("--admin", help="They may do all that the cluster's user can.")
+    ] = False,
+) -> None:
+    """Add an account, and print its token. That is shown only this once."""
+    show(connected().users.add(name, admin=admin))
+
+
+@user.command()
+def ls(as_json: Json = False) -> None:
+    """List the accounts."""
+    found = Users(driver()).ls()
+    if as_json:
+        show_json(found)
+        return
+    rows = [
+        (
+            it["name"],
+            "admin" if it["admin"] else "member",
+            clock(it["added_at"]),
+            clock(it["token_at"]),
+        )
+        for it in found
+    ]
+    show_table(("NAME", "ROLE", "ADDED", "TOKEN FROM"), rows)
+
+
+@user.command()
+def me(as_json: Json = False) -> None:
+    """Print whose token is in use."""
+    found = Users(driver()).me()
+    if as_json:
+        show_json(found)
+    elif found["account"]:
+        show(f"{found['user']}, {'an admin' if found['admin'] else 'a member'}")
+    else:
+        show(f"{found['user']}, with the home's token")
+
+
+@user.command()
+def rotate(name: Name) -> None:
+    """Print a new token for an account. The old one stops working at once."""
+    show(Users(driver()).rotate(name))
+    say(f"{name} must now run `fetchml login` again, with this token")
+
+
+@user.command()
+def rm(name: Name) -> None:
+    """Remove an account. Its token stops working at once, and its jobs stay."""
+    Users(driver()).remove(name)
+    say(f"removed {name}")
+
+
+@app.command()
+def audit(
+    since: Annotated[str, typer.Option(metavar="TIME", help="Like 30d or 2026-03-01.")] = "30d",
+    by: Annotated[
+        str | None, typer.Option("--user", metavar="NAME", help="Only this user's changes.")
+    ] = None,
+    limit: Annotated[int, typer.Option(min=1, max=10_000, help="The most to show.")] = 100,
+    as_json: Json = False,
+) -> None:
+    """Show who changed what, newest first."""
+    found = Users(driver()).audit(since, by, limit)
+    if as_json:
+        show_json(found)
+    else:
+        rows = [
+            (clock(it["at"]), it["user"], it["token"], it["action"], it["detail"]) for it in found
+        ]
+        show_table(("TIME", "USER", "TOKEN", "ACTION", "WHAT"), rows)
+    if len(found) == limit:
+        say(f"only the newest {limit} are shown; --limit gives more")

@@ -1,0 +1,54 @@
+"""Accounts, and the log of changes."""
+
+from contextlib import suppress
+from typing import Any
+
+from fetchml_ray.client.connection import Connection, user_name
+from fetchml_ray.client.finding import Since, moment_of
+from fetchml_ray.model.errors import NotFound
+
+
+def whoami(connection: Connection) -> dict[str, Any]:
+    """`user`, `admin`, and `account`, which is false for the home's token."""
+    found = {"user": None, "admin": True, "account": False}
+    with suppress(NotFound):  # The driver is of a release without accounts.
+        found = connection.get("me")
+    return {**found, "user": found["user"] or user_name()}
+
+
+class Users:
+    """`Client.users`. All but `me`, and `rotate` of one's own token, is for admins."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def me(self) -> dict[str, Any]:
+        """`user`, `admin`, and `account`, which is false for the home's token."""
+        return whoami(self._connection)
+
+    def ls(self) -> list[dict[str, Any]]:
+        return list(self._connection.get("users"))
+
+    def add(self, name: str, *, admin: bool = False) -> str:
+        """Returns the new account's token, which cannot be asked for again."""
+        made = self._connection.post("users", name=name, admin=admin)
+        self._tell(made["notes"])
+        return str(made["token"])
+
+    def rotate(self, name: str) -> str:
+        """Returns a new token. The old one stops working at once."""
+        return str(self._connection.post("users/rotate", name=name)["token"])
+
+    def remove(self, name: str) -> None:
+        """Its token stops working at once. Its jobs stay."""
+        self._tell(self._connection.post("users/remove", name=name))
+
+    def audit(
+        self, since: Since = "30d", user: str | None = None, limit: int = 100
+    ) -> list[dict[str, Any]]:
+        """Who changed what, newest first."""
+        return list(self._connection.get("audit", since=moment_of(since), user=user, limit=limit))
+
+    def _tell(self, notes: list[str]) -> None:
+        for note in notes:
+            self._connection.on_outage(f"note: {note}")

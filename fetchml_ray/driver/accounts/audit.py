@@ -1,0 +1,32 @@
+"""Logging each change with who made it."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from fetchml_ray.driver.engine import Engine
+from fetchml_ray.driver.log import log
+from fetchml_ray.model.caller import Caller
+from fetchml_ray.model.errors import TryAgain
+from fetchml_ray.protocol import http
+from fetchml_ray.store.audit import Change
+from fetchml_ray.store.ledger import Ledger
+
+
+@dataclass(frozen=True)
+class Audit:
+    ledger: Ledger
+    engine: Engine
+
+    def record(self, caller: Caller, action: str, detail: str, user: str | None = None) -> None:
+        """For a change that has been made. `user` is the name in a request with the home's token."""
+        token = caller.via if caller.via != "token" else "account" if caller.role else "home"
+        change = Change(time.time(), caller.user or user, token, action, detail)
+        log.info("%s: %.500s, by %s (%s token)", action, detail, change.user or "an admin", token)
+        # The change stands also if the disk is too full for this.
+        with suppress(TryAgain), self.engine.deciding():
+            self.ledger.audit.add(change)
+
+    def listing(self, asked: http.AuditFilter) -> list[http.Change]:
+        found = self.ledger.audit.newest(asked.since.timestamp(), asked.user, asked.limit)
+        return [http.Change(**each._asdict()) for each in found]

@@ -1,0 +1,140 @@
+"""Refusing what the settings do not allow a member to ask for."""
+
+import re
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+
+from yarl import URL
+
+from fetchml_ray.model.errors import Forbidden
+from fetchml_ray.model.members import Members
+from fetchml_ray.model.settings import Settings
+from fetchml_ray.model.spec.chaining import WEBHOOK_SECRET
+from fetchml_ray.model.spec.data import Mount
+from fetchml_ray.model.spec.job import JobSpec
+from fetchml_ray.protocol.submission import Submission
+from fetchml_ray.store.ledger import Ledger
+
+_SECRET_NAME = re.compile(r"[A-Z]\w*_(TOKEN|KEY|KEY_ID|SECRET|PASSWORD|PASS|USERNAME|USER)")
+"""Secrets pass through the container engine's own variables, where a name like LD_PRELOAD acts."""
+_FOR_GPU_TOOLKIT = re.compile(r"NVIDIA_(?!TF32_OVERRIDE$).*|DOCKER_RESOURCE_.*|AMD_VISIBLE_DEVICES")
+"""A container's variables by which a vendor's runtime adds devices to it."""
+_NOT_FROM_A_REGISTRY = re.compile(
+    r"(dir|oci|oci-archive|docker-archive|docker-daemon|containers-storage|ostree|sif|tarball):.*"
+    r"|docker://.*|(sha256:)?[0-9a-f]+|(.*/)?fetchml-[0-9a-f]{8}-[0-9a-f]{6}\b.*"
+)
+"""A path on the node, an image's id, or an image that was built for a job."""
+_ONLY_AS_SET = ("seccomp", "uid", "gid", "oom_score")
+_WANDB_ADDRESS = "WANDB_BASE_URL"
+
+
+def check_submission(settings: Settings, submission: Submission) -> None:
+    """All but the sandbox floor and the number of waiting jobs."""
+    for entry in submission.entries:
+        check_job(settings, submission.user, entry.spec, entry.secrets_from(submission.secrets))
+    for at, variant in submission.jobs or ():
+        _check_variables(settings.members, submission.entries[at].spec, variant.env)
+
+
+def check_job(settings: Settings, user: str, spec: JobSpec, secrets: dict[str, str]) -> None:
+    """`secrets` are the job's."""
+    members = settings.members
+    check_place(members, settings.queue_named(spec.queue), spec.priority)
+    for key in _ONLY_AS_SET:
+        allowed = None, getattr(members.sandbox, key), getattr(settings.sandbox, key, None)
+        if getattr(spec.sandbox, key) not in allowed:
+            raise _not_allowed(f"sandbox.{key}", "set it", "sandbox")
+    for mount in spec.mounts:
+        _check_mount(members, user, mount)
+    if image := spec.image:
+        if _NOT_FROM_A_REGISTRY.fullmatch(image):
+            raise Forbidden(f"image: members name an image as a registry does, not as {image!r}")
+        if image not in settings.images and not any(fnmatchcase(image, p) for p in members.images):
+            raise _not_allowed("image", f"use {image}", "images", members.images)
+    for name in (*spec.secrets, *spec.environment.secrets):
+        if not _SECRET_NAME.fullmatch(name) and name not in members.secrets:
+            raise Forbidden(
+                f"secrets: a member's secret has a name that ends in _TOKEN, _KEY, _SECRET or "
+                f"_PASSWORD; rename {name}, or ask an admin to add it to members.secrets"
+            )
+    uri = spec.tracking.mlflow.tracking_uri if spec.tracking.mlflow else None
+    if uri and uri != settings.tracking_uri:
+        _check_address(members, "tracking.tracking_uri", uri)
+    _check_variables(members, spec, spec.env)
+    _check_secrets(members, spec, secrets)
+
+
+def _check_variables(members: Members, spec: JobSpec, env: dict[str, str]) -> None:
+    """Checks `env`, which each job of a submission may have of its own."""
+    for name in filter(_FOR_GPU_TOOLKIT.fullmatch, env):
+        raise Forbidden(f"env: members may not set {name}, which decides a job's devices")
+    if spec.tracking.wandb and _WANDB_ADDRESS in env:
+        _check_address(members, f"env.{_WANDB_ADDRESS}", env[_WANDB_ADDRESS])
+
+
+def _check_secrets(members: Members, spec: JobSpec, secrets: dict[str, str]) -> None:
+    """Checks the values with which the driver itself will reach other servers."""
+    if webhook := secrets.get(WEBHOOK_SECRET):
+        _check_address(members, "notify", webhook)
+    if (
+        spec.tracking.wandb
+        and "WANDB_API_KEY" in spec.run_secrets
+        and not secrets["WANDB_API_KEY"].strip()
+    ):
+        raise Forbidden("WANDB_API_KEY is empty, and members may not use the head's; set your own")
+
+
+def check_place(members: Members, queue: str | None, priority: int | None) -> None:
+    if queue is not None and members.queues is not None and queue not in members.queues:
+        raise _not_allowed("queue", f"use the queue {queue}", "queues", members.queues)
+    if priority is not None and priority > members.max_priority:
+        raise _not_allowed("priority", f"go above {members.max_priority}", "max_priority")
+
+
+def check_waiting(members: Members, ledger: Ledger, user: str) -> None:
+    """Call it in the transaction that adds jobs or trials, after they are added."""
+    if (waiting := ledger.count_waiting(user)) > members.max_waiting:
+        raise Forbidden(
+            f"you would have {waiting} jobs and trials waiting, and members.max_waiting is "
+            f"{members.max_waiting}; cancel some, or submit these once more have run"
+        )
+
+
+def _check_mount(members: Members, user: str, mount: Mount) -> None:
+    """Only exact paths, since a folder within one may be a link that leads anywhere."""
+    allowed = {each.source.replace("{user}", user): each.writable for each in members.mounts}
+    if mount.source not in allowed:
+        raise _not_allowed("mounts", f"mount {mount.source}", "mounts", list(allowed))
+    if mount.writable and not allowed[mount.source]:
+        raise _not_allowed("mounts", f"write to {mount.source}", "mounts")
+    for outer in (each.source for each in members.mounts if each.writable):
+        pattern = re.escape(outer).replace(re.escape("{user}"), "[^/]+")
+        if any(re.fullmatch(pattern, str(up)) for up in PurePosixPath(mount.source).parents):
+            raise Forbidden(
+                f"mounts: {mount.source} lies within {outer}, where a member could swap it for "
+                "a link; mount that folder, or ask an admin to move one of them"
+            )
+
+
+def _check_address(members: Members, key: str, address: str) -> None:
+    """The message leaves the address out, since a webhook's is a secret."""
+    if not any(_is_under(address, allowed) for allowed in members.addresses):
+        raise _not_allowed(key, "have the head reach that address", "addresses", members.addresses)
+
+
+def _is_under(address: str, allowed: str) -> bool:
+    try:
+        asked, base = URL(address), URL(allowed)
+    except ValueError:
+        return False
+    is_plain = not re.search(r"[\\@]", address.split("/")[2] if "//" in address else "@")
+    same_server = (asked.scheme, asked.host, asked.port) == (base.scheme, base.host, base.port)
+    within = f"{asked.path}/".startswith(f"{base.path.rstrip('/')}/")
+    return is_plain and same_server and within and ".." not in asked.path.split("/")
+
+
+def _not_allowed(key: str, doing: str, setting: str, allowed: list[str] | None = None) -> Forbidden:
+    choices = f", only {', '.join(allowed)}" if allowed else ""
+    return Forbidden(
+        f"{key}: members may not {doing}{choices}; an admin can change members.{setting}"
+    )

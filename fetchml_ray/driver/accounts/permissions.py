@@ -1,0 +1,104 @@
+"""Which jobs and content a member may read, change or enter. An admin may do all of it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import anyio
+from anyio.to_thread import run_sync
+
+from fetchml_ray.driver.data.content import ContentStore
+from fetchml_ray.driver.data.uploads import Uploads
+from fetchml_ray.model.caller import Caller
+from fetchml_ray.model.errors import Forbidden, NotFound, Refused
+from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.model.states import is_sweep
+from fetchml_ray.protocol.submission import Entry
+from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.store.search import is_content_of_readable_job
+
+
+@dataclass(frozen=True)
+class Permissions:
+    ledger: Ledger
+    content: ContentStore
+    uploads: Uploads
+
+    def readable(self, caller: Caller, prefix: str) -> str:
+        """The whole id of a job or sweep, unless it is another user's private one."""
+        id = self.ledger.resolve(prefix)
+        if caller.is_member and not caller.may_read((job := self.record_of(id)).user, job.private):
+            raise Forbidden(f"{_named(id)} is private to {job.user}")
+        return id
+
+    async def own(self, caller: Caller, prefixes: list[str], verb: str) -> list[str]:
+        """For a member the whole ids, which must all be theirs."""
+        if not caller.is_member:
+            return prefixes
+        ids = []
+        for at, prefix in enumerate(prefixes, 1):
+            ids.append(id := self.ledger.resolve(prefix))
+            owner = self.record_of(id).user if is_sweep(id) else self.ledger.owner(id)
+            if owner != caller.user:
+                raise Forbidden(f"{_named(id)} belongs to {owner}, and only an admin may {verb} it")
+            if not at % 200:
+                await anyio.sleep(0)
+        return ids
+
+    def require_own_and_confined(self, caller: Caller, id: str, verb: str) -> None:
+        """A job under a member's name may be from before their account, and run with no sandbox."""
+        if caller.is_member:
+            if (job := self.record_of(id)).user != caller.user:
+                raise Forbidden(
+                    f"{_named(id)} belongs to {job.user}, and only an admin may {verb} it"
+                )
+            if not job.confined:
+                raise Forbidden(
+                    f"{_named(id)} was not submitted with a member's token, so only an admin may "
+                    f"{verb} it; start it anew with yours"
+                )
+
+    async def require_sources(self, caller: Caller, entries: Iterable[Entry]) -> None:
+        """Knowing a hash is not enough: a member has sent the content, or may read a job that has it."""
+        if not (caller.is_member and caller.user):
+            return
+        allowed: set[str | None] = {None}
+        for entry in entries:
+            if entry.rerun_of:
+                old = self.record_of(self.readable(caller, entry.rerun_of))
+                allowed |= {
+                    old.code.tree,
+                    old.code.repository,
+                    old.snapshot.id if old.snapshot else None,
+                }
+            repository = entry.git.repository if entry.git else None
+            for tree in {entry.tree, entry.snapshot, repository} - allowed:
+                if tree and not await self._has_sent(caller.user, tree):
+                    raise NotFound(f"the content {tree[:12]} is not stored; submit again")
+                allowed.add(tree)
+            if not entry.snapshot and (short := entry.spec.snapshot and entry.spec.snapshot.id):
+                entry.snapshot = await self._snapshot(caller.user, short)
+
+    def record_of(self, id: str) -> Manifest:
+        return (self.ledger.sweeps.get(id) if is_sweep(id) else self.ledger.get(id)).manifest
+
+    async def _has_sent(self, user: str, id: str) -> bool:
+        if self.uploads.not_sent(user, [id]):
+            return False
+        files = [item.content for _, item in (await self.content.tree(id)).files()]
+        return not await run_sync(self.uploads.not_sent, user, files)
+
+    async def _snapshot(self, user: str, prefix: str) -> str:
+        def is_of_a_job(id: str) -> bool:
+            with self.ledger.reader() as db:
+                return is_content_of_readable_job(db, id, user)
+
+        id = self.content.blobs.complete(prefix)
+        if not (id and (await self._has_sent(user, id) or await run_sync(is_of_a_job, id))):
+            raise Refused(
+                f"there is no snapshot {prefix}; `fetchml show` gives a job's snapshot id"
+            )
+        return id
+
+
+def _named(id: str) -> str:
+    return f"{'sweep' if is_sweep(id) else 'job'} {id}"

@@ -1,0 +1,119 @@
+"""Finding whose a token is, and signing browsers in and out."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from hmac import compare_digest
+
+from cachetools import TTLCache
+
+from fetchml_ray.content.blobs import digest_of
+from fetchml_ray.driver.engine import Engine
+from fetchml_ray.model.caller import TOKEN_PREFIX, Caller
+from fetchml_ray.model.errors import Forbidden, Unauthorized
+from fetchml_ray.model.spec.job import DRIVER_TOKEN
+from fetchml_ray.model.states import State
+from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.store.secrets import Secrets
+from fetchml_ray.store.users import Login, User
+
+_TICKET_LIFETIME_S = 300
+_LOGIN_LIFETIME_S = 7 * 86400
+_MAX_TICKETS = 20_000
+
+
+def new_token() -> str:
+    return TOKEN_PREFIX + secrets.token_hex(32)
+
+
+def hash_of(token: str) -> str:
+    """A token has 256 random bits, so a slow hash would add nothing."""
+    return digest_of(token.encode(errors="replace"))
+
+
+class Tokens:
+    def __init__(self, home_token: str, ledger: Ledger, engine: Engine, stored: Secrets) -> None:
+        self._home_hash, self._ledger = hash_of(home_token), ledger
+        self._engine, self._secrets = engine, stored
+        self._tickets: TTLCache[str, tuple[str, str]] = TTLCache(_MAX_TICKETS, _TICKET_LIFETIME_S)
+        """By a ticket's hash, its user and the hash of the token that asked for it."""
+        self._open: dict[Callable[[], None], str] = {}
+
+    def identify(self, token: str) -> Caller | None:
+        hashed = hash_of(token)
+        if found := self._lasting(hashed):
+            return found
+        if (login := self._ledger.users.login(hashed)) and (of := self._lasting(login.parent_hash)):
+            return replace(of, user=login.user, via="browser")
+        return self._of_job(token)
+
+    @contextmanager
+    def in_use(self, token: str, revoked: Callable[[], None]) -> Iterator[None]:
+        """Calls `revoked` if the token stops working during the block."""
+        self._open[revoked] = token
+        try:
+            yield
+        finally:
+            del self._open[revoked]
+
+    def end_revoked_requests(self) -> None:
+        for revoked, token in list(self._open.items()):
+            if not self.identify(token):
+                revoked()
+
+    def ticket(self, caller: Caller, token: str, user: str) -> str:
+        """Something short-lived, which may stand in an address, for one browser to sign in with."""
+        if caller.via != "token":
+            raise Forbidden("only a user's own token signs a browser in; run `fetchml ui`")
+        ticket = secrets.token_hex(32)
+        self._tickets[hash_of(ticket)] = caller.user or user, hash_of(token)
+        return ticket
+
+    def redeem(self, ticket: str) -> str:
+        """Returns the browser's own token."""
+        user, parent = self._tickets.get(hash_of(ticket), ("", ""))
+        if not self._lasting(parent):
+            raise Unauthorized("that address has been used, or is too old; run `fetchml ui` again")
+        token = new_token()
+        with self._engine.deciding():
+            expires_at = time.time() + _LOGIN_LIFETIME_S
+            self._ledger.users.add_login(Login(hash_of(token), user, parent, expires_at))
+        self._tickets.pop(hash_of(ticket), None)
+        return token
+
+    def log_out(self, caller: Caller, token: str) -> None:
+        if caller.via != "browser":
+            raise Forbidden("only a browser logs out; to end a token, run `fetchml user rotate`")
+        with self._engine.deciding():
+            self._ledger.users.remove_login(hash_of(token))
+        self.end_revoked_requests()
+
+    def _lasting(self, hashed: str) -> Caller | None:
+        if compare_digest(hashed, self._home_hash):
+            return Caller(None, None)
+        return _as_caller(user) if (user := self._ledger.users.with_token(hashed)) else None
+
+    def _of_job(self, token: str) -> Caller | None:
+        """A Jupyter job has one while it runs, which starts with its id."""
+        id = token.partition(".")[0]
+        if not (id.isascii() and id.isalnum()) or self._ledger.state(id) is not State.RUNNING:
+            return None
+        own = self._secrets.get(id).get(DRIVER_TOKEN, "")
+        if not compare_digest(hash_of(own), hash_of(token)):
+            return None
+        job = self._ledger.get(id).manifest
+        # An admin's rerun of a member's code must not act as that admin.
+        if not job.spec.get("jupyter") or (job.confined and job.role != "member"):
+            return None
+        if not job.role:
+            return Caller(job.user, None, "job")
+        user = self._ledger.users.named(job.user)
+        if not user or user.token_at > job.submitted_at.timestamp():
+            return None
+        return replace(_as_caller(user), via="job")
+
+
+def _as_caller(user: User) -> Caller:
+    return Caller(user.name, "admin" if user.admin else "member")

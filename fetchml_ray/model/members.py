@@ -1,0 +1,59 @@
+"""The `members` section of the settings: what an account that is not an admin's may ask for."""
+
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+from fetchml_ray.model.spec import fields
+from fetchml_ray.model.spec.sandbox import Sandbox
+from fetchml_ray.model.strict import Section, Size
+from fetchml_ray.system.units import GB
+
+_STRICT = {"network": "private", "capabilities": [], "read_only": True, "swap": 0}
+
+
+class AllowedMount(Section):
+    source: fields.NodePath = Field(
+        description="The exact path, within `mount_roots`. `{user}` stands for the member's name."
+    )
+    writable: bool = Field(False, description="Whether their jobs may change it.")
+
+
+def _paths_for_short(given: object) -> object:
+    items = fields.one_or_many(given)
+    if not isinstance(items, list):
+        return items
+    return [{"source": each} if isinstance(each, str) else each for each in items]
+
+
+class Members(Section):
+    max_priority: int = Field(0, description="The highest priority that they may give a job.")
+    queues: fields.Labels | None = Field(None, description="Those they may use. Left out, all.")
+    max_waiting: int = Field(
+        10_000, ge=1, description="Waiting jobs for each, with the trials that are still to come."
+    )
+    requests_per_second: float = Field(
+        50, ge=1, description="For each. Ten seconds' worth may come at once."
+    )
+    max_upload_per_day: Size = Field(200 * GB, description="Of code and snapshots, for each.")
+    sandbox: Sandbox = Field(
+        default_factory=Sandbox,
+        description="How far they may loosen the default sandbox, in a job's keys.",
+    )
+    mounts: Annotated[list[AllowedMount], BeforeValidator(_paths_for_short)] = Field(
+        [], description="What they may mount. A bare path is read-only."
+    )
+    images: fields.Labels = Field(
+        [], description="Patterns like `docker.io/pytorch/*`, beside the setting `images`."
+    )
+    addresses: fields.Urls = Field(
+        [], description="Their webhooks and trackers must be at or under one of these."
+    )
+    secrets: fields.Variables = Field(
+        [], description="More names for secrets, beside those that end in `_TOKEN` or the like."
+    )
+
+    @property
+    def floor(self) -> Sandbox:
+        """The loosest sandbox that a member's job gets."""
+        return Sandbox.model_validate(_STRICT | self.sandbox.model_dump(exclude_none=True))

@@ -1,0 +1,67 @@
+"""Accounts and browsers' logins. Only the hashes of their tokens are stored."""
+
+import sqlite3
+import time
+from typing import NamedTuple
+
+
+class User(NamedTuple):
+    name: str
+    admin: bool
+    token_hash: str
+    added_at: float
+    token_at: float
+
+
+class Login(NamedTuple):
+    token_hash: str
+    user: str
+    parent_hash: str
+    """That of the token which signed the browser in. The login ends with it."""
+    expires_at: float
+
+
+_MAX_LOGINS = 100
+"""For each parent. One more ends the oldest."""
+
+
+class UserTable:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def all(self) -> list[User]:
+        return [User(*row) for row in self._db.execute("SELECT * FROM users ORDER BY name")]
+
+    def named(self, name: str) -> User | None:
+        row = self._db.execute("SELECT * FROM users WHERE name = ?", (name,)).fetchone()
+        return User(*row) if row else None
+
+    def with_token(self, token_hash: str) -> User | None:
+        row = self._db.execute("SELECT * FROM users WHERE token_hash = ?", (token_hash,)).fetchone()
+        return User(*row) if row else None
+
+    def save(self, user: User) -> None:
+        self._db.execute("REPLACE INTO users VALUES (?, ?, ?, ?, ?)", user)
+
+    def remove(self, name: str) -> None:
+        self._db.execute("DELETE FROM users WHERE name = ?", (name,))
+
+    def login(self, token_hash: str) -> Login | None:
+        query = "SELECT * FROM logins WHERE token_hash = ? AND expires_at > ?"
+        row = self._db.execute(query, (token_hash, time.time())).fetchone()
+        return Login(*row) if row else None
+
+    def add_login(self, login: Login) -> None:
+        self._db.execute("INSERT INTO logins VALUES (?, ?, ?, ?)", login)
+        self._db.execute(
+            """
+            DELETE FROM logins WHERE expires_at <= ? OR token_hash IN (
+                SELECT token_hash FROM logins WHERE parent_hash = ?
+                ORDER BY expires_at DESC LIMIT -1 OFFSET ?
+            )
+            """,
+            (time.time(), login.parent_hash, _MAX_LOGINS),
+        )
+
+    def remove_login(self, token_hash: str) -> None:
+        self._db.execute("DELETE FROM logins WHERE token_hash = ?", (token_hash,))

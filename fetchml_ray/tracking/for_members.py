@@ -1,0 +1,91 @@
+"""What a member, and a member's job, may ask of an MLflow server that knows no users.
+
+Such a server reads and writes any file of its machine that an experiment or a model names. So this
+lists what is allowed, and all else is refused.
+"""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from fetchml_ray.model.errors import Forbidden, Refused
+from fetchml_ray.tracking.mlflow_api import Api
+
+_API = r"(ajax-)?api/[23]\.0/mlflow"
+_ID = r"[\w-]+"
+_READING = re.compile(
+    r"GET (|health|version|get-artifact|static-files/.*"
+    rf"|{_API}/(server-info|(experiments|runs|metrics|artifacts|logged-models|registered-models"
+    r"|model-versions|traces)(/.*)?)|(ajax-)?api/2\.0/mlflow-artifacts/artifacts(/.*)?)"
+    rf"|POST (graphql|{_API}/((experiments|runs|logged-models|traces)/search"
+    r"|experiments/search-datasets))"
+)
+_TO_A_RUN = re.compile(
+    r"POST api/2\.0/mlflow/runs/(update|log-(batch|metric|parameter|model|inputs)|outputs"
+    r"|set-tag|delete-tag|delete|restore)"
+)
+_TO_A_MODEL = re.compile(r"(POST|PATCH) api/2\.0/mlflow/logged-models/(m-\w+)(/params|/tags)?")
+_ARTIFACT = re.compile(
+    rf"PUT api/2\.0/mlflow-artifacts/artifacts/{_ID}/(models/(m-\w+)|(\w+))/artifacts/.+"
+)
+_FIELDS_OF_NEW = {
+    "POST api/2.0/mlflow/experiments/create": {"name", "tags"},
+    "POST api/2.0/mlflow/runs/create": {
+        "experiment_id",
+        "user_id",
+        "run_name",
+        "start_time",
+        "tags",
+    },
+}
+_NEW_MODEL = "POST api/2.0/mlflow/logged-models"
+
+
+def only_reads(method: str, path: str) -> bool:
+    """`path` is decoded, and has no `/` in front."""
+    return _is_plain(path) and bool(_READING.fullmatch(f"{method} {path}"))
+
+
+async def check_write(api: Api, user: str, method: str, path: str, body: dict[str, Any]) -> None:
+    """A job adds experiments, runs and models, and changes only the runs and models of its user."""
+    route = f"{method} {path}"
+    # The server takes `runId` for `run_id` too, so a second spelling could name another run.
+    if not _is_plain(path) or any(key != key.lower() for key in body):
+        raise Forbidden("the request is not as MLflow's own client writes it")
+    if allowed := _FIELDS_OF_NEW.get(route):
+        if others := sorted(key for key in body.keys() - allowed if body[key]):
+            raise Forbidden(f"a member's job may not set {others[0]} on the cluster's MLflow")
+        body |= {"user_id": user} if "user_id" in allowed else {}
+    elif _TO_A_RUN.fullmatch(route):
+        for run in {body.get("run_id"), body.get("run_uuid")} - {None, ""} or {None}:
+            await _require_own_run(api, user, run)
+    elif route == _NEW_MODEL:
+        await _require_own_run(api, user, body.get("source_run_id"))
+    elif found := _TO_A_MODEL.fullmatch(route):
+        for model in {found[2], body.get("model_id") or found[2]}:
+            await _require_own_model(api, user, model)
+    elif found := _ARTIFACT.fullmatch(route):
+        await (_require_own_model if found[2] else _require_own_run)(
+            api, user, found[2] or found[3]
+        )
+    else:
+        raise Forbidden(f"a member's job logs runs and models, and may not use {route:.200}")
+
+
+def _is_plain(path: str) -> bool:
+    """The server decodes an artifact's path again and again, until nothing changes."""
+    return ".." not in path.split("/") and not re.search(r"%[0-9a-fA-F]{2}|\\", path)
+
+
+async def _require_own_run(api: Api, user: str, run: str | None) -> None:
+    with suppress(Refused):
+        if run and (await api.get("runs/get", run_id=run))["run"]["info"].get("user_id") == user:
+            return
+    raise Forbidden(f"a member's job logs only to {user}'s own runs")
+
+
+async def _require_own_model(api: Api, user: str, model: str) -> None:
+    if not re.fullmatch(r"m-\w+", model):
+        raise Forbidden("the request is not as MLflow's own client writes it")
+    found = await api.get(f"logged-models/{model}")
+    await _require_own_run(api, user, found["model"]["info"].get("source_run_id"))
