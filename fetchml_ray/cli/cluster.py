@@ -93,6 +93,7 @@ def down(
     if not home.endpoint() and not home.ray_node.exists():
         say("nothing is running")
         return
+    _refuse_a_member(connection)
     progress("stopping")
     try:
         if keep_workers:
@@ -113,6 +114,13 @@ def down(
     say("stopped" + (f"; the next start finds {counted(queued, 'job')} queued" if queued else ""))
 
 
+def _refuse_a_member(connection: Connection) -> None:
+    """These commands do part of their work without the driver, which would refuse the rest."""
+    has_token = os.environ.get("FETCH_ML_TOKEN") and connection.is_up()
+    if (me := has_token and connection.glance("me")) and not me["admin"]:
+        raise Refused(f"only an admin may do that, and FETCH_ML_TOKEN is that of {me['user']}")
+
+
 def _check_head_may_stop(connection: Connection, force: bool) -> None:
     if not (connection.home.started_node() or {}).get("options", {}).get("listen"):
         raise Refused("--keep-workers is for a head that was started with `fetchml up --listen`")
@@ -128,6 +136,7 @@ def _check_head_may_stop(connection: Connection, force: bool) -> None:
 def restart() -> None:
     """Replace the driver, as after an upgrade. Running jobs go on."""
     connection = _here()
+    _refuse_a_member(connection)
     progress("restarting the driver")
     launch(connection.home, "restart", progress)
     say(f"the driver is back, with version {connection.get('status')['version']}")

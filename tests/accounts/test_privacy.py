@@ -7,7 +7,7 @@ from tests.managing.asking import SCORED, refusal, sweep_ended
 from tests.simulation.node import script
 from tests.simulation.world import simulated
 
-HIDDEN = {"name": "hidden", "tags": ["hidden"], "params": {"x": "hidden"}, "private": True}
+HIDDEN = {"name": "hidden", "tags": ["hidden"], "params": {"y": "hidden"}, "private": True}
 
 
 @simulated()
@@ -30,10 +30,10 @@ async def test_a_private_job_shows_only_what_it_takes_of_the_cluster(world):
     assert await seen(other) == [False] * 7
     (row,) = await other.post("summaries", ids=[held])
     assert (row["user"], row["private"], row["message"][:4]) == ("member1", True, "held")
-    for asked in ({"name": "hid*"}, {"tags": ["hidden"]}, {"where": "metrics.score > 0"}):
+    for asked in ({"name": "hid*"}, {"tags": ["hidden"]}, {"where": "metrics.score >= 0"}):
         assert ended in (await owner.post("search", **asked))["ids"]
         assert (await other.post("search", **asked))["ids"] == []
-    assert (await other.post("search", sort=["params.x"]))["unknown"] == ["params.x"]
+    assert (await other.post("search", sort=["params.y"]))["unknown"] == ["params.y"]
     assert ended in (await other.post("search", user="member1"))["ids"]
 
 
@@ -77,7 +77,7 @@ async def test_knowing_a_files_hash_gives_neither_the_file_nor_word_that_it_is_s
     assert "is not stored" in await refusal(other.submit(entry={"tree": tree}))
     size = len(large)
     for claim in (f"{size} {size}\n", f"{size} {size - 1}\nx", "1\nx"):
-        assert await refusal(other.upload_raw(f"{digests[1]} {claim}"))
+        assert await refusal(other.upload_raw(f"{digests[1]} {claim}".encode()))
     assert await other.post("content/missing", digests=digests) == digests
 
 
