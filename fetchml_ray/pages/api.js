@@ -1,0 +1,115 @@
+// Requests to the driver's public API.
+
+import { queryText } from "./address.js";
+import { token } from "./token.js";
+
+const TIMEOUT_S = 30;
+const TRIES_WHEN_LIMITED = 4;
+
+export class ApiError extends Error {
+  /** The status is 0 if no answer came. */
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+
+  get isTemporary() {
+    return this.status === 0 || this.status === 429 || this.status >= 500;
+  }
+}
+
+/** Every request ends when `signal` aborts, as it does when the user leaves a page. */
+export class Api {
+  constructor(signal = new AbortController().signal, timeoutS = TIMEOUT_S) {
+    this.signal = signal;
+    this.timeoutS = timeoutS;
+  }
+
+  /** The same, for requests that take long. */
+  within(timeoutS) {
+    return new Api(this.signal, timeoutS);
+  }
+
+  async get(path, query) {
+    return parse(await this.text(path, query));
+  }
+
+  /** `body` is an object, or JSON text. */
+  async post(path, body = {}) {
+    const text = typeof body === "string" ? body : JSON.stringify(body);
+    const request = { method: "POST", body: text };
+    return parse((await this.#send(path, request, (answer) => answer.text())) || "null");
+  }
+
+  text(path, query = {}) {
+    return this.#send(path + queryText(query), {}, (answer) => answer.text());
+  }
+
+  /** Stops reading after `limit` bytes. */
+  bytes(path, query, limit) {
+    return this.#send(path + queryText(query), {}, (answer) => readUpTo(answer, limit));
+  }
+
+  async #send(path, request, read) {
+    for (let tries = 1; ; tries++) {
+      try {
+        return await this.#sendOnce(path, request, read);
+      } catch (error) {
+        if (error.status !== 429 || tries === TRIES_WHEN_LIMITED) throw error;
+      }
+      await new Promise((resolve) => setTimeout(resolve, 500 * tries * (1 + Math.random())));
+    }
+  }
+
+  async #sendOnce(path, request, read) {
+    const timeout = AbortSignal.timeout(1000 * this.timeoutS);
+    const signal = AbortSignal.any([this.signal, timeout]);
+    const headers = token() ? { Authorization: `Bearer ${token()}` } : {};
+    let answer;
+    try {
+      answer = await fetch(`../v1/${path}`, { ...request, headers, signal, cache: "no-store" });
+      if (answer.ok) return await read(answer);
+    } catch {
+      this.signal.throwIfAborted();
+      const how = timeout.aborted ? `did not answer within ${this.timeoutS} s` : "does not answer";
+      throw new ApiError(0, `the driver ${how}`);
+    }
+    const said = await answer.json().catch(() => null);
+    throw new ApiError(answer.status, said?.error ?? `the server answered ${answer.status}`);
+  }
+}
+
+/** A whole number that JavaScript would round, such as a 64-bit seed, stays text. */
+function parse(text) {
+  return JSON.parse(text, (_, value, context) =>
+    Number.isInteger(value) && !Number.isSafeInteger(value) && /^-?\d+$/.test(context?.source)
+      ? context.source
+      : value,
+  );
+}
+
+async function readUpTo(answer, limit) {
+  const reader = answer.body.getReader();
+  const chunks = [];
+  for (let size = 0; size <= limit; size += chunks.at(-1).length) {
+    const { value, done } = await reader.read();
+    if (done) break;
+    chunks.push(value);
+  }
+  await reader.cancel();
+  return new Uint8Array(await new Blob(chunks).slice(0, limit).arrayBuffer());
+}
+
+export function jobPath(id, rest) {
+  return `jobs/${encodeURIComponent(id)}${rest ? `/${rest}` : ""}`;
+}
+
+/** The summaries of these jobs, by id. Those that were removed meanwhile are missing. */
+export async function summariesOf(api, ids) {
+  const found = new Map();
+  for (let at = 0; at < ids.length; at += 1000) {
+    const jobs = await api.post("summaries", { ids: ids.slice(at, at + 1000) });
+    for (const job of jobs) found.set(job.id, job);
+  }
+  return found;
+}
