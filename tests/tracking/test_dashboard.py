@@ -2,20 +2,15 @@
 
 import json
 import os
-import shutil
 from pathlib import Path
 
 import pytest
-from selenium import webdriver
 from selenium.webdriver.common.by import By
 
-from tests import needs
+from tests.browser import chromium
 from tests.lab import python, until
 
 pytestmark = pytest.mark.slow
-
-_FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
-    --disable-component-update --disable-sync --no-proxy-server --window-size=1400,1300"""
 
 
 class Dashboard:
@@ -55,15 +50,7 @@ class Dashboard:
 
 @pytest.fixture(scope="module")
 def dashboard(shared_lab):
-    program, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    needs.need(program and driver, "a browser", "apt install chromium chromium-driver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = program
-    for flag in _FLAGS.split() + ["--no-sandbox"] * (os.geteuid() == 0):
-        options.add_argument(flag)
-    # Neither the browser nor the page may look up any other host.
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
+    with chromium() as browser:
         opened = Dashboard(browser, shared_lab.client.status()["dashboard_url"])
         opened.sign_in((shared_lab.folder / "ray-token").read_text().strip())
         yield opened
