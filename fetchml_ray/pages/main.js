@@ -51,10 +51,9 @@ function show() {
 
 function begin() {
   page?.leave();
-  page = new Page(current(), () => {
-    setToken(null);
-    showSignIn("This browser's sign-in has ended, or its token was replaced.");
-  });
+  page = new Page(current(), () =>
+    showSignIn("This browser's sign-in has expired, or its token was replaced or removed."),
+  );
   return page;
 }
 
@@ -65,8 +64,10 @@ function showView(visit) {
   visit.me = me;
   showHeader(section);
   main.replaceChildren(h("div", {}, view(visit)));
-  if (!focused.isConnected)
-    (document.getElementById(focused.id) ?? main).focus({ preventScroll: true });
+  if (!focused.isConnected) {
+    main.focus({ preventScroll: true });
+    visit.focusOnceShown(focused.id);
+  }
 }
 
 function showSignIn(problem) {

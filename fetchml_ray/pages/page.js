@@ -14,6 +14,7 @@ export class Page {
   #events = new EventTarget();
   #alerts = new Map();
   #onSignedOut;
+  #toFocus = "";
 
   /** `address` is as `current` gives it, and `me` has the user's name and whether it is an admin. */
   constructor({ id, query }, onSignedOut) {
@@ -40,6 +41,13 @@ export class Page {
     this.#showAlerts();
   }
 
+  /** Gives the focus back to the control that led here, unless the user has moved it by then. */
+  focusOnceShown(id) {
+    const control = document.getElementById(id);
+    if (control && document.activeElement.matches("main")) control.focus();
+    this.#toFocus = control ? "" : id;
+  }
+
   /** Ends the pauses of all repeated steps. */
   refresh() {
     this.#events.dispatchEvent(new Event("refresh"));
@@ -59,6 +67,7 @@ export class Page {
         const outcome = await step();
         freshAt = new Date();
         this.alert(key, null);
+        if (!this.#left.signal.aborted) this.focusOnceShown(this.#toFocus);
         if (outcome === FINISHED) return;
         pauseS = Math.max(seconds, Math.min(MAX_PAUSE_S, (5 * (performance.now() - began)) / 1000));
       } catch (error) {

@@ -49,13 +49,13 @@ def build(site):
 
 
 def _ended_jobs(site, ids):
-    resnet = {"user": "ana", "name": "resnet", "tags": ["baseline"], **METRICS}
+    resnet = {"user": "user1", "name": "resnet", "tags": ["baseline"], **METRICS}
     resnet |= {"resources": {"gpus": 0.5}}
     params = {"lr": 0.01, "decay": 1.0, "seed": 2**53 + 1}
     ids.fast = site.submit(**resnet, params=params, code="print('one')")
     ids.slow = site.submit(**resnet, params=params | {"lr": 0.001}, code="print('two')")
-    ids.failed = site.submit(user="ben", name="bert-finetune", codes=[3], secrets=["KEY"])
-    ids.hostile = site.submit(user="ben", name=MARKUP, params={"note": MARKUP})
+    ids.failed = site.submit(user="user2", name="bert-finetune", codes=[3], secrets=["KEY"])
+    ids.hostile = site.submit(user="user2", name=MARKUP, params={"note": MARKUP})
     site.write_log(ids.fast, training_log(0.01, 1500))
     site.write_log(ids.slow, training_log(0.001, 900) + "loss: nan\nloss: 0.6\n")
     site.write_log(ids.hostile, f"{MARKUP}\n")
@@ -77,7 +77,10 @@ def _ended_jobs(site, ids):
 def _sweep(site, ids):
     space = {"lr": {"loguniform": [1e-4, 1]}, "optimizer": ["adam", "sgd"]}
     sweep = {"space": space, "trials": 8, "metric": "loss", "mode": "min"}
-    keys = {"user": "chen", "name": "lr-search", "sweep": sweep, **METRICS, **UNTIL_TOLD}
+    keys = {"user": "user3", "name": "lr-search", "sweep": sweep, **METRICS, **UNTIL_TOLD}
+    keys["code"] = (
+        "import os; print(os.environ['FETCH_ML_PARAM_LR'], os.environ['FETCH_ML_PARAM_OPTIMIZER'])"
+    )
     ids.sweep = site.do(site.world.upload_and_post("sweeps", **keys))
 
     async def all_queued():
@@ -95,12 +98,12 @@ def _queue(site, ids):
     def submit(user, name, gpus, **keys):
         return site.submit(user=user, name=name, resources={"gpus": gpus, "cpus": 4}, **keys)
 
-    ids.whole = submit("ben", "llama-lora", 2, **METRICS)
+    ids.whole = submit("user2", "llama-lora", 2, **METRICS)
     site.write_log(ids.whole, training_log(0.02, 40))
-    ids.half = submit("ana", "vit-small", 0.5, tags=["paper"], **METRICS)
-    ids.quarter = submit("chen", "notebook", 0.25)
+    ids.half = submit("user1", "vit-small", 0.5, tags=["paper"], **METRICS)
+    ids.quarter = submit("user3", "notebook", 0.25)
     site.write_log(ids.half, training_log(0.005, 60))
     site.process(ids.quarter)
-    ids.second = submit("ana", "vit-large", 2, tags=["paper"])
-    ids.first = submit("chen", "diffusion", 2, priority=5)
-    ids.follower = site.submit(user="ben", name="evaluate", after=[ids.whole])
+    ids.second = submit("user1", "vit-large", 2, tags=["paper"])
+    ids.first = submit("user3", "diffusion", 2, priority=5)
+    ids.follower = site.submit(user="user2", name="evaluate", after=[ids.whole])

@@ -57,7 +57,11 @@ class Site:
     def ended(self, *jobs):
         return self.do(self.world.ended(*jobs))
 
-    def sign_in_address(self, token="token", user="ana"):
+    def status_with(self, token):
+        headers = {"Authorization": f"Bearer {token}"}
+        return httpx.get(f"{self.url}/v1/me", headers=headers, trust_env=False).status_code
+
+    def sign_in_address(self, token="token", user="user1"):
         answer = httpx.post(
             f"{self.url}/v1/tickets",
             params={"user": user},

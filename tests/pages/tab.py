@@ -1,6 +1,7 @@
 """A browser tab on the pages. Set FETCH_ML_TEST_SCREENSHOTS to a folder to keep pictures."""
 
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 from selenium.common import StaleElementReferenceException
@@ -23,7 +24,12 @@ class Tab:
         self.browser.get(address)
 
     def open(self, page, *texts):
-        self.browser.get(f"{self.url}/ui/#/{page}")
+        """Goes there as a link would, and returns once the last page has gone."""
+        script = """const [address, done] = arguments;
+            addEventListener("hashchange", () => done(), {once: true});
+            if (location.href === new URL(address).href) dispatchEvent(new Event("hashchange"));
+            else location.href = address;"""
+        self.browser.execute_async_script(script, f"{self.url}/ui/#/{page}")
         return self.shows(*texts)
 
     def page(self):
@@ -71,6 +77,18 @@ class Tab:
 
     def focused(self):
         return self.browser.switch_to.active_element
+
+    def refresh_now(self):
+        """As when the user comes back to the tab."""
+        self.run("document.dispatchEvent(new Event('visibilitychange'))")
+
+    @contextmanager
+    def offline(self):
+        self.browser.set_network_conditions(offline=True, latency=0, throughput=-1)
+        try:
+            yield
+        finally:
+            self.browser.delete_network_conditions()
 
     def emulate(self, size=DESKTOP, scheme="light"):
         metrics = {"width": size[0], "height": size[1], "deviceScaleFactor": 1, "mobile": False}

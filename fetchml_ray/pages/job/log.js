@@ -31,7 +31,7 @@ export function logTab(page, job) {
     const state = !isAtEnd
       ? ""
       : isScrolledUp
-        ? "Paused while you are scrolled up."
+        ? "Paused until you scroll to the end."
         : isFinal(news)
           ? ""
           : "Following.";
@@ -64,6 +64,7 @@ function position({ start, end }, size, isAtEnd, state) {
       "a",
       {
         class: "button",
+        id: `log-${text}`,
         "data-key": text,
         href: addressWith({ from: null, to: null, ...changes }),
       },

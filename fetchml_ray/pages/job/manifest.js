@@ -117,7 +117,7 @@ function taskInWords({ node, gpus }) {
     ({ share, index, model }) =>
       `, ${share < 1 ? `${number(share)} of ` : ""}GPU ${index} (${model})`,
   );
-  return h("div", {}, node, cards);
+  return h("span", { class: "slot" }, node, cards);
 }
 
 /** Where the browser can, numbers keep the driver's spelling, so that 1.0 stays 1.0. */

@@ -4,7 +4,7 @@ import { h } from "../dom.js";
 
 /**
  * A column is `{title, cell(row), kind}`, where `kind` is its cells' class. One whose cells are all
- * empty is left out. On a phone each row becomes a block, unless `wide` makes the table scroll.
+ * empty is left out. On a phone each row becomes a block, and with `wide` its values stay side by side.
  */
 export function table(label, columns, rows, { key = (row) => row.id, wide = false } = {}) {
   const filled = columns
@@ -25,7 +25,7 @@ export function table(label, columns, rows, { key = (row) => row.id, wide = fals
     { class: wide ? "table wide" : "table stacking", "data-key": label },
     h(
       "table",
-      { "aria-label": label },
+      { "aria-label": label, style: wide && `--values: ${filled.length - 1}` },
       h("thead", {}, h("tr", {}, filled.map(heading))),
       h("tbody", {}, rows.map(line)),
     ),

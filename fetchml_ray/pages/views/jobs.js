@@ -139,5 +139,5 @@ function sortedBy(query, column, field) {
     skip: null,
     before: null,
   });
-  return { ...column, sorted, heading: () => h("a", { href }, column.title) };
+  return { ...column, sorted, heading: () => h("a", { href, id: `sort-${field}` }, column.title) };
 }

@@ -107,6 +107,6 @@ function cardItem(card, slots) {
 
 function holder({ job, share, cards }) {
   const part =
-    cards.length > 0 && share < 1 && h("span", { class: "muted" }, ` ${number(share)} of it`);
+    cards.length > 0 && share < 1 && h("span", { class: "muted" }, `, with ${number(share)} of it`);
   return h("div", { class: "holder", "data-key": job.id }, `${job.user}: `, named(job), part);
 }

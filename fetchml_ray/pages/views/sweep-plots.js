@@ -42,14 +42,12 @@ export function sweepPlotter(page) {
       trials.map((trial) => trial.value),
     );
     const dots = (across) =>
-      trials
-        .toReversed()
-        .map((trial) => ({
-          kind: trial.kind,
-          name: trial.name,
-          dots: true,
-          points: [[across(trial), trial.value]],
-        }));
+      trials.toReversed().map((trial) => ({
+        kind: trial.kind,
+        name: trial.name,
+        dots: true,
+        points: [[across(trial), trial.value]],
+      }));
     const byParameter = ([name, dimension]) => {
       const across = (trial) => own(trial.params, name);
       return chart({

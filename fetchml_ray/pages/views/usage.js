@@ -82,8 +82,9 @@ function accountTable(group, title, accounts, since) {
       cell: (each) => bar(each[measure] / total),
     },
   ];
-  return (
-    accounts.length > 0 &&
-    table(`By ${group}`, columns, accounts, { key: (each) => `name ${each.name}` })
-  );
+  const label = `By ${group}`;
+  return [
+    h("h2", {}, label),
+    table(label, columns, accounts, { key: (each) => `name ${each.name}` }),
+  ];
 }
