@@ -16,6 +16,7 @@ NAMES = (
     "early_stopping",
     "entering",
     "searching",
+    "pages",
     "long_queue",
     "mass_cancel",
     "endurance",

@@ -22,7 +22,7 @@ _COPY = """
 """
 
 
-def fill(lab: Lab) -> None:
+def fill(lab: Lab, numbers: range = range(JOBS)) -> None:
     chance = random.Random(0)
     rows = (
         {
@@ -30,7 +30,7 @@ def fill(lab: Lab) -> None:
             "params": json.dumps({"lr": 10 ** chance.uniform(-4, 0), "seed": number, "net": "mlp"}),
             "metrics": json.dumps({"loss": chance.random(), "accuracy": chance.random()}),
         }
-        for number in range(JOBS)
+        for number in numbers
     )
     with closing(sqlite3.connect(lab.home.ledger)) as db, db:
         db.executemany(_COPY, rows)

@@ -88,7 +88,10 @@ export class Page {
       element.removeAttribute("aria-busy");
       return isLast ? FINISHED : null;
     };
-    this.repeat(seconds, step).then(() => element.hasAttribute("aria-busy") && update(element));
+    this.repeat(seconds, step).then(() => {
+      if (element.ariaBusy) update(element);
+      element.ariaBusy = null;
+    });
     return element;
   }
 

@@ -112,7 +112,9 @@ def test_usage_is_by_user_queue_and_tag(tab, ids):
     assert {row["User"] for row in tab.rows("By user")} == {"user1", "user2", "user3"}
     assert {"baseline", "paper"} <= {row["Tag"] for row in tab.rows("By tag")}
     assert set(listed(tab, "Running now")) == {ids.whole, ids.half, ids.quarter}
-    tab.open("usage?since=2999-01-01", "No job has run since 2999-01-01")
+    tab.click("Week")
+    tab.until(lambda: tab.page() == "usage?since=7d")
+    tab.open("usage?since=2020-02-01", "since 2020-02-01 00:00:00")
 
 
 # Searching
@@ -176,7 +178,8 @@ def test_a_list_is_kept_fresh_without_moving_the_focus(tab, site, ids):
     tab.open("jobs?user=user2", "evaluate")
     tab.find(f"[aria-label='Compare {ids.failed}']").send_keys(Keys.SPACE)
     new = site.submit(user="user2", name="newest", hold=True)
-    tab.shows("newest", "Tick another job")
+    tab.until(lambda: tab.refresh_now() or new in listed(tab))
+    tab.shows("Tick another job")
     assert tab.focused().accessible_name == f"Compare {ids.failed}" and tab.focused().is_selected()
     tab.click("Untick all")
     site.do(site.world.cancel(new, user="user2"))
