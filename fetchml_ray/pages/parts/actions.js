@@ -12,7 +12,7 @@ export function cancelButton(page, { id, name, user }, noun) {
   const question = {
     title: `Cancel this ${noun}?`,
     body: [
-      h("p", {}, `${name} (${id}) is stopped. The files that it has written are kept.`),
+      h("p", {}, `${name} (${id}) will be stopped. The files that it has written are kept.`),
       user !== me.user && h("p", { class: "notice" }, `It belongs to ${user}.`),
     ],
     button: `Cancel the ${noun}`,
