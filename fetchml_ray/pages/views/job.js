@@ -3,7 +3,7 @@
 import { addressOf } from "../address.js";
 import { jobPath } from "../api.js";
 import { h, update } from "../dom.js";
-import { clock, isFinal, outcome, resources, since } from "../format.js";
+import { clock, isFinal, resources, since } from "../format.js";
 import { eventsTab } from "../job/events.js";
 import { filesTab } from "../job/files.js";
 import { logTab } from "../job/log.js";
@@ -31,7 +31,7 @@ const TABS = new Map([
   ["Manifest", manifestTab],
 ]);
 
-/** The last job that was shown, so that its heading stays while another of its tabs loads. */
+/** The last job that was shown, and to whom, so that its heading stays while another of its tabs loads. */
 let last = null;
 let dashboard;
 
@@ -47,13 +47,16 @@ export function jobView(page) {
   const top = h(
     "div",
     {},
-    last?.id === page.id ? heading(page, last) : h("h1", {}, `Job ${page.id}`),
+    last?.job.id === page.id && last.me === page.me
+      ? heading(page, last.job)
+      : h("h1", {}, `Job ${page.id}`),
   );
   const content = h("div", {});
   let job = null;
   page.repeat(2, async () => {
     const isFirst = !job;
-    last = job = await page.api.get(jobPath(page.id));
+    job = await page.api.get(jobPath(page.id));
+    last = { job, me: page.me };
     if (isFirst)
       update(
         content,
@@ -107,7 +110,10 @@ function heading(page, job) {
       { class: "about" },
       about.filter(Boolean).map((each) => h("li", {}, each)),
     ),
-    notices([outcome(job)], job.state === "failed" ? "problem" : "message"),
+    notices(
+      [job.message?.split(". The end of its log:")[0]],
+      job.state === "failed" ? "problem" : "message",
+    ),
     notices([owed, ...job.notices]),
   ];
 }
