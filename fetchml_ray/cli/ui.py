@@ -28,12 +28,20 @@ def ui(
     """Open the queue, jobs, sweeps and usage in a browser."""
     from fetchml_ray.client.ui import open_in_browser, sign_in_address
 
-    address = sign_in_address(driver(), id)
+    connection = driver()
+    address = sign_in_address(connection, id)
     show(address)
+    if connection.pin:
+        say(
+            "a browser warns of this address until it has the cluster's certificate, "
+            "which `fetchml status --certificate` prints"
+        )
     if not no_browser and open_in_browser(address):
         say("opened it in your browser")
         return
     say("open this address in a browser within 5 minutes; it signs you in once, so do not share it")
-    parts = urlsplit(address)
+    parts, endpoint = urlsplit(address), connection.home.endpoint()
     if parts.hostname in ("127.0.0.1", "localhost"):
         say(f"from another machine, first run: ssh -L {parts.port}:127.0.0.1:{parts.port} HEAD")
+    if not connection.remote and endpoint and endpoint.public:
+        say(f"or without ssh, open https://{urlsplit(endpoint.public).netloc}/ui/#{parts.fragment}")
