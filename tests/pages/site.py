@@ -61,11 +61,12 @@ class Site:
         headers = {"Authorization": f"Bearer {token}"}
         return httpx.get(f"{self.url}/v1/me", headers=headers, trust_env=False).status_code
 
-    def sign_in_address(self, token="token", user="user1"):
+    def sign_in_address(self, token=None):
+        """Without a token, as user1 with the home's."""
         answer = httpx.post(
             f"{self.url}/v1/tickets",
-            params={"user": user},
-            headers={"Authorization": f"Bearer {token}"},
+            params={"user": "user1"},
+            headers={"Authorization": f"Bearer {token or self.world.home.token}"},
             trust_env=False,
         )
         return f"{self.url}/ui/#ticket={answer.raise_for_status().json()['ticket']}"

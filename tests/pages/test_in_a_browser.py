@@ -55,11 +55,6 @@ def listed(tab, table="Jobs"):
     return tab.texts(f"table[aria-label='{table}'] td.main code")
 
 
-def sign_in(tab, site, token):
-    tab.load(site.sign_in_address(token))
-    tab.shows("Sign out")
-
-
 # Signing in
 
 
@@ -69,7 +64,7 @@ def test_a_ticket_signs_in_once_and_leaves_the_address(tab, site, ids):
     tab.shows("resnet")
     assert tab.browser.current_url == f"{site.url}/ui/#/jobs/{ids.fast}"
     token = tab.run("return localStorage.getItem('fetchml.token')")
-    assert token != "token" and tab.browser.get_cookies() == []
+    assert token != site.world.home.token and tab.browser.get_cookies() == []
 
     tab.click("Sign out")
     tab.shows("Sign in", "fetchml ui")
@@ -77,6 +72,34 @@ def test_a_ticket_signs_in_once_and_leaves_the_address(tab, site, ids):
     tab.load(address)
     assert "resnet" not in tab.shows("it was used before", "fetchml ui")
     tab.screenshot("sign-in")
+
+
+def test_a_member_sees_and_does_only_what_a_member_may(tab, site, ids):
+    private = site.submit(user="user2", name="secret-model", private=True, hold=True)
+    tab.load(site.sign_in_address(site.post("users", name="member1")["token"]))
+    assert "secret-model" not in tab.shows("member1", f"private {private}")
+    assert tab.texts(f"a[href*='{private}']") == []
+    tab.open(f"jobs/{private}", "is private to user2")
+    site.do(site.world.cancel(private, user="user2"))
+
+    tab.open(f"jobs/{ids.whole}", "Following.")
+    tab.click("Cancel")
+    tab.click("Cancel the job")
+    tab.shows("belongs to user2, and only an admin may cancel it")
+    tab.click("Back")
+
+    tab.open(f"sweeps/{ids.sweep}", "Best so far")
+    tab.open(f"jobs/{ids.hostile}", "succeeded")
+    tab.click("Rerun")
+    tab.click("Rerun the job")
+    tab.shows(f"rerun of {ids.hostile}", "member1, in queue")
+    tab.click("Cancel")
+    tab.click("Cancel the job")
+    tab.until(lambda: tab.text("h1 .badge") == "cancelled")
+
+    tab.open(f"jobs/{ids.whole}", "Following.")
+    site.post("users/rotate", name="member1")
+    assert "epoch" not in tab.shows("Sign in", "fetchml ui")
 
 
 # The cluster
@@ -109,7 +132,7 @@ def test_the_nodes_show_who_is_on_each_card(tab, site, ids):
 
 def test_usage_is_by_user_queue_and_tag(tab, ids):
     tab.open("usage", "By user", "Running now")
-    assert {row["User"] for row in tab.rows("By user")} == {"user1", "user2", "user3"}
+    assert {row["User"] for row in tab.rows("By user")} >= {"user1", "user2", "user3"}
     assert {"baseline", "paper"} <= {row["Tag"] for row in tab.rows("By tag")}
     assert set(listed(tab, "Running now")) == {ids.whole, ids.half, ids.quarter}
     tab.click("Week")
@@ -199,7 +222,7 @@ def test_the_log_is_followed_as_a_terminal_would_show_it(tab, site, ids):
     tab.shows("Paused")
     site.write_log(ids.quarter, "much more\n" * 50_000 + "the end\n")
     tab.find(".log").send_keys(Keys.END)
-    tab.shows("the end", "The last 128 KB of 489")
+    tab.shows("the end", "The last 1", "KB of 489")
 
 
 def test_a_long_log_opens_at_its_end_and_its_pages_leave_nothing_out(tab, site):

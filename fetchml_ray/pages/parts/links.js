@@ -13,8 +13,13 @@ export function sweepLink(id, text = id) {
 
 /** The name and id of a job or sweep. Another user's private one has no page to link to. */
 export function named(job, link = jobLink) {
-  const name = job.private && !job.name ? h("em", {}, "private") : link(job.id, job.name);
+  const name = isHidden(job) ? h("em", {}, "private") : link(job.id, job.name);
   return [name, " ", h("code", { class: "muted" }, job.id)];
+}
+
+/** The driver blanks the name of another user's private job. */
+export function isHidden(job) {
+  return job.private && !job.name;
 }
 
 export function badge(state) {
@@ -29,7 +34,16 @@ export function outsideLink(page, title, address, command) {
   const url = parsed(address);
   const isWeb = url && ["http:", "https:"].includes(url.protocol);
   if (isWeb && (!isLoopback(url) || (page.me.admin && isLoopback(location)))) {
-    return h("a", { href: url.href, target: "_blank", rel: "noopener noreferrer" }, `${title} ↗`);
+    return h(
+      "a",
+      {
+        href: url.href,
+        target: "_blank",
+        rel: "noopener noreferrer",
+        title: command && `If it does not open, run ${command}`,
+      },
+      `${title} ↗`,
+    );
   }
   return command && h("span", { class: "muted" }, `${title}: `, h("code", {}, command));
 }

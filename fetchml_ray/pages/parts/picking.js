@@ -3,6 +3,7 @@
 import { addressOf } from "../address.js";
 import { h, update } from "../dom.js";
 import { counted } from "../format.js";
+import { isHidden } from "./links.js";
 
 export const MAX_COMPARED = 8;
 
@@ -14,7 +15,7 @@ export const PICK = {
   heading: () => h("span", { class: "unseen" }, "Compare"),
   kind: "pick",
   cell: (job) =>
-    !(job.private && !job.name) &&
+    !isHidden(job) &&
     h("input", {
       type: "checkbox",
       checked: picked.has(job.id),

@@ -85,6 +85,7 @@ function heading(page, job) {
     job.started_at
       ? `${isFinal(job) ? "ran" : "started"} ${since(job.started_at, job.finished_at)}${isFinal(job) ? "" : " ago"}`
       : `submitted ${clock(job.submitted_at)}`,
+    job.private && "private",
     job.attempts.length > 1 && `attempt ${job.attempts.length}`,
     job.sweep && sweepLink(job.sweep, `trial ${job.trial} of its sweep`),
     job.rerun_of && ["rerun of ", jobLink(job.rerun_of)],
