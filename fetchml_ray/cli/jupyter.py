@@ -123,7 +123,7 @@ def _await_start(connection: Connection, name: str, job: "Job") -> dict[str, Any
     while not (manifest := job.manifest()).state.final:
         progress(manifest.message or "starting JupyterLab")
         earlier = len(manifest.attempts) - 1
-        if job.logs(2**16).count("is running at") > earlier:
+        if manifest.state == "running" and job.logs(2**16).count("is running at") > earlier:
             found = _find(connection, name)
             if found.get("url") or found.get("token"):
                 return found
