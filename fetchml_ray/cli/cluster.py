@@ -46,6 +46,8 @@ def up(cpus: Cpus = None, gpus: Gpus = None, listen: Listen = None, join: Join =
     if listen and join:
         raise Refused("give --listen on the head and --join on the other machines, not both")
     connection, options = _here(), {"cpus": cpus, "gpus": gpus, "listen": listen, "join": join}
+    if listen:  # It prints the home's token.
+        _refuse_a_member(connection)
     progress("starting")
     if notice := launch(connection.home, "up", progress, **options):
         say(notice)
