@@ -24,7 +24,7 @@ def rows(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
             is_size = isinstance(default, int) and default >= MB
             shown = f"`{format_size(default) if is_size else json.dumps(default)}`".replace('"', "")
         yield f"| `{prefix}{name}` | {shown} | {field.description} |"
-        if (inner := section_in(field.annotation)) and (model, name) != (Settings, "sandbox"):
+        if (inner := section_in(field.annotation)) and (model is JobSpec or name != "sandbox"):
             step = {"dict": ".NAME.", "list": "[]."}.get(str(field.annotation)[:4], ".")
             yield from rows(inner, f"{prefix}{name}{step}")
 

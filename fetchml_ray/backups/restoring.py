@@ -16,12 +16,13 @@ from fetchml_ray.model.home import Home
 from fetchml_ray.model.outputs import set_metadata
 from fetchml_ray.store.ledger import NODES_NOTE
 from fetchml_ray.store.runs import RunFolder
+from fetchml_ray.store.users import UserTable
 from fetchml_ray.system.files import make_durable, replacing, write_whole
 from fetchml_ray.system.scan import FILE, FOLDER, LINK, described
-from fetchml_ray.system.units import counted
+from fetchml_ray.system.units import counted, some
 
 _NO_SECRETS = (
-    "no token, secret or storage credential was in the backup, so others must log in again"
+    "no token, secret or storage credential was in the backup, so the home's token is a new one"
 )
 
 
@@ -58,6 +59,11 @@ def restore_backup(
         notes.append(
             f"{counted(unfinished, 'job')} had not ended, and the old home may still run them, "
             "so nothing starts here before `fetchml up` and `fetchml drain --undo`"
+        )
+    if accounts := _accounts_in(under_way):
+        notes.append(
+            f"the tokens of {some(accounts)} work as they did at the backup; "
+            "rotate or remove again any that you have since"
         )
     make_durable([*home.path.rglob("*")])
     under_way.replace(home.ledger)
@@ -150,6 +156,12 @@ def _restore_content(
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(restore, store.missing(repository.blobs(backup))))
+
+
+def _accounts_in(ledger: Path) -> list[str]:
+    with closing(sqlite3.connect(ledger)) as db:
+        has_table = db.execute("SELECT 1 FROM sqlite_master WHERE name = 'users'").fetchone()
+        return [user.name for user in UserTable(db).all()] if has_table else []
 
 
 def _adopt_ledger(path: Path, moved: _Paths) -> tuple[int, int]:

@@ -15,7 +15,9 @@ from fetchml_ray.model.spec.job import JobSpec
 from fetchml_ray.protocol.submission import Submission
 from fetchml_ray.store.ledger import Ledger
 
-_SECRET_NAME = re.compile(r"[A-Z]\w*_(TOKEN|KEY|KEY_ID|SECRET|PASSWORD|PASS|USERNAME|USER)")
+_SECRET_NAME = re.compile(
+    r"([A-Z]\w*_)?(TOKEN|KEY|KEY_ID|SECRET|PASSWORD)|[A-Z]\w*_(PASS|USERNAME|USER)"
+)
 """Secrets pass through the container engine's own variables, where a name like LD_PRELOAD acts."""
 _FOR_GPU_TOOLKIT = re.compile(r"NVIDIA_(?!TF32_OVERRIDE$).*|DOCKER_RESOURCE_.*|AMD_VISIBLE_DEVICES")
 """A container's variables by which a vendor's runtime adds devices to it."""
