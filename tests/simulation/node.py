@@ -186,7 +186,8 @@ class Process:
             return
         gang = [each for each in self.node.processes_of(self.job) if each.attempt == self.attempt]
         number, part = divmod(tick, 24)
-        is_waiting = not part and sum(each.saves >= number for each in gang) < self.nodes
+        ready = [each for each in gang if each.saves >= number and each.exit_code != 0]
+        is_waiting = not part and len(ready) < self.nodes
         part -= 4 * (self.rank == self.nodes - 1)
         saving, self.writing = f"{self.attempt:02}{number:04}", None
         name = "state.pt" if self.plan["saves"] == "file" else f"step-{saving}/rank{self.rank}.pt"
