@@ -5,7 +5,7 @@ import os
 import pickle
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from subprocess import CompletedProcess
 from typing import Any
@@ -93,7 +93,7 @@ class Job:
         if manifest.state is State.SUCCEEDED:
             if manifest.confined and not self._is_own_code(manifest):
                 raise Refused(
-                    f"job {self.id} ran another user's code, and loading its result would run that "
+                    f"job {self.id} may have run another user's code, and loading its result would run that "
                     'here; if you trust it, unpickle read("results/return.pkl") yourself'
                 )
             return pickle.loads(self.read("results/return.pkl"))
@@ -104,7 +104,14 @@ class Job:
         raise JobFailed(f"job {self.id} {manifest.state}:{cause}")
 
     def _is_own_code(self, manifest: Manifest) -> bool:
-        return manifest.role == "member" and manifest.user == whoami(self.connection)["user"]
+        """A rerun has the code of the job before it."""
+        me = whoami(self.connection)["user"]
+        with suppress(Refused):
+            while manifest.role == "member" and manifest.user == me:
+                if not manifest.rerun_of:
+                    return True
+                manifest = Job(self.connection, manifest.rerun_of).manifest()
+        return False
 
     def logs(self, tail_bytes: int | None = None, rank: int | None = None) -> str:
         """The output so far, of all attempts, and of all ranks or only this one."""

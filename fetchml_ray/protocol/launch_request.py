@@ -98,7 +98,7 @@ class LaunchRequest:
     """For a job with the key `nodes`, once its slots are granted."""
     confined: bool = False
     has_account: bool = False
-    """Its user has one, so its Jupyter is reached through the driver's login."""
+    """Its user or its author has one, so its Jupyter is reached through the driver's login."""
 
     @property
     def rank(self) -> int:

@@ -141,6 +141,9 @@ def test_only_its_owner_loads_what_a_members_function_returned_or_reruns_it_with
             client.get_job(job.id).result()
         with pytest.raises(Refused, match="would get your HUB_TOKEN"):
             client.rerun(job.id)
+    assert member.client.rerun(job.id).result(120) == 1
+    with pytest.raises(Refused, match="another user's code"):
+        other.client.rerun(job.id, secrets=["HUB_TOKEN"]).result(120)
 
 
 def test_the_commands_and_a_log_that_is_cut_off_by_a_new_token(lab, two):

@@ -191,3 +191,12 @@ async def test_a_run_folder_past_the_limits_of_one_area_is_backed_up_whole(
     assert backup(world, monkeypatch, tmp_path / "backups")["problems"] == {}
     restore(monkeypatch, tmp_path / "backups", tmp_path / "new")
     assert (tmp_path / "new/runs" / job.id / "results" / deep).exists()
+
+
+@simulated()
+async def test_a_restore_says_that_accounts_are_back_as_they_were(world, tmp_path, monkeypatch):
+    token = (await world.post("users", name="member1"))["token"]
+    backup(world, monkeypatch, tmp_path / "backups")
+    assert not any(token.encode() in f.read_bytes() for f in tmp_path.rglob("*") if f.is_file())
+    notes = restore(monkeypatch, tmp_path / "backups", tmp_path / "new")["notes"]
+    assert "the tokens of member1 work as they did" in notes[-1]

@@ -250,7 +250,8 @@ class _Resolver:
         """What is built without isolation may import the other packages even to say what it needs."""
         if not (names := self._wanted.no_build_isolation):
             return self._uv
-        box, venv = self._box, self._box.scratch / "venv"
+        # It is made outside the sandbox, where an earlier script must not have left a link.
+        box, venv = self._box, self._box.scratch / f"venv-{os.urandom(8).hex()}"
         make_venv(box.build, self._python, venv)
         installer = replace(self._uv, python=venv)
         excludes = f"--excludes={box.give('later.txt', chr(10).join(names))}"
