@@ -3,9 +3,13 @@
 import { addressOf } from "../address.js";
 import { h } from "../dom.js";
 import { clock, resources, since } from "../format.js";
-import { badge, named } from "./links.js";
+import { badge, isHidden, named } from "./links.js";
 
-export const JOB = { title: "Job", kind: "main", cell: (job) => [named(job), tags(job)] };
+export const JOB = {
+  title: "Job",
+  kind: "main",
+  cell: (job) => [named(job), trial(job), tags(job)],
+};
 export const STATE = { title: "State", kind: "plain", cell: (job) => badge(job.state) };
 export const USER = { title: "User", cell: (job) => job.user };
 export const QUEUE = { title: "Queue", cell: (job) => job.queue };
@@ -20,6 +24,11 @@ export const TIME = {
   kind: "number",
   cell: (job) => since(job.started_at, job.finished_at),
 };
+
+function trial(job) {
+  const href = addressOf(`sweeps/${job.sweep}`);
+  return job.sweep && !isHidden(job) && [" ", h("a", { class: "tag", href }, `trial ${job.trial}`)];
+}
 
 export function tags(job) {
   const link = (tag) => [" ", h("a", { class: "tag", href: addressOf("jobs", { tag }) }, tag)];
