@@ -8,7 +8,7 @@ DOCKER := /var/tmp/fetchml-docker
 SLURM := /var/tmp/fetchml-slurm
 TORCH := $(abspath $(VENV))/torch
 
-.PHONY: demo test test-slow test-image test-docker vm gpu-check outages training slurm differential simulate chaos upgrade lint bench docs
+.PHONY: demo test test-slow test-image test-docker vm gpu-check outages training slurm differential simulate fuzz chaos upgrade lint bench docs site
 
 demo: $(VENV)/ready
 	rm -rf demo-output
@@ -78,6 +78,9 @@ gpu-check: $(VENV)/ready
 simulate: $(VENV)/ready
 	$(BIN)/python -m tests.simulation $(ARGS)
 
+fuzz: $(VENV)/ready
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
 upgrade: $(VENV)/ready
 	$(BIN)/python -m tests.compatibility.upgrade
 
@@ -90,6 +93,11 @@ chaos: $(VENV)/ready
 
 docs: $(VENV)/ready
 	$(BIN)/python docs/generate.py
+
+# The manual as a searchable site, in site/.
+site: $(VENV)/ready
+	$(BIN)/uv pip install --quiet --python $(BIN)/python mkdocs==1.6.1
+	$(BIN)/mkdocs build --strict
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
-"""Writes the tables of job-file.md and settings.md from the models: `make docs`."""
+"""Writes the tables of job-file.md and settings.md from the models, and the reference: `make docs`."""
 
 import json
+import runpy
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from fetchml_ray.model.spec.job import JobSpec
 from fetchml_ray.model.strict import section_in
 from fetchml_ray.system.units import MB, format_size
 
-PAGES: dict[str, type[BaseModel]] = {"job-file.md": JobSpec, "settings.md": Settings}
+KEYS: dict[str, type[BaseModel]] = {"job-file.md": JobSpec, "settings.md": Settings}
+REFERENCE = runpy.run_path(str(Path(__file__).with_name("reference.py")))["PAGES"]
+PAGES = [*KEYS, *REFERENCE]
 MARK = "<!-- `make docs` writes what follows. -->\n"
 
 
@@ -30,12 +33,14 @@ def rows(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
 
 
 def page(name: str) -> str:
+    if name in REFERENCE:
+        return "\n".join(REFERENCE[name]())
     written = Path(__file__).with_name(name).read_text().partition(MARK)[0]
     return "\n".join(
-        [written + MARK, "| Key | Default | Meaning |", "|---|---|---|", *rows(PAGES[name]), ""]
+        [written + MARK, "| Key | Default | Meaning |", "|---|---|---|", *rows(KEYS[name]), ""]
     )
 
 
 if __name__ == "__main__":
     for each in PAGES:
-        Path(__file__).with_name(each).write_text(page(each))
+        (Path(__file__).parent / each).write_text(page(each))

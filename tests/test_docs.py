@@ -27,6 +27,6 @@ def test_every_command_and_public_name_is_in_the_manual():
 
 
 def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+    for page in (*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")):
         targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
         assert [target for target in targets if not (page.parent / target).exists()] == []

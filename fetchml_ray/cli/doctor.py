@@ -14,7 +14,7 @@ import typer
 from fetchml_ray import __version__
 from fetchml_ray.cli.connecting import driver
 from fetchml_ray.cli.terminal import end_progress, progress, say, show, show_fields
-from fetchml_ray.model.errors import FetchError, Refused
+from fetchml_ray.model.errors import FetchError, Refused, require_whole_package
 from fetchml_ray.model.home import Home
 from fetchml_ray.system.files import write_whole
 
@@ -36,12 +36,13 @@ def doctor(
     ] = False,
 ) -> None:
     """Test what this machine can and cannot enforce, and say how to fix it."""
-    from fetchml_ray.agent.probe.doctor import examine_home
-
     progress("trying the sandbox")
     if every_node:
         machines = driver().post("nodes/examine")["findings"]
     else:
+        require_whole_package()
+        from fetchml_ray.agent.probe.doctor import examine_home
+
         machines = {"this machine": list(map(asdict, examine_home(Home.current())))}
     end_progress()
     for place, (name, findings) in enumerate(machines.items()):

@@ -7,7 +7,7 @@ import typer
 from fetchml_ray.cli.connecting import connected
 from fetchml_ray.cli.options import DryRun, Target, load_spec, pairs, typed_value, with_job_options
 from fetchml_ray.cli.terminal import Id, Json, say, show, show_json, show_table
-from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.errors import Refused, require_whole_package
 from fetchml_ray.system.units import counted
 
 app = typer.Typer()
@@ -91,6 +91,8 @@ def sweep(
     if dry_run:
         from fetchml_ray.driver.sweeps.samplers import propose
 
+        if spec.sweep.method == "tpe":  # It takes Optuna.
+            require_whole_package()
         count = spec.sweep.total
         first = propose(
             spec.sweep, range(1, min(count, 1 if spec.sweep.sampler == "tpe" else _PREVIEW) + 1), []

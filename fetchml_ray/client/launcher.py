@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from fetchml_ray.model.errors import FetchError, Refused
+from fetchml_ray.model.errors import FetchError, Refused, require_whole_package
 from fetchml_ray.model.home import Home
 from fetchml_ray.system.text import last_lines
 from fetchml_ray.system.units import format_duration
@@ -36,6 +36,7 @@ def launch(
     from fetchml_ray.content.bucket import Storage
     from fetchml_ray.model.settings import load_settings
 
+    require_whole_package()
     home.draw_on_reserve()
     with suppress(Refused):  # The cluster's own start says what is wrong with the settings.
         if action != "down" and (

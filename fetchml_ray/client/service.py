@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fetchml_ray.client.launcher import inherited_variables, launch
-from fetchml_ray.model.errors import FetchError, NotFound, Refused
+from fetchml_ray.model.errors import FetchError, NotFound, Refused, require_whole_package
 from fetchml_ray.model.home import Home, ProcessId
 from fetchml_ray.system.files import write_whole
 from fetchml_ray.system.machine import this_boot
@@ -64,6 +64,7 @@ def install_service(
 
     Returns the `unit`'s path, and as `next` the commands that are left to run.
     """
+    require_whole_package()
     home, unit = Home.current(), _unit_path(system, name, folder)
     options: dict[str, Any] = {"cpus": cpus, "gpus": gpus, "listen": listen, "join": join}
     if listen and join:

@@ -1,5 +1,7 @@
 """Errors that a user is meant to read. Each message names the cause and, where known, the fix."""
 
+from importlib.util import find_spec
+
 from fetchml_ray.model.states import is_sweep
 
 KeyPath = tuple[str | int, ...]
@@ -66,6 +68,15 @@ def describe(path: KeyPath, problem: str) -> str:
 
 def missing_extra(package: str, extra: str) -> Refused:
     return Refused(f"this needs {package}; install it with: pip install 'fetchml-ray[{extra}]'")
+
+
+def require_whole_package() -> None:
+    """For what runs a cluster on this machine, or looks into one that does."""
+    if not find_spec("ray"):
+        raise Refused(
+            "only the client is installed here, and this needs a cluster's own parts; use another "
+            "machine's cluster with `fetchml login`, or install fetchml-ray in a new virtual environment"
+        )
 
 
 def unknown(id: str, sweep: bool = False) -> NotFound:
