@@ -55,7 +55,7 @@ def _call(name: str, function: Any) -> str:
         each for each in inspect.signature(function).parameters.values() if each.name != "self"
     ]
     bare = [each.replace(annotation=each.empty) for each in found]
-    return name + re.sub(r"<function .*?>", "...", str(inspect.Signature(bare)))
+    return name + re.sub(r"<function .*? at 0x\w+>", "...", str(inspect.Signature(bare)))
 
 
 def python() -> Iterator[str]:
@@ -85,8 +85,9 @@ def _who(route: str) -> str:
 
 def http() -> Iterator[str]:
     yield from ("# Every route", "", _WRITTEN, "")
-    yield "`/v1/openapi.json` has each request and answer in full. [HTTP](../commands.md#http) says how to call them."
-    yield '"Any token" takes in that of a Jupyter job. A member changes only their own jobs, and reads no private one of another.'
+    yield "`/v1/openapi.json` has each request and answer in full."
+    yield '[HTTP](../commands.md#http) says how to call them. "Any token" includes a Jupyter job\'s.'
+    yield "A member changes only their own jobs, and reads no private one of another."
     yield from ("", "| Route | For | Does |", "|---|---|---|")
     for path, methods in sorted(make_app(None).openapi()["paths"].items()):
         for method, found in methods.items():

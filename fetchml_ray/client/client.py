@@ -114,6 +114,7 @@ class Client:
         return dict(moved)
 
     def get_job(self, id: str) -> Job:
+        """The job with this id or prefix, or the best trial of the sweep with it."""
         return Job(self.connection, Job(self.connection, id).manifest().id)
 
     def jobs_of(self, id: str) -> list[Job]:
@@ -121,6 +122,7 @@ class Client:
         return self.get_sweep(id).jobs() if is_sweep(id) else [self.get_job(id)]
 
     def get_sweep(self, id: str) -> Sweep:
+        """The sweep with this id or prefix."""
         return Sweep(self.connection, Sweep(self.connection, id).status()["id"])
 
     def sweeps(self) -> list[Sweep]:
@@ -173,9 +175,11 @@ class Client:
         return self.send(submission)[0]
 
     def as_completed(self, jobs: Iterable[Job], timeout: float | None = None) -> Iterator[Job]:
+        """Yields each job as it ends."""
         return as_completed(jobs, timeout)
 
     def status(self) -> dict[str, Any]:
+        """What `fetchml status --json` prints: the driver, its queues and its nodes."""
         return dict(self.connection.get("status"))
 
     def ui(self, id: str | None = None, *, browser: bool = True) -> str:
@@ -211,6 +215,7 @@ class Client:
         return outbox.submission(key)
 
     def prepare_rerun(self, id: str, resume: bool, overrides: dict[str, Any]) -> dict[str, Any]:
+        """As `prepare`, for a rerun."""
         old, outbox = Job(self.connection, id).manifest(), self._outbox()
         spec, stored = rerun_entry(old, resume, overrides, os.environ)
         unasked = [name for name in spec.all_secrets if name in old.job_spec().all_secrets]
@@ -225,6 +230,7 @@ class Client:
         return outbox.submission()
 
     def send(self, submission: dict[str, Any]) -> list[Job]:
+        """Queues what `prepare` has returned."""
         return [Job(self.connection, id) for id in self.connection.post("jobs", **submission)]
 
     def _prepare_one(

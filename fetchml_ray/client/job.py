@@ -52,17 +52,21 @@ class Job:
 
     @property
     def state(self) -> State:
+        """Where it is now: queued, running, succeeded, failed or cancelled."""
         return self.manifest().state
 
     @property
     def name(self) -> str:
+        """That of its job file, or else of its folder."""
         return self.manifest().name
 
     @property
     def params(self) -> dict[str, Param]:
+        """Its parameters, by name."""
         return self.manifest().params
 
     def manifest(self) -> Manifest:
+        """Its whole record, as `fetchml show --json` prints it."""
         return Manifest.model_validate(self.connection.get(job_path(self.id)))
 
     def events(self) -> list[JobEvent]:
@@ -138,6 +142,7 @@ class Job:
         self.update(force, hold=True)
 
     def release(self, force: bool = False) -> None:
+        """Lets a held job start."""
         self.update(force, hold=False)
 
     def exec(
@@ -221,6 +226,7 @@ def update(connection: Connection, id: str, force: bool, changes: dict[str, Any]
 
 
 def as_completed(jobs: Iterable[Job], timeout: float | None = None) -> Iterator[Job]:
+    """Yields each job as it ends."""
     pending = {job.id: job for job in jobs}
     end = time.monotonic() + (math.inf if timeout is None else timeout)
     poll_s = 0  # Only a driver that has answered once is waited for through an outage.

@@ -43,6 +43,7 @@ class Sweep:
 
     @property
     def state(self) -> State:
+        """Running, succeeded, failed or cancelled."""
         return State(self.status()["state"])
 
     @property

@@ -27,6 +27,7 @@ class Users:
         return whoami(self._connection)
 
     def ls(self) -> list[dict[str, Any]]:
+        """Each account's `name`, `admin`, `added_at` and `token_at`."""
         return list(self._connection.get("users"))
 
     def add(self, name: str, *, admin: bool = False) -> str:
