@@ -29,6 +29,7 @@ def test_every_route_refuses_a_missing_or_wrong_token(lab, http):
     paths = http.get("/v1/openapi.json").json()["paths"]
     routes = [(method, path) for path, methods in paths.items() for method in methods]
     assert len(routes) > 15
+    routes.remove(("post", "/v1/tickets/redeem"))  # Its ticket stands in for a token.
     del http.headers["Authorization"]
     for method, pattern in [*routes, ("get", "/v1/openapi.json"), ("get", "/unknown")]:
         path = re.sub(r"\{.*?\}", "a", pattern)

@@ -167,6 +167,10 @@ def test_which_saves_are_held():
     assert held({"step-1/model.pt": 9}, {}) == []
     assert held({"step-1/rank0.pt": 9}, {}) == ["step-1/rank0.pt"]
     assert held({"step-1/rank0.pt": 61}, {}) == []
+    # Two of three have a part in the first save. Once such a save is kept, the third has none.
+    two = {"step-2/rank0.pt": 9}, {"step-2/rank1.pt": 9}, {}
+    assert len(held(*two)) == 2
+    assert held(*two, stored=[{"step-1/rank0.pt": 99, "step-1/rank1.pt": 99}]) == []
     # Each has a folder of its own, or they have none.
     old = {"rank1/model.pt": 600}
     assert held({"rank0/model.pt": 100}, old, stored=[old]) == ["rank0/model.pt"]

@@ -100,7 +100,6 @@ class World:
         self._http = httpx.AsyncClient(
             transport=transport,
             base_url="http://driver/v1/",
-            headers={"Authorization": f"Bearer {self.home.token}"},
         )
 
     def now(self):
@@ -137,6 +136,7 @@ class World:
 
     async def start(self):
         """Returns once the driver serves. As under Ray, one that dies is started again."""
+        self._http.headers["Authorization"] = f"Bearer {self.home.token}"
         self._driver = self._driver or asyncio.ensure_future(self._keep_driver_up())
         await self.until(lambda: self.services or self._driver.done())
         if self._driver.done():

@@ -116,13 +116,15 @@ class GangChanges(Changes):
             parts.setdefault(self._merged.ranks[path], []).append(path)
         ranks = range(self._spec.nodes or 1)
         finished = {each.rank for each in self._listings.values() if each.succeeded}
-        reasons = {}
+        reasons, kept = {}, {_family(path) for path in self.present}
         for (_, family), parts in saves.items() if len(finished) < len(ranks) else ():
             changed = [path for paths in parts.values() for path in paths if self._is_new(path)]
             if not changed:
                 continue
             expected = self._writers[family]
-            if len(expected) == 1 and self._age_ns(changed) < _FIRST_SAVE_NS:
+            # Only a save that has been kept shows which ranks have a part.
+            is_unproven = len(expected) == 1 or family not in kept
+            if is_unproven and self._age_ns(changed) < _FIRST_SAVE_NS:
                 expected = set(ranks)
             if why := self._why_partial(parts, changed, expected - finished):
                 reasons[changed[0]] = why
