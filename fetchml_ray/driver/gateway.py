@@ -10,12 +10,11 @@ from contextlib import ExitStack, suppress
 from fetchml_ray.driver.encryption import Encryption
 from fetchml_ray.model.home import Home
 from fetchml_ray.protocol.launch import Launch
-from fetchml_ray.store.ledger import HOST_NOTE, PORT_NOTE, Ledger
+from fetchml_ray.store.ledger import HOST_NOTE, PORT_NOTE, RELAY_PORT_NOTE, Ledger
 from fetchml_ray.system.files import read_range, write_whole
 from fetchml_ray.system.ports import listen_again
 from fetchml_ray.tls.piping import serve_pipes
 
-_RELAY_PORT_NOTE = "relay port"
 _VARIABLES = ("MLFLOW_TRACKING_URI", "FETCH_ML_ADDRESS")
 
 
@@ -30,7 +29,7 @@ class Gateway:
         if self._port != last:
             with suppress(OSError):  # On a full disk, jobs lose their way at the next restart.
                 write_whole(file, str(self._port))
-        self._relay_port: int | None = ledger.note(_RELAY_PORT_NOTE)
+        self._relay_port: int | None = ledger.note(RELAY_PORT_NOTE)
 
     def serve(self, driver_port: int, in_plain: tuple[str, int]) -> None:
         """`in_plain` is where the driver answers without TLS, on loopback."""
@@ -48,7 +47,7 @@ class Gateway:
     def route(self, encoded: str) -> str:
         """Returns the launch, with whatever leads to the relay or the driver sent through here."""
         launch, note = Launch.decode(encoded), self._ledger.note
-        self._relay_port = note(_RELAY_PORT_NOTE)
+        self._relay_port = note(RELAY_PORT_NOTE)
         ours = {(self._host, self._relay_port)}
         ours |= {(host, note(PORT_NOTE)) for host in (self._host, note(HOST_NOTE))}
         starts = tuple(f"http://{host}:{port}/" for host, port in ours)

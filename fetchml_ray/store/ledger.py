@@ -32,6 +32,7 @@ NODES_NOTE = "nodes"
 """The note that lists the machines of this home's cluster."""
 HOST_NOTE, PORT_NOTE = "host", "port"
 """The notes that say where the driver serves."""
+RELAY_PORT_NOTE = "relay port"
 KEY_LIFETIME_S = 30 * 86400
 WORKSPACES = "workspaces"
 _JOURNAL_ROOM = 16 * MB

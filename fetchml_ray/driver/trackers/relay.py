@@ -12,12 +12,10 @@ from fetchml_ray.driver.tasks import deadline
 from fetchml_ray.driver.trackers.runs import Trackers
 from fetchml_ray.protocol.cluster import Cluster
 from fetchml_ray.protocol.launch_request import Relay
-from fetchml_ray.store.ledger import Ledger
+from fetchml_ray.store.ledger import RELAY_PORT_NOTE, Ledger
 from fetchml_ray.store.secrets import Secrets
 from fetchml_ray.system.ports import listen_again
 from fetchml_ray.tracking.relay import Caller, make_relay
-
-_PORT_NOTE = "relay port"
 
 
 class TrackerRelay:
@@ -45,7 +43,7 @@ class TrackerRelay:
 
     async def reopen(self) -> None:
         """Listens again if an earlier driver did, since its jobs may still be running."""
-        if self._ledger.note(_PORT_NOTE):
+        if self._ledger.note(RELAY_PORT_NOTE):
             await self._open()
 
     async def _open(self) -> tuple[str, int]:
@@ -55,9 +53,9 @@ class TrackerRelay:
                 with deadline("listing the cluster's nodes"):
                     machines = await self._cluster.machines()
                 host = next(machine.address for machine in machines if machine.is_head)
-                listener = listen_again(host, self._ledger.note(_PORT_NOTE))
+                listener = listen_again(host, self._ledger.note(RELAY_PORT_NOTE))
                 with self._engine.deciding():
-                    self._ledger.set_note(_PORT_NOTE, listener.getsockname()[1])
+                    self._ledger.set_note(RELAY_PORT_NOTE, listener.getsockname()[1])
                 # A job that is cancelled meanwhile must not leave the port half opened.
                 with anyio.CancelScope(shield=True):
                     runner = web.AppRunner(make_relay(self._identify), access_log=None)
