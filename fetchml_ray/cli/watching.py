@@ -94,7 +94,10 @@ def mlflow(
     """Print the address of the MLflow server, or with an account serve it here until interrupted."""
     progress("reaching the MLflow server")
     address = (connection := driver()).post("mlflow")
-    if serve or port or (is_loopback(address) and whoami(connection)["account"]):
+    is_out_of_reach = is_loopback(address) and (
+        whoami(connection)["account"] or connection.get("status").get("mlflow_locked")
+    )
+    if serve or port or is_out_of_reach:
         from fetchml_ray.client.mlflow_proxy import mlflow_proxy
 
         with mlflow_proxy(connection, port) as here:

@@ -96,6 +96,7 @@ class AdminService:
             problems=self._problems(),
             warnings=self._warnings(),
             storage=settings.storage,
+            mlflow_locked=settings.members.reach_loopback and not settings.tracking_uri,
             tls=self.encryption.status() if self.encryption else None,
         )
 

@@ -54,6 +54,11 @@ class Members(Section):
     )
 
     @property
+    def reach_loopback(self) -> bool:
+        """Whether their jobs may use a node's own network."""
+        return self.sandbox.network == "host"
+
+    @property
     def floor(self) -> Sandbox:
         """The loosest sandbox that a member's job gets."""
         return Sandbox.model_validate(_STRICT | self.sandbox.model_dump(exclude_none=True))

@@ -637,4 +637,6 @@ class Status(Answer):
     problems: list[str]
     warnings: list[str] = []
     storage: str | None = None
+    mlflow_locked: bool = False
+    """The shared MLflow server answers only through the driver's login."""
     tls: TlsStatus | None = None

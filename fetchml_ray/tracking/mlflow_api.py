@@ -5,7 +5,7 @@ import logging
 import os
 import ssl
 from base64 import b64encode
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -88,8 +88,8 @@ def _tls() -> ssl.SSLContext:
 class Servers:
     """The HTTP session and shared server behind every Api."""
 
-    def __init__(self, home: Home) -> None:
-        self.shared = SharedServer(home)
+    def __init__(self, home: Home, must_lock: Callable[[], bool]) -> None:
+        self.shared = SharedServer(home, must_lock)
 
     @cached_property
     def http(self) -> aiohttp.ClientSession:
@@ -103,7 +103,7 @@ class Servers:
         server.
         """
         if uri is None:
-            return Api(self, await self.shared.uri(self.http), {})
+            return Api(self, await self.shared.uri(self.http), self.shared.headers)
         variables = {**(os.environ if ours else {}), **secrets}
         user, password, token = (
             variables.get(f"MLFLOW_TRACKING_{n}") for n in ("USERNAME", "PASSWORD", "TOKEN")

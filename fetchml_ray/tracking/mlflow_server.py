@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import aiohttp
@@ -37,8 +38,9 @@ def stop_server(home: Home) -> None:
 
 
 class SharedServer:
-    def __init__(self, home: Home) -> None:
-        self._home, self._folder = home, home.path / "mlflow"
+    def __init__(self, home: Home, must_lock: Callable[[], bool]) -> None:
+        """A locked server answers only the driver, and nobody else who reaches this loopback."""
+        self._home, self._folder, self._must_lock = home, home.path / "mlflow", must_lock
         self._starting = asyncio.Lock()
         self._uri: str | None = None
 
@@ -46,9 +48,27 @@ class SharedServer:
         """Forgets the server's address, so that the next use checks whether it still runs."""
         self._uri = None
 
+    @property
+    def headers(self) -> dict[str, str]:
+        """MLflow has no token, but it can be told to answer to only one host name, kept secret."""
+        return {"Host": name} if (name := read_range(self._host_file, 0, KB).decode()) else {}
+
+    async def follow_lock(self) -> None:
+        """A regular step. Stops a server that is locked and should not be, or the other way round."""
+        if bool(self.headers) != self._must_lock() and self._folder.exists():
+            async with self._starting:
+                await self._stop_unless_locked_as_it_must()
+
+    async def _stop_unless_locked_as_it_must(self) -> None:
+        if bool(self.headers) != (must_lock := self._must_lock()):
+            self._uri = None
+            await asyncio.to_thread(stop_server, self._home)
+            write_whole(self._host_file, os.urandom(24).hex() * must_lock, 0o600)
+
     async def uri(self, http: aiohttp.ClientSession) -> str:
         """Returns the server's address, starting the server if necessary."""
         async with self._starting:
+            await self._stop_unless_locked_as_it_must()
             self._uri = self._uri or await self._ensure_running(http)
             return self._uri
 
@@ -77,6 +97,10 @@ class SharedServer:
     def _port_file(self) -> Path:
         return self._folder / "port"
 
+    @property
+    def _host_file(self) -> Path:
+        return self._folder / "host"
+
     def _launch(self, log: Path) -> None:
         """Starts the server, on its previous port if possible so that old links keep working."""
         with listen_again("127.0.0.1", int(read_range(self._port_file, 0, 9) or 0)) as probe:
@@ -100,6 +124,8 @@ class SharedServer:
             for name, value in os.environ.items()
             if not name.startswith(("RAY_", "MLFLOW_"))
         }
+        if name := self.headers.get("Host"):
+            inherited["MLFLOW_SERVER_ALLOWED_HOSTS"] = name
         with log.open("wb") as output:
             # The shell exits at once. Ray would kill a direct child together with the driver.
             subprocess.run(

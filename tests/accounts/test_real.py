@@ -227,6 +227,33 @@ def test_a_member_logs_only_to_their_own_runs_and_reads_mlflow_through_the_login
         serving.communicate()
 
 
+ASKING = """
+import sys, urllib.error, urllib.request
+for url in sys.argv[1:]:
+    try:
+        print(urllib.request.urlopen(url).status)
+    except urllib.error.HTTPError as error:
+        print(error.code)
+"""
+
+
+@pytest.mark.slow
+def test_on_the_nodes_own_network_a_member_is_refused_by_mlflow_ray_and_the_driver(lab, two):
+    runs = lab.client.connection.post("mlflow") + "/api/2.0/mlflow/experiments/get?experiment_id=0"
+    assert httpx.get(runs, trust_env=False).status_code == 200
+    lab.configure(members={"sandbox": {"network": "host"}})
+    others = (
+        lab.client.status()["dashboard_url"] + "/api/jobs/",
+        lab.home.endpoint().address + "/v1/jobs",
+    )
+    keys = {"sandbox": {"network": "host"}, "tracking": {"mlflow": True}}
+    job = two[0].run([*python(ASKING), runs, *others], **keys)
+    assert job.logs().split() == ["403", "401", "401"]
+    assert job.manifest().tracking["mlflow"]["run_id"]
+    with lab.client.mlflow() as address, httpx.Client(trust_env=False, timeout=60) as browser:
+        assert "<title>MLflow" in browser.get(address, follow_redirects=True).text
+
+
 @pytest.mark.slow
 def test_a_members_jupyter_is_reached_only_through_the_login_and_its_token_is_a_members(lab, two):
     member, other = two

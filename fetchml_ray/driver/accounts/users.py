@@ -36,10 +36,10 @@ class Users:
         if all(user.admin for user in self.ledger.users.all()):
             return []
         found = []
-        if settings.members.sandbox.network == "host":
+        if settings.members.reach_loopback:
             found.append(
                 "members.sandbox.network is host, so members' jobs can reach what listens on a "
-                "node's loopback, such as the shared MLflow, which can read the home"
+                "node's loopback; fetchml's own servers ask for a token, but others may not"
             )
         if not status.ray_token_file:
             found.append(

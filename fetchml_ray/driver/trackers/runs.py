@@ -73,7 +73,8 @@ class Trackers:
     ) -> None:
         self._ledger, self._engine, self._transitions = ledger, engine, transitions
         self._runs, self._secrets, self._settings = RunFolders(home.runs), secrets, settings
-        self._servers = Servers(home)
+        self._servers = Servers(home, lambda: settings().members.reach_loopback)
+        self.lock_shared_server = self._servers.shared.follow_lock
         self.mlflow = Mlflow(self._servers, settings)
         self._all: dict[str, Tracker] = {
             "mlflow": self.mlflow,
