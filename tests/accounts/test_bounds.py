@@ -1,11 +1,12 @@
 """What the settings let a member ask for, on the simulated cluster."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
 from tests.accounts.people import add, members
-from tests.managing.asking import refusal, sweep_ended
+from tests.managing.asking import refusal, restart, sweep_ended
 from tests.simulation.world import simulated
 
 HOOKS = "https://hooks.invalid/services"
@@ -182,3 +183,13 @@ async def test_a_limit_holds_whatever_name_a_member_gives(world, name):
     await world.running(await member.submit(seconds=60))
     (id,) = await member.post("jobs", **await member.submission() | {"user": name})
     await world.waits_for(id, "member1 may run 1 job")
+
+
+@simulated()
+async def test_a_member_runs_nothing_where_the_sandbox_would_show_the_home(world):
+    member, node = await add(world, "member1"), world.cluster.nodes["head"]
+    node.facts = replace(node.facts, host_files=(str(world.folder),))
+    await restart(world)
+    job = await world.ended(await member.submit())
+    assert (job.state, job.attempts) == ("failed", [])
+    assert "which every sandbox can read" in job.message

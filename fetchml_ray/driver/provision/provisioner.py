@@ -22,7 +22,7 @@ from fetchml_ray.model.errors import FetchError, Refused
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.protocol import calls
-from fetchml_ray.protocol.facts import Engine, InImage
+from fetchml_ray.protocol.facts import Engine, InImage, NodeFacts
 from fetchml_ray.protocol.launch_request import Provisioned
 from fetchml_ray.system.text import cell
 
@@ -69,8 +69,8 @@ class Provisioner:
     async def _provide(self, request: ProvisionRequest) -> Provisioned:
         node, manifest, spec = request.node, request.manifest, request.spec
         engine = node.facts.engine(choose_runtime(spec, node.facts)[0])
-        if manifest.confined and not engine:
-            raise Refused(f"a member's job needs a sandbox, and {node.name} has none for it")
+        if manifest.confined:
+            _require_confinement(node.facts, engine)
         provisioned = Provisioned(address=node.machine.address)
         await provide_tree(request, manifest.code.tree, "its code")
         if repository := manifest.code.repository:
@@ -141,3 +141,14 @@ class Provisioner:
             await anyio.sleep(_PULL_BACKOFF_S)
             self._pulled.discard(key)
             del self.problems[key]
+
+
+def _require_confinement(facts: NodeFacts, engine: Engine | None) -> None:
+    if not engine:
+        raise Refused(f"a member's job needs a sandbox, and {facts.name} has none for it")
+    for shown in (*facts.host_files, *facts.python.folders, *facts.base_python.folders):
+        if facts.work.path.is_relative_to(shown):
+            raise Refused(
+                f"on {facts.name} the home lies within {shown}, which every sandbox can read; "
+                "members' jobs run there once an admin has moved it"
+            )
