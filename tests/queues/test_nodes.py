@@ -69,7 +69,7 @@ def test_code_goes_out_and_logs_and_results_come_back(head, pair, tmp_path):
 
 
 def test_a_request_that_no_node_can_meet_is_refused_unless_nodes_may_come(head):
-    with pytest.raises(Refused, match=r"the largest, \S+, has 2 GPUs"):
+    with pytest.raises(Refused, match=r"The largest, \S+, has 2 GPUs"):
         head.submit("true", resources={"gpus": 3})
     head.configure(autoscale=True)
     head.waits_for(head.submit("true", resources={"gpus": 3}), "a node with 3 GPUs")
