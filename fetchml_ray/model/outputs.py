@@ -44,6 +44,8 @@ class Listing:
     """For a gang's task, the paths that are as it was given them, and the rank that each is of."""
     now_ns: int = 0
     """The node's time as it answered."""
+    unstarted: bool = False
+    """It is of a gang's task that was given every rank's files, and has not taken its own."""
 
 
 def of_rank(rank: int, path: str) -> str:

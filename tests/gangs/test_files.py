@@ -72,6 +72,23 @@ async def test_a_resumed_task_gets_all_files_and_its_own_version_and_owns_only_t
 
 
 @three_nodes
+async def test_a_task_that_never_starts_leaves_its_ranks_files_as_they_were(world):
+    id = await world.submit(nodes=2, seconds=30, codes=[3, 0], retries=1)
+    for each in await running(world, id):
+        write(each.folder.results, {"mine": str(each.rank)})
+    start = world.cluster.start_task
+
+    async def start_only_rank_0(supervisor, *rest):
+        await (asyncio.sleep(600) if supervisor == f"{id}.2.1" else start(supervisor, *rest))
+
+    world.cluster.start_task = start_only_rank_0
+    await world.until(lambda: len(world.processes_of(id)) == 3)
+    await world.cancel(id)
+    await world.ended(id)
+    assert kept(world, id) == {"results/mine": "0", "ranks/1/results/mine": "1"}
+
+
+@three_nodes
 async def test_a_lost_ranks_files_stay_and_the_rest_come_when_it_is_back(world):
     world.configure(max_losses=1, sync_interval=5)
     id = await world.submit(nodes=2, seconds=900, exclude_nodes=["a"])

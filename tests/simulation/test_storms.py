@@ -12,7 +12,7 @@ from tests.simulation.storm import storm
 from tests.simulation.world import simulate
 
 
-@pytest.mark.parametrize("seed", [*range(30), 163, 393])
+@pytest.mark.parametrize("seed", [*range(30), 126, 163, 263, 393])
 def test_no_promise_is_broken(seed):
     world = storm(seed)
     assert world.promises.violations == [], f"see `make simulate ARGS='--show {seed}'`"

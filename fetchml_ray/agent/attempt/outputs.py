@@ -45,8 +45,9 @@ def scan_outputs(folder: AttemptFolder, ended: bool) -> Scan:
 def list_outputs(folder: AttemptFolder, ended: bool) -> Listing:
     if not folder.path.exists():
         return Listing(problems={"results/": "its folder is gone from the node"})
+    unstarted = folder.inherited.exists() and not folder.launch.exists()
     scan = scan_outputs(folder, ended)
-    listing = Listing(scan.found, scan.problems, at_ns=time.time_ns())
+    listing = Listing(scan.found, scan.problems, at_ns=time.time_ns(), unstarted=unstarted)
     files = {path: output for path, output in scan.found.items() if output.kind == FILE}
     if ended:
         signals = dict(json.loads(read_range(folder.interrupted, 0, 64 * MB) or b"[]"))

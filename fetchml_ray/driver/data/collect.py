@@ -1,6 +1,7 @@
 """Bringing an attempt's outputs from its nodes into the run folder. Every step may be repeated."""
 
 from collections.abc import Iterable
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -102,7 +103,8 @@ class Collector:
             kept = await self._set_aside(held)
             collected.problems, collected.retry = collected.problems | kept.failed, kept.retry
             collected.notices.append(self._cut_short_notice(cut_short))
-        await self._take_all(changes, incoming, receiver)
+        unstarted = {each.rank for each in listings if each.listing.unstarted}
+        await self._take_all(changes, incoming, receiver, unstarted)
         await run_sync(self.run.make_durable, self.number)
         unread = {changes.ranks.get(path, 0) for path in receiver.failed if not receiver.retry}
         for source, each in zip(self.sources, listings, strict=True):
@@ -150,6 +152,8 @@ class Collector:
 
     async def _compare(self, listings: list[RankListing]) -> tuple[Changes, Incoming, Receiver]:
         incoming = Incoming(self.run)
+        if self.spec.is_gang:  # What is stored of a rank that is left out stays as it is.
+            listings = [each for each in listings if not each.listing.unstarted]
 
         def compare() -> Changes:
             present = _present(incoming)
@@ -213,9 +217,15 @@ class Collector:
         await run_sync(aside.make_durable, self.number)
         return receiver
 
-    async def _take_all(self, changes: Changes, incoming: Incoming, receiver: Receiver) -> None:
+    async def _take_all(
+        self,
+        changes: Changes,
+        incoming: Incoming,
+        receiver: Receiver,
+        unstarted: AbstractSet[int] = frozenset(),
+    ) -> None:
         listed = changes.listing.found
-        there = {source.rank for source in self.sources}
+        there = {source.rank for source in self.sources} - unstarted
         kept = {
             path: info
             for path, info in listed.items()

@@ -141,15 +141,22 @@ class TaskSteps:
         if node.machine.id == task.node_id:
             self.cluster.adopt(slot_request(record, task, node, slot))
             started = await self._start(job, task, running.launch, self._leases[job, task.rank])
-            if started and stop_asked.is_set():  # The request may have come before the start.
-                with suppress(ClusterError):
-                    await self._stop(job, task)
+            # A supervisor that has not started its task takes a stop and does nothing.
+            repeat = stop_asked.is_set() and self.tasks.spawn(
+                partial(self._relay_stop, job, task, stop_asked)
+            )
             if self.ledger.get(job).timeout_changed:
                 self.tasks.spawn(partial(self._send_timeout, job, number, task))
-            await monitor.follow(task.rank, node)
+            try:
+                await monitor.follow(task.rank, node)
+            finally:
+                if repeat:
+                    repeat.cancel()
             # A start or a stop that is still on its way must not reach another job.
-            reusable = started and (
-                not stop_asked.is_set() or (relay.done.is_set() and await relay.result())
+            reusable = (
+                started
+                and not repeat
+                and (not stop_asked.is_set() or (relay.done.is_set() and await relay.result()))
             )
             outcome = monitor.followers[task.rank].outcome
             outcome = outcome or await self._ask_outcome(job, task, node, number)
