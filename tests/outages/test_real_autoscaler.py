@@ -7,12 +7,20 @@ import pytest
 from ruamel.yaml import YAML
 
 from fetchml_ray.cluster.loopback import private_home
+from fetchml_ray.system.files import locked
 from tests.lab import BIN, GATE, ROOT, python, until, write
 from tests.outages.test_real_hosts import SAVING, has_printed
 
 pytestmark = [pytest.mark.outage, pytest.mark.timeout(900)]
 
 HEAD_ID = "f" * 51 + "00000"
+
+
+@pytest.fixture(autouse=True)
+def one_at_a_time(tmp_path_factory):
+    """Ray looks through all of the machine's processes for a head with its address, and then refuses."""
+    with locked(tmp_path_factory.getbasetemp().parent / "autoscaler.lock"):
+        yield
 
 
 def start_ray(hosts, version):
