@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from fastapi import APIRouter, Request, Response
 
-from fetchml_ray.api.requests import Driver, with_file_names
+from fetchml_ray.api.requests import Driver, error_answer, read_body, with_file_names
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.protocol import http
 from fetchml_ray.system.units import KB
@@ -36,8 +36,7 @@ async def certificate(request: Request, driver: Driver) -> Response:
     else:
         allowed = bool(asked and encryption and encryption.is_renewal(asked))
     if not allowed:
-        problem = "only the token in the head's home may add a machine"
-        return with_file_names(http.Error(error=problem), 401)
+        return error_answer(401, "only the token in the head's home may add a machine")
     if not encryption:
         raise Refused("this cluster does not encrypt, so its machines need no certificate")
     if not asked:
@@ -47,10 +46,6 @@ async def certificate(request: Request, driver: Driver) -> Response:
 
 async def _read(request: Request) -> http.CertificateRequest | None:
     """Anyone may send this, so little of it is read."""
-    data = b""
-    async for chunk in request.stream():
-        if len(data := data + chunk) > _MAX_REQUEST:
-            return None
     with suppress(ValueError, Refused):
-        return http.CertificateRequest.model_validate_json(data)
+        return http.CertificateRequest.model_validate_json(await read_body(request, _MAX_REQUEST))
     return None

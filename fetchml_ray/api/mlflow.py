@@ -7,13 +7,12 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import StreamingResponse
 
 from fetchml_ray.api.requests import Driver, JsonRoute, read_body
-from fetchml_ray.model.addresses import PASSED_ON
+from fetchml_ray.model.addresses import PASSED_BACK, PASSED_ON
 from fetchml_ray.system.units import MB
 
 router = APIRouter(route_class=JsonRoute)
 
 _PREFIX = b"/v1/mlflow/"
-_PASSED_BACK = ("Content-Type", "Content-Disposition", "Cache-Control")
 _NEVER_A_PAGE = {"Content-Security-Policy": "sandbox", "X-Content-Type-Options": "nosniff"}
 
 
@@ -29,7 +28,7 @@ async def _answered(path: str, request: Request, driver: Driver) -> AsyncIterato
     target += f"?{request.url.query}" * bool(request.url.query)
     body = await read_body(request, MB)
     async with driver.trackers.read_mlflow(request.method, path, target, body) as answer:
-        headers = {name: answer.headers[name] for name in _PASSED_BACK if name in answer.headers}
+        headers = {name: answer.headers[name] for name in PASSED_BACK if name in answer.headers}
         yield StreamingResponse(
             answer.content.iter_any(),
             answer.status,

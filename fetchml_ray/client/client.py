@@ -218,7 +218,8 @@ class Client:
         """As `prepare`, for a rerun."""
         old, outbox = Job(self.connection, id).manifest(), self._outbox()
         spec, stored = rerun_entry(old, resume, overrides, os.environ)
-        unasked = [name for name in spec.all_secrets if name in old.job_spec().all_secrets]
+        named_before = old.job_spec().all_secrets
+        unasked = [name for name in spec.all_secrets if name in named_before]
         is_trusted = not old.confined or "secrets" in overrides
         if unasked and not is_trusted and old.user != whoami(self.connection)["user"]:
             raise Refused(

@@ -10,10 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 from fetchml_ray.client.connection import Connection
-from fetchml_ray.model.addresses import MLFLOW_RUNS
+from fetchml_ray.model.addresses import MLFLOW_RUNS, PASSED_BACK
 from fetchml_ray.model.errors import FetchError, Refused
-
-_PASSED_BACK = ("Content-Type", "Content-Disposition", "Cache-Control")
 
 
 @contextmanager
@@ -48,7 +46,7 @@ def mlflow_proxy(connection: Connection, port: int = 0) -> Iterator[str]:
                 return
             with closing(answer):
                 self.send_response(answer.status_code)
-                for name in filter(answer.headers.__contains__, _PASSED_BACK):
+                for name in filter(answer.headers.__contains__, PASSED_BACK):
                     self.send_header(name, answer.headers[name])
                 path = urlsplit(self.path).path
                 if path != "/" and not path.startswith("/static-files/"):  # It may be a job's file.

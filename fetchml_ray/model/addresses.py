@@ -4,6 +4,8 @@ import re
 
 PASSED_ON = "X-Fetchml-Passed-On"
 """The header of an answer that is another server's, and not the driver's own."""
+PASSED_BACK = ("Content-Type", "Content-Disposition", "Cache-Control")
+"""The headers of such an answer that reach the browser."""
 MLFLOW_RUNS = "workflowType=machine_learning"
 """Without this query, MLflow opens on its pages for generative AI."""
 S3_SCHEME = "s3://"

@@ -209,8 +209,9 @@ class Sandbox:
 
     def _network(self, confinement: Confinement, step: Step) -> str:
         """Its own, unless it needs a server on the node's loopback."""
-        named = [*self.site.hosts(), *self._hosts] if confinement.may_use_host_network else []
-        named += () if self.inputs.member else self.site.hosts()
+        named = list(self._hosts) if confinement.may_use_host_network else []
+        if confinement.may_use_host_network or not self.inputs.member:
+            named += self.site.hosts()
         if step.offline:
             return "none"
         return "host" if any(map(is_loopback, named)) else confinement.engine.private_network

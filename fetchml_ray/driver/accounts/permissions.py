@@ -38,8 +38,7 @@ class Permissions:
         for at, prefix in enumerate(prefixes, 1):
             ids.append(id := self.ledger.resolve(prefix))
             owner = self.record_of(id).user if is_sweep(id) else self.ledger.owner(id)
-            if owner != caller.user:
-                raise Forbidden(f"{_named(id)} belongs to {owner}, and only an admin may {verb} it")
+            _require_owner(caller, id, owner, verb)
             if not at % 200:
                 await anyio.sleep(0)
         return ids
@@ -47,10 +46,8 @@ class Permissions:
     def require_own_and_confined(self, caller: Caller, id: str, verb: str) -> None:
         """A job under a member's name may be from before their account, and run with no sandbox."""
         if caller.is_member:
-            if (job := self.record_of(id)).user != caller.user:
-                raise Forbidden(
-                    f"{_named(id)} belongs to {job.user}, and only an admin may {verb} it"
-                )
+            job = self.record_of(id)
+            _require_owner(caller, id, job.user, verb)
             if not job.confined:
                 raise Forbidden(
                     f"{_named(id)} was not submitted with a member's token, so only an admin may "
@@ -59,7 +56,7 @@ class Permissions:
 
     async def require_sources(self, caller: Caller, entries: Iterable[Entry]) -> None:
         """Knowing a hash is not enough: a member has sent the content, or may read a job that has it."""
-        if not (caller.is_member and caller.user):
+        if not caller.member:
             return
         allowed: set[str | None] = {None}
         for entry in entries:
@@ -72,11 +69,11 @@ class Permissions:
                 }
             repository = entry.git.repository if entry.git else None
             for tree in {entry.tree, entry.snapshot, repository} - allowed:
-                if tree and not await self._has_sent(caller.user, tree):
+                if tree and not await self._has_sent(caller.member, tree):
                     raise NotFound(f"the content {tree[:12]} is not stored; submit again")
                 allowed.add(tree)
             if not entry.snapshot and (short := entry.spec.snapshot and entry.spec.snapshot.id):
-                entry.snapshot = await self._snapshot(caller.user, short)
+                entry.snapshot = await self._snapshot(caller.member, short)
 
     def record_of(self, id: str) -> Manifest:
         return (self.ledger.sweeps.get(id) if is_sweep(id) else self.ledger.get(id)).manifest
@@ -98,6 +95,11 @@ class Permissions:
                 f"there is no snapshot {prefix}; `fetchml show` gives a job's snapshot id"
             )
         return id
+
+
+def _require_owner(caller: Caller, id: str, owner: str, verb: str) -> None:
+    if owner != caller.user:
+        raise Forbidden(f"{_named(id)} belongs to {owner}, and only an admin may {verb} it")
 
 
 def _named(id: str) -> str:
