@@ -31,7 +31,7 @@ async def list_jobs(
     asked: Annotated[http.Listing, Query()], caller: Who, driver: Driver
 ) -> list[http.JobSummary]:
     """A page of jobs, newest first."""
-    return [each.seen_by(caller) for each in driver.queries.listing(asked)]
+    return driver.permissions.redact(caller, driver.queries.listing(asked))
 
 
 @router.get("/v1/queue")
@@ -49,7 +49,7 @@ async def search(asked: http.Search, caller: Who, driver: Driver) -> http.Found:
 @router.post("/v1/summaries")
 async def summaries(asked: http.Ids, caller: Who, driver: Driver) -> list[http.JobSummary]:
     """These jobs, as a listing has them."""
-    return [each.seen_by(caller) for each in await driver.finder.summaries(asked.ids)]
+    return driver.permissions.redact(caller, await driver.finder.summaries(asked.ids))
 
 
 @router.get("/v1/accounts")

@@ -31,7 +31,7 @@ async def curves(
 @router.get("/v1/usage")
 async def usage(caller: Who, driver: Driver) -> list[http.JobUsage]:
     """What each running job uses now."""
-    return [each.seen_by(caller) for each in driver.queries.usage()]
+    return driver.permissions.redact(caller, driver.queries.usage())
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

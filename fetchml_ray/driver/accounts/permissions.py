@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import anyio
 from anyio.to_thread import run_sync
@@ -11,10 +12,13 @@ from fetchml_ray.driver.data.uploads import Uploads
 from fetchml_ray.model.caller import Caller
 from fetchml_ray.model.errors import Forbidden, NotFound, Refused
 from fetchml_ray.model.manifest import Manifest
-from fetchml_ray.model.states import is_sweep
+from fetchml_ray.model.states import State, is_sweep
+from fetchml_ray.protocol import http
 from fetchml_ray.protocol.submission import Entry
 from fetchml_ray.store.ledger import Ledger
 from fetchml_ray.store.search import is_content_of_readable_job
+
+S = TypeVar("S", bound=http.Summary)
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,13 @@ class Permissions:
         if caller.is_member and not caller.may_read((job := self.record_of(id)).user, job.private):
             raise Forbidden(f"{_named(id)} is private to {job.user}")
         return id
+
+    def redact(self, caller: Caller, summaries: Iterable[S]) -> list[S]:
+        """Of another's private job, a member sees what it takes of the cluster and no more."""
+        return [
+            each if caller.may_read(each.user, each.private) else _redacted(each)
+            for each in summaries
+        ]
 
     async def own(self, caller: Caller, prefixes: list[str], verb: str) -> list[str]:
         """For a member the whole ids, which must all be theirs."""
@@ -95,6 +106,22 @@ class Permissions:
                 f"there is no snapshot {prefix}; `fetchml show` gives a job's snapshot id"
             )
         return id
+
+
+def _redacted(summary: S) -> S:
+    # Any other message may quote its log, its build or its image.
+    is_about_the_queue = summary.state is State.QUEUED and (summary.message or "").startswith(
+        ("waiting", "held")
+    )
+    message = summary.message if is_about_the_queue else None
+    blank: dict[str, Any] = {
+        "name": "",
+        "message": message,
+        "params": {},
+        "metrics": {},
+        "tags": [],
+    }
+    return summary.model_copy(update={k: v for k, v in blank.items() if hasattr(summary, k)})
 
 
 def _require_owner(caller: Caller, id: str, owner: str, verb: str) -> None:

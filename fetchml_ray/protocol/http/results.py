@@ -1,0 +1,54 @@
+"""Reading what a job left: its log, files and metrics, and how it differs from another."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from fetchml_ray.model.spec.fields import Label
+from fetchml_ray.model.strict import Document
+from fetchml_ray.protocol.http.base import Answer
+
+
+class LogRange(Document):
+    stream: Literal["job", "build"] = "job"
+    offset: int = Field(0, description="Below zero, it counts from the end.")
+    end: int | None = Field(None, ge=0)
+    rank: int | None = Field(None, ge=0, description="Only this task's output, unmarked.")
+
+
+class FilePath(Document):
+    path: str
+    quoted: bool = Field(False, description="`path` is percent-encoded once more, as bytes.")
+    offset: int = Field(0, ge=0, le=2**62)
+    modified_ns: int | None = Field(None, description="With an offset, the version to go on with.")
+
+
+class History(Document):
+    name: Label | None = None
+    points: int = Field(1000, ge=1, le=100_000)
+
+
+class OtherJob(Document):
+    other: Label
+
+
+class Curve(Answer):
+    points: list[tuple[int, float | None]]
+    total: int
+    """How many were reported. If that is more than `points` has, it was thinned."""
+
+
+class Verified(Answer):
+    files: int
+    problems: dict[str, str]
+
+
+class Difference(Answer):
+    """Each section but `patches` maps a name to its two values."""
+
+    code: dict[str, list[str | None]]
+    patches: dict[str, str]
+    packages: dict[str, tuple[Any, Any]]
+    params: dict[str, tuple[Any, Any]]
+    data: dict[str, list[str | None]]
+    settings: dict[str, tuple[Any, Any]]

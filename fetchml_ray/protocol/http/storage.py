@@ -1,0 +1,49 @@
+"""Uploading content, freeing space, and moving to other storage."""
+
+from pydantic import Field
+
+from fetchml_ray.model.strict import Document, Size
+from fetchml_ray.protocol.http.base import Answer
+
+
+class Digests(Document):
+    digests: list[str] = Field(min_length=1, description="The last is that of the tree.")
+
+
+class Collect(Document):
+    max_cache_size: Size | None = None
+    dry_run: bool = Field(False, description="Only list the jobs that the setting `keep` lets go.")
+
+
+class Limits(Answer):
+    max_code_size: int
+    max_snapshot_size: int
+
+
+class Expired(Answer):
+    """A job or sweep that the setting `keep` lets go."""
+
+    id: str
+    name: str
+    bytes: int
+    why: str
+
+
+class Freed(Answer):
+    """In bytes."""
+
+    content: int = 0
+    nodes: dict[str, int] = {}
+    problems: dict[str, str] = Field({}, description="Why a node's caches could not be trimmed.")
+    removed: list[Expired] = []
+    damaged: list[str] = Field([], description="Lists of files that were damaged, by hash.")
+
+
+class Moved(Answer):
+    """How far the move to the setting `storage` has come."""
+
+    storage: str | None
+    done: int
+    total: int
+    finished: bool
+    problems: dict[str, str] = Field({}, description="Why a job, or some content, was not moved.")
