@@ -63,7 +63,8 @@ async def accounts(
 @router.post("/v1/update")
 async def update(asked: http.Update, caller: Who, driver: Driver) -> http.Updated:
     """Changes jobs and sweeps, holds them or releases them."""
-    asked.ids = await driver.permissions.own(caller, asked.ids, "change")
+    asked.ids = await driver.jobs.resolve(asked.ids)
+    await driver.permissions.require_own(caller, asked.ids, "change")
     done = await driver.changer.update(asked, caller)
     if done.changed:
         what = asked.model_dump_json(exclude={"ids", "user", "force"}, exclude_unset=True)
@@ -107,7 +108,8 @@ async def wait(asked: http.Wait, driver: Driver) -> dict[str, State]:
 @router.post("/v1/cancel")
 async def cancel(asked: http.JobSelection, caller: Who, driver: Driver) -> list[str]:
     """Returns the jobs and sweeps that were still to end, once the request is stored."""
-    ids = await driver.jobs.resolve(await driver.permissions.own(caller, asked.ids, "cancel"))
+    ids = await driver.jobs.resolve(asked.ids)
+    await driver.permissions.require_own(caller, ids, "cancel")
     jobs = await driver.jobs.cancel([id for id in ids if not is_sweep(id)], asked.user, asked.force)
     sweeps = [
         id for id in filter(is_sweep, ids) if driver.sweeps.cancel(id, asked.user, asked.force)

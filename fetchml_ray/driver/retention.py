@@ -125,9 +125,7 @@ class Retention:
         return list(map(size, jobs))
 
     def _records_of(self, id: str) -> list[Record]:
-        trials = self.ledger.sweeps.jobs(id)
-        own = self.ledger.sweeps.get(id).template if trials else self.ledger.get(id)
-        return [own, *map(self.ledger.get, trials)]
+        return [self.ledger.job_or_sweep(id), *map(self.ledger.get, self.ledger.sweeps.jobs(id))]
 
 
 def _is_open(record: Record) -> bool:

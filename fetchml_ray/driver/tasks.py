@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 import anyio
 import tenacity
@@ -85,6 +85,15 @@ class Tasks:
                 await anyio.sleep(seconds)
 
         self.spawn(repeat)
+
+
+async def stop_all(tasks: Iterable[Task[Any]]) -> None:
+    """Cancels the tasks, and waits until all of them have ended."""
+    tasks = list(tasks)
+    for task in tasks:
+        task.cancel()
+    for task in tasks:
+        await task.done.wait()
 
 
 async def together(works: Iterable[Callable[[], Awaitable[T]]]) -> list[T]:

@@ -104,7 +104,7 @@ def plan_launch(request: LaunchRequest, facts: NodeFacts) -> Launch:
         stall_timeout=None if request.rank else spec.stall_timeout,
         rank=request.rank,
         relay=tunnel_to(request),
-        serve_on=request.provisioned.address if spec.jupyter and not request.has_account else None,
+        serve_on=request.provisioned.address if spec.jupyter and not request.needs_login else None,
         gpu_memory=spec.resources.gpu_memory,
         gpu_uuids=[gpu.uuid for gpu in request.gpus if gpu.vendor == "nvidia" and gpu.uuid],
     )

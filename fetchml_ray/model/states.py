@@ -10,6 +10,11 @@ def is_sweep(id: str) -> bool:
     return id.startswith(SWEEP_PREFIX)
 
 
+def titled(id: str) -> str:
+    """Returns `job ID` or `sweep ID`, for a message."""
+    return f"{'sweep' if is_sweep(id) else 'job'} {id}"
+
+
 class _Word(str, Enum):
     def __str__(self) -> str:
         return str(self.value)

@@ -97,8 +97,11 @@ class LaunchRequest:
     peers: Peers | None = None
     """For a job with the key `nodes`, once its slots are granted."""
     confined: bool = False
-    has_account: bool = False
-    """Its user or its author has one, so its Jupyter is reached through the driver's login."""
+    needs_login: bool = False
+    """Its Jupyter is reached only through the driver's login, and not on its node's address.
+
+    That holds for the job of any account, and for any rerun of a member's job.
+    """
 
     @property
     def rank(self) -> int:

@@ -7,7 +7,7 @@ import sqlite3
 from pydantic import ValidationError
 
 from fetchml_ray.model.manifest import Code, EnvironmentRecord, Granted, Manifest, now
-from fetchml_ray.model.states import Reason, State, is_sweep
+from fetchml_ray.model.states import Reason, State, titled
 from fetchml_ray.store.record import Phase, Record
 from fetchml_ray.store.runs import RunFolders
 from fetchml_ray.system.files import read_range
@@ -55,10 +55,7 @@ class DamagedRows:
         self._db.execute("DELETE FROM damaged WHERE id = ?", (id,))
 
     def _keep(self, table: str, id: str, problem: str) -> None:
-        kind = "sweep" if is_sweep(id) else "job"
-        _log.error(
-            "the ledger's row for %s %s is damaged (%s), and is set aside", kind, id, problem
-        )
+        _log.error("the ledger's row for %s is damaged (%s), and is set aside", titled(id), problem)
         self._db.execute(
             f"REPLACE INTO damaged SELECT id, ?, CAST(record AS BLOB) FROM {table} WHERE id = ?",
             (problem, id),

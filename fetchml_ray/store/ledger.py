@@ -97,6 +97,10 @@ class Ledger:
             raise unknown(id)
         return self._decode(id, row[0])
 
+    def job_or_sweep(self, id: str) -> Record:
+        """Returns a job's record, or the one that a sweep's trials are made from."""
+        return self.sweeps.get(id).template if is_sweep(id) else self.get(id)
+
     def _decode(self, id: str, text: str) -> Record:
         try:
             return Record.model_validate_json(text)
@@ -179,8 +183,8 @@ class Ledger:
         if not rows or not prefix:
             raise unknown(prefix)
         if len(rows) > 1:
-            some = ", ".join(id for (id,) in rows[:5])
-            raise Refused(f"{prefix!r} fits several ids ({some}); give more of the id")
+            shown = ", ".join(id for (id,) in rows[:5])
+            raise Refused(f"{prefix!r} fits several ids ({shown}); give more of the id")
         return str(rows[0][0])
 
     def one_job(self, prefix: str) -> str:

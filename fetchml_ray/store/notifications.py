@@ -5,7 +5,7 @@ import sqlite3
 
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.spec.chaining import DEFAULT_OCCASIONS
-from fetchml_ray.model.states import is_sweep
+from fetchml_ray.model.states import titled
 from fetchml_ray.model.wording import outcome
 from fetchml_ray.system.text import cell
 from fetchml_ray.system.units import format_duration
@@ -37,7 +37,7 @@ class Notifications:
 
 
 def _text(job: Manifest, occasion: str) -> str:
-    text = f"{'sweep' if is_sweep(job.id) else 'job'} {job.id} {_quoted(job.name)} {occasion}"
+    text = f"{titled(job.id)} {_quoted(job.name)} {occasion}"
     if job.started_at and job.finished_at:
         text += f" after {format_duration((job.finished_at - job.started_at).total_seconds())}"
     why = outcome({"message": job.message})

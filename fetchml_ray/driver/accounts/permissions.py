@@ -12,7 +12,7 @@ from fetchml_ray.driver.data.uploads import Uploads
 from fetchml_ray.model.caller import Caller
 from fetchml_ray.model.errors import Forbidden, NotFound, Refused
 from fetchml_ray.model.manifest import Manifest
-from fetchml_ray.model.states import State, is_sweep
+from fetchml_ray.model.states import State, is_sweep, titled
 from fetchml_ray.protocol import http
 from fetchml_ray.protocol.submission import Entry
 from fetchml_ray.store.ledger import Ledger
@@ -31,28 +31,23 @@ class Permissions:
         """The whole id of a job or sweep, unless it is another user's private one."""
         id = self.ledger.resolve(prefix)
         if caller.is_member and not caller.may_read((job := self.record_of(id)).user, job.private):
-            raise Forbidden(f"{_named(id)} is private to {job.user}")
+            raise Forbidden(f"{titled(id)} is private to {job.user}")
         return id
 
     def redact(self, caller: Caller, summaries: Iterable[S]) -> list[S]:
-        """Of another's private job, a member sees what it takes of the cluster and no more."""
+        """Blanks the name, tags, parameters and metrics of the jobs that the caller may not read."""
         return [
             each if caller.may_read(each.user, each.private) else _redacted(each)
             for each in summaries
         ]
 
-    async def own(self, caller: Caller, prefixes: list[str], verb: str) -> list[str]:
-        """For a member the whole ids, which must all be theirs."""
-        if not caller.is_member:
-            return prefixes
-        ids = []
-        for at, prefix in enumerate(prefixes, 1):
-            ids.append(id := self.ledger.resolve(prefix))
+    async def require_own(self, caller: Caller, ids: list[str], verb: str) -> None:
+        """Raises Forbidden if the caller is a member, and one of these whole ids is not theirs."""
+        for at, id in enumerate(ids if caller.is_member else (), 1):
             owner = self.record_of(id).user if is_sweep(id) else self.ledger.owner(id)
             _require_owner(caller, id, owner, verb)
             if not at % 200:
                 await anyio.sleep(0)
-        return ids
 
     def require_own_and_confined(self, caller: Caller, id: str, verb: str) -> None:
         """A job under a member's name may be from before their account, and run with no sandbox."""
@@ -61,12 +56,12 @@ class Permissions:
             _require_owner(caller, id, job.user, verb)
             if not job.confined:
                 raise Forbidden(
-                    f"{_named(id)} was not submitted with a member's token, so only an admin may "
+                    f"{titled(id)} was not submitted with a member's token, so only an admin may "
                     f"{verb} it; start it anew with yours"
                 )
 
     async def require_sources(self, caller: Caller, entries: Iterable[Entry]) -> None:
-        """Knowing a hash is not enough: a member has sent the content, or may read a job that has it."""
+        """Refuses content that a member has not uploaded, unless it is of a job that they may read."""
         if not caller.member:
             return
         allowed: set[str | None] = {None}
@@ -87,7 +82,7 @@ class Permissions:
                 entry.snapshot = await self._snapshot(caller.member, short)
 
     def record_of(self, id: str) -> Manifest:
-        return (self.ledger.sweeps.get(id) if is_sweep(id) else self.ledger.get(id)).manifest
+        return self.ledger.job_or_sweep(id).manifest
 
     async def _has_sent(self, user: str, id: str) -> bool:
         if self.uploads.not_sent(user, [id]):
@@ -126,8 +121,4 @@ def _redacted(summary: S) -> S:
 
 def _require_owner(caller: Caller, id: str, owner: str, verb: str) -> None:
     if owner != caller.user:
-        raise Forbidden(f"{_named(id)} belongs to {owner}, and only an admin may {verb} it")
-
-
-def _named(id: str) -> str:
-    return f"{'sweep' if is_sweep(id) else 'job'} {id}"
+        raise Forbidden(f"{titled(id)} belongs to {owner}, and only an admin may {verb} it")

@@ -17,7 +17,7 @@ from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.model.spec.job import MAX_TAGS
-from fetchml_ray.model.states import State, is_sweep
+from fetchml_ray.model.states import State, is_sweep, titled
 from fetchml_ray.protocol import http
 from fetchml_ray.scheduling import events
 from fetchml_ray.scheduling.explain import beyond_limits
@@ -40,15 +40,18 @@ class Changer:
     settings: Callable[[], Settings]
 
     async def update(self, asked: http.Update, caller: Caller) -> http.Updated:
-        """All are checked before any is changed. A sweep stands for its trials, also later ones."""
+        """Changes the jobs and sweeps with these whole ids, once all of them are checked.
+
+        A sweep stands for its trials, also later ones.
+        """
         self.engine.require_serving()
-        ids, notes = await self.jobs.resolve(asked.ids), list[str]()
+        ids, notes = asked.ids, list[str]()
         if asked.queue is not None:
             self.settings().queue_named(asked.queue)
         if caller.is_member:
             check_place(self.settings().members, asked.queue, asked.priority)
         for id in ids:
-            self._check(self._record(id), asked)
+            self._check(self.ledger.job_or_sweep(id), asked)
             await anyio.sleep(0)
             for trial in self.ledger.sweeps.jobs(id) if asked.tag and is_sweep(id) else ():
                 if self.ledger.state(trial):
@@ -74,12 +77,9 @@ class Changer:
             notes += await self._pass_on_timeouts(running)
         return http.Updated(changed=changed, notes=notes)
 
-    def _record(self, id: str) -> Record:
-        return self.ledger.sweeps.get(id).template if is_sweep(id) else self.ledger.get(id)
-
     def _check(self, record: Record, asked: http.Update) -> None:
         job = record.manifest
-        what = f"{'sweep' if is_sweep(job.id) else 'job'} {job.id}"
+        what = titled(job.id)
         if job.user != asked.user and not asked.force:
             raise Refused(f"{what} belongs to {job.user}; add --force to change it")
         others = asked.priority, asked.queue, asked.hold

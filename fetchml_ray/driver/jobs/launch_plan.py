@@ -32,7 +32,7 @@ def launch_request(
         {**settings.env, **dict.fromkeys(settings.secret_env)},
         sweep=manifest.sweep,
         confined=manifest.confined,
-        has_account=bool(manifest.role or manifest.confined),
+        needs_login=bool(manifest.role or manifest.confined),
     )
 
 

@@ -15,7 +15,7 @@ from fetchml_ray.driver.jobs.monitor import Monitor
 from fetchml_ray.driver.jobs.runner import JobRunner
 from fetchml_ray.driver.jobs.transitions import Transitions
 from fetchml_ray.driver.log import about
-from fetchml_ray.driver.tasks import Task, Tasks
+from fetchml_ray.driver.tasks import Task, Tasks, stop_all
 from fetchml_ray.model.errors import Refused, TryAgain
 from fetchml_ray.model.states import Reason, is_sweep
 from fetchml_ray.scheduling import events, jobs
@@ -71,7 +71,7 @@ class JobService:
         self._start(instruction.job)
 
     def clean_up(self, job: str) -> None:
-        """Sees to it that what is marked as open for a final job gets done."""
+        """Starts a runner for a final job, if a step of its finalization is still pending."""
         if self._ledger.get(job).cleanup_pending:
             self._start(job)
 
@@ -100,19 +100,16 @@ class JobService:
 
     async def stop_runners(self) -> None:
         """Ends the driver's work on every job. The jobs themselves run on."""
-        tasks = list(self._running.values())
-        for task in tasks:
-            task.cancel()
-        for task in tasks:
-            await task.done.wait()
+        await stop_all(self._running.values())
         self._runners.clear()
         self._running.clear()
 
-    async def resolve(self, prefixes: list[str]) -> list[str]:
-        """The whole ids, each once."""
+    async def resolve(self, prefixes: list[str], damaged_too: bool = False) -> list[str]:
+        """Returns the whole ids, each once. `damaged_too` also takes sweeps that were set aside."""
         ids: list[str] = []
+        damaged = self._damaged_sweeps() if damaged_too else set()
         for batch in _batches(prefixes, 10 * _BATCH):
-            ids += map(self._ledger.resolve, batch)
+            ids += (each if each in damaged else self._ledger.resolve(each) for each in batch)
             await anyio.sleep(0)
         return list(dict.fromkeys(ids))
 
@@ -128,26 +125,26 @@ class JobService:
         known, asked = self._engine.state.jobs, set[str]()
         active = sorted((known[id] for id in ids if id in known), key=_cancelled_first)
         self._engine.require_serving()
-        for some in _batches(active, _BATCH):
+        for batch_of_jobs in _batches(active, _BATCH):
             with self._engine.deciding():
                 asked.update(
                     job.id
-                    for job in some
+                    for job in batch_of_jobs
                     if self._transitions.cancel_requested(job.id, Reason.CANCELLED, by)
                 )
             await anyio.sleep(_PAUSE_S if len(active) > _BATCH else 0)
         return [id for id in ids if id in asked]
 
-    async def remove(self, prefixes: list[str], by: str, force: bool) -> list[str]:
-        """Removes ended jobs and sweeps with their files: all of them, or none."""
-        ledger = self._ledger
-        damaged = [id for id in prefixes if is_sweep(id) and id in ledger.damaged.problems()]
-        ids = await self.resolve([id for id in prefixes if id not in damaged])
+    async def remove(self, ids: list[str], by: str, force: bool) -> list[str]:
+        """Removes the ended jobs and sweeps with these whole ids, and their files: all, or none."""
+        ledger, set_aside = self._ledger, self._damaged_sweeps()
+        damaged = [id for id in ids if id in set_aside]
+        ids = [id for id in ids if id not in set_aside]
         trials = (job for id in filter(is_sweep, ids) for job in ledger.sweeps.jobs(id))
         ids, needed = list(dict.fromkeys([*ids, *trials])), ledger.needed_jobs()
         on_nodes = {}
         for id in ids:
-            record = ledger.sweeps.get(id).template if is_sweep(id) else ledger.get(id)
+            record = ledger.job_or_sweep(id)
             _check_removable(record, by, force, needed.get(id))
             results = record.manifest.results
             if (
@@ -158,14 +155,16 @@ class JobService:
                 on_nodes[id] = record.manifest
         with self._engine.deciding():
             for id in ids:
-                ledger.sweeps.remove(id) if is_sweep(id) else self._transitions.removed(id)
+                if is_sweep(id):
+                    ledger.sweeps.remove(id)
+                else:
+                    self._transitions.removed(id)
             for id in damaged:
                 ledger.damaged.forget(id)
             ledger.set_note(_REMOVING, [*self._removing(), *ids])
         for id in ids:
             if task := self._running.get(id):
-                task.cancel()
-                await task.done.wait()
+                await stop_all([task])
             if id in on_nodes:
                 await self._leftovers.forget(on_nodes[id])
             if not ledger.needs_secrets(id):
@@ -176,8 +175,7 @@ class JobService:
     async def give_up_results(self, job: str, why: str) -> None:
         """Stops waiting for what a final job's node owes."""
         if task := self._running.get(job):
-            task.cancel()
-            await task.done.wait()
+            await stop_all([task])
         try:
             if self._ledger.owes_results(job):
                 self._transitions.results_given_up(job, why)
@@ -188,6 +186,9 @@ class JobService:
         """Deletes the files that a crash, an error or an outage of the storage has left of removed jobs."""
         await self._delete_files([id for id in self._removing() if id not in self._running])
         await self._artifacts.finish_removals()
+
+    def _damaged_sweeps(self) -> set[str]:
+        return set(filter(is_sweep, self._ledger.damaged.problems()))
 
     def _removing(self) -> list[str]:
         return list(self._ledger.note(_REMOVING) or ())

@@ -16,7 +16,7 @@ from fetchml_ray.driver.sweeps.reattaching import REATTACHED, differences
 from fetchml_ray.driver.sweeps.runner import SweepRunner
 from fetchml_ray.driver.sweeps.samplers import propose
 from fetchml_ray.driver.sweeps.unused_params import unused_params
-from fetchml_ray.driver.tasks import Task, Tasks
+from fetchml_ray.driver.tasks import Task, Tasks, stop_all
 from fetchml_ray.driver.trackers.runs import Trackers
 from fetchml_ray.model.caller import Caller
 from fetchml_ray.model.errors import Refused
@@ -89,7 +89,9 @@ class SweepService:
         if own.user != by and not force:
             raise Refused(f"sweep {id} belongs to {own.user}; add --force to cancel it")
         if not own.state.final:
-            self._attend(id).halt(Verdict(state=State.CANCELLED, message="it was cancelled"), by)
+            self._wake_runner(id).halt(
+                Verdict(state=State.CANCELLED, message="it was cancelled"), by
+            )
         return not own.state.final
 
     def reopen(
@@ -118,14 +120,14 @@ class SweepService:
                     raise Refused(f"a sweep has at most {MAX_TRIALS} trials; start another")
                 if (most := sweep.spec().total) < trials:
                     raise Refused(f"the grid of sweep {id} has only {most} points")
-            values = _secrets_again(own, self._secrets.get(id), secrets)
+            values = _secrets_for_reopening(own, self._secrets.get(id), secrets)
             if caller.is_member:
                 bounds.check_job(self._admission.settings(), own.user, own.job_spec(), values)
             own.state, own.message, own.finished_at, sweep.halt = State.RUNNING, None, None, None
             self._ledger.sweeps.save(sweep)
             self._admission.require_room_in_queue(caller)
             self._secrets.put(id, values)
-        self._attend(id)
+        self._wake_runner(id)
 
     def listing(self) -> list[http.SweepSummary]:
         sweeps = self._ledger.sweeps.all()
@@ -148,7 +150,7 @@ class SweepService:
             total=sweep.options["trials"],
             format_version=1,
             options=sweep.options,
-            secrets=_asked_again(sweep.manifest),
+            secrets=_secrets_to_ask(sweep.manifest),
             ended=sum(trial.state.final for trial in order),
             best=order[0].id if order and order[0].value(spec) is not None else None,
             trials=[trial._asdict() for trial in order],
@@ -157,16 +159,12 @@ class SweepService:
     def take_over(self) -> None:
         for sweep in self._ledger.sweeps.all(running=True):
             try:
-                self._attend(sweep.manifest.id)
+                self._wake_runner(sweep.manifest.id)
             except Exception:
                 about(sweep.manifest.id).exception("the sweep cannot be taken over")
 
     async def stop_runners(self) -> None:
-        tasks = [task for _, task in self._runners.values()]
-        for task in tasks:
-            task.cancel()
-        for task in tasks:
-            await task.done.wait()
+        await stop_all(task for _, task in self._runners.values())
         self._runners.clear()
 
     def job_ended(self, manifest: Manifest) -> None:
@@ -200,7 +198,7 @@ class SweepService:
                     )
                     self._admission.require_room_in_queue(caller)
                     self._secrets.put(own.id, entry.secrets_from(submission.secrets) | made)
-                self._attend(own.id)
+                self._wake_runner(own.id)
 
     async def _note_differences(self, id: str, asked: Entry) -> None:
         """For a sweep that is started again under its key, says what of the new request has no effect."""
@@ -211,7 +209,7 @@ class SweepService:
             with self._engine.deciding(), self._ledger.sweeps.edit(id) as sweep:
                 sweep.manifest.notices = kept + notices
 
-    def _attend(self, id: str) -> SweepRunner:
+    def _wake_runner(self, id: str) -> SweepRunner:
         """Starts the runner of a sweep that has none, and tells it that the record has changed."""
         if id not in self._runners:
             runner = self._new_runner(id)
@@ -227,17 +225,20 @@ class SweepService:
         await self._trackers.close_sweep(id)
 
 
-def _asked_again(sweep: Manifest) -> list[str]:
-    """The secrets that going on with it takes. An address that was written out has no name to ask by."""
+def _secrets_to_ask(sweep: Manifest) -> list[str]:
+    """Returns the names of the secrets that the user must give again to reopen the sweep.
+
+    A webhook's address that was written out is not among them, since it has no variable.
+    """
     return [name for name in sweep.job_spec().all_secrets if name != WEBHOOK_SECRET]
 
 
-def _secrets_again(
+def _secrets_for_reopening(
     sweep: Manifest, stored: dict[str, str], given: dict[str, str]
 ) -> dict[str, str]:
     spec = sweep.job_spec()
     made = {name: os.urandom(24).hex() for name in spec.made_secrets}
-    found = made | stored | secrets_of(_asked_again(sweep), given)
+    found = made | stored | secrets_of(_secrets_to_ask(sweep), given)
     if spec.notify:
         # Without an address, the message that it cannot post leaves a notice.
         found[WEBHOOK_SECRET] = found.get(spec.notify.secret or "", "")
