@@ -69,16 +69,19 @@ class Site:
     @property
     def has_mirror(self) -> bool:
         """Whether packages come from an index of the site's own."""
-        told = {*self.variables, *self.from_pip} & {"UV_DEFAULT_INDEX", "UV_INDEX_URL"}
-        return bool(told or names_default_index(self.files.get(".config/uv/uv.toml", "")))
+        return self._uv_has_mirror or "UV_INDEX_URL" in self.from_pip
+
+    @property
+    def _uv_has_mirror(self) -> bool:
+        in_variables = self.variables.keys() & {"UV_DEFAULT_INDEX", "UV_INDEX_URL"}
+        return bool(in_variables) or names_default_index(self.files.get(".config/uv/uv.toml", ""))
 
     def for_tools(self, as_pip: bool, has_own_index: bool) -> dict[str, str]:
-        """pip's mirror gives way to one that uv is told of, or that the project names."""
-        uv_is_told = bool(self.variables.keys() & {"UV_DEFAULT_INDEX", "UV_INDEX_URL"})
-        uv_is_told = uv_is_told or names_default_index(self.files.get(".config/uv/uv.toml", ""))
+        """Returns uv's variables. pip's mirror is left out if uv or the project has its own."""
+
         dropped = {
             *(() if as_pip else _ONLY_AS_PIP),
-            *["UV_INDEX_URL"] * bool(has_own_index or uv_is_told),
+            *["UV_INDEX_URL"] * (has_own_index or self._uv_has_mirror),
         }
         return {k: v for k, v in self.from_pip.items() if k not in dropped} | self.variables
 

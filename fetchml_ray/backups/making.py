@@ -65,7 +65,7 @@ class _Maker:
     def make(self, keep: int) -> dict[str, Any]:
         home, repository, copy = self._home, self._repository, self._scratch / "ledger"
         name = now().strftime("%Y-%m-%dT%H%M%S.%fZ")
-        repository.look_at_objects()
+        repository.list_objects()
         for last in repository.names()[-1:]:
             with suppress(Refused):  # Then everything is read again.
                 self._earlier = repository.read(last).folders
@@ -76,7 +76,7 @@ class _Maker:
             folders = {}
             with_folders = sorted(jobs & {each.name for each in home.runs.glob("*")})
             for count, job in enumerate(with_folders, 1):
-                self._tell(f"{count} of {len(with_folders)} jobs")
+                self._report_progress(f"{count} of {len(with_folders)} jobs")
                 folders[f"runs/{job}"] = self._save_run(job, job in busy)
             stored = self._save_content(trees, locks)
             for job in jobs - _job_ids(home.ledger):
@@ -108,7 +108,7 @@ class _Maker:
 
         def save(digest: str) -> None:
             if not self._repository.has(digest):
-                self._tell("code and data")
+                self._report_progress("code and data")
                 self._repository.put(
                     digest, store.chunks(digest), store.size(digest) or 0, digest[:12]
                 )
@@ -128,51 +128,51 @@ class _Maker:
         """A sync may replace a file, or delete an object, after it was listed. Then it starts over."""
         run, name = RunFolder(self._home.runs / job, self._storage), f"runs/{job}"
         for left in reversed(range(_TRIES)):
-            with self._still(run, busy or left < _TRIES - 1) as still:
-                here, objects = still.scan(), still.objects()
+            with self._stable_copy(run, busy or left < _TRIES - 1) as stable:
+                here, objects = stable.scan(), stable.objects()
                 found = here.found | {path: info for path, (info, _) in objects.items()}
                 saved, problems = self._save_folder(
-                    name, still, found, {p: a for p, (_, a) in objects.items()}
+                    name, stable, found, {p: a for p, (_, a) in objects.items()}
                 )
                 problems |= here.problems
-                if not problems and (still is not run or still.files() == found):
+                if not problems and (stable is not run or stable.files() == found):
                     break
         self._problems |= {f"{name}/{path}": why for path, why in problems.items()}
         return saved
 
     @contextmanager
-    def _still(self, run: RunFolder, busy: bool) -> Iterator[RunFolder]:
-        """For a job that may change, second names for its files as they are between two syncs."""
+    def _stable_copy(self, run: RunFolder, busy: bool) -> Iterator[RunFolder]:
+        """Yields the folder, or if it may change, hard links to its files as of between two syncs."""
         if not busy:
             yield run
             return
-        still, incoming = RunFolder(self._scratch / "run", run.storage), Incoming(run)
-        still.path.mkdir()
+        stable, incoming = RunFolder(self._scratch / "run", run.storage), Incoming(run)
+        stable.path.mkdir()
         try:
             incoming.finish_commit()
             with suppress(FileNotFoundError), incoming.locked():
-                self._link_all(f"runs/{run.path.name}", run.scan(), run.path, still.path)
-            yield still
+                self._link_all(f"runs/{run.path.name}", run.scan(), run.path, stable.path)
+            yield stable
         finally:
-            remove_tree(still.path)
+            remove_tree(stable.path)
 
     def _save_mlflow(self) -> str:
         """The shared server's database and artifacts."""
-        source, still = self._home.path / "mlflow", self._scratch / "mlflow"
-        (still / "artifacts").mkdir(parents=True)
-        _copy_database(source / "mlflow.db", still / "mlflow.db")
+        source, stable = self._home.path / "mlflow", self._scratch / "mlflow"
+        (stable / "artifacts").mkdir(parents=True)
+        _copy_database(source / "mlflow.db", stable / "mlflow.db")
         if (artifacts := source / "artifacts").exists():
             scan = scan_folder(artifacts, limited=False)
-            self._link_all("mlflow/artifacts", scan, artifacts, still / "artifacts")
-        found = scan_folder(still, limited=False).found
-        saved, problems = self._save_folder("mlflow", RunFolder(still), found, {})
+            self._link_all("mlflow/artifacts", scan, artifacts, stable / "artifacts")
+        found = scan_folder(stable, limited=False).found
+        saved, problems = self._save_folder("mlflow", RunFolder(stable), found, {})
         self._problems |= {f"mlflow/{path}": why for path, why in problems.items()}
         return saved
 
     def _link_all(self, name: str, scan: Scan, source: Path, target: Path) -> None:
         self._problems |= {f"{name}/{path}": why for path, why in scan.problems.items()}
         for path, info in sorted(scan.found.items()):
-            _give_second_name(source / path, target / path, info)
+            _hard_link(source / path, target / path, info)
 
     def _save_folder(
         self, name: str, folder: RunFolder, found: dict[str, PathInfo], objects: dict[str, str]
@@ -217,7 +217,7 @@ class _Maker:
         self._repository.put(digest, _start_of(path, length), length, "it changed meanwhile, or it")
         return digest
 
-    def _tell(self, step: str) -> None:
+    def _report_progress(self, step: str) -> None:
         self._progress(f"backing up: {step}, {format_size(self._repository.bytes_copied)} copied")
 
 
@@ -226,7 +226,7 @@ def _start_of(path: Path, size: int) -> Iterator[bytes]:
         yield chunk[: size - at * MB]
 
 
-def _give_second_name(source: Path, target: Path, info: PathInfo) -> None:
+def _hard_link(source: Path, target: Path, info: PathInfo) -> None:
     with suppress(FileNotFoundError):
         if info.kind == FILE:
             os.link(source, target, follow_symlinks=False)

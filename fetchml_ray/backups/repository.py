@@ -111,7 +111,7 @@ class Repository:
         except (ValueError, KeyError, TypeError, ValidationError):
             raise Refused(f"the backup {name} is damaged; choose another with --at") from None
 
-    def look_at_objects(self) -> None:
+    def list_objects(self) -> None:
         self._known = {key.rpartition("/")[2] for key in self._objects.listing()}
 
     def has(self, digest: str) -> bool:

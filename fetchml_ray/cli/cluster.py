@@ -12,7 +12,7 @@ import typer
 from fetchml_ray.cli.connecting import driver
 from fetchml_ray.cli.status import show_status
 from fetchml_ray.cli.terminal import progress, say
-from fetchml_ray.client.connection import Connection
+from fetchml_ray.client.connection import Connection, with_scheme
 from fetchml_ray.client.launcher import launch
 from fetchml_ray.model.errors import Refused, Unreachable
 from fetchml_ray.model.home import Home
@@ -174,7 +174,7 @@ def login(
         return
     if not address:
         raise Refused("give the driver's address, as `fetchml status` prints it on the head")
-    base = split_pin(address if "://" in address else f"http://{address}")[0]
+    base = split_pin(with_scheme(address))[0]
     if base.startswith("http://") and not is_loopback(host := host_and_port(base)[0]):
         if speaks_tls(host, host_and_port(base)[1]):
             raise Refused(

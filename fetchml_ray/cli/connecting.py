@@ -11,17 +11,17 @@ if TYPE_CHECKING:
 
 
 def driver() -> Connection:
-    """The driver that is running. Only commands that queue jobs start one."""
+    """Returns a connection to the running driver, and starts none."""
     home = Home.current()
     connection = Connection(home, remote_login(home))
-    connection.on_outage = say
+    connection.on_notice = say
     return connection
 
 
 def connected() -> "Client":
-    """The same, started if need be."""
+    """Returns a client, and starts the driver if need be. It is for commands that queue jobs."""
     from fetchml_ray.client.client import connect
 
     client = connect(progress=progress)
-    client.connection.on_outage = say
+    client.connection.on_notice = say
     return client

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fetchml_ray.cli.terminal import complete_id, say
+from fetchml_ray.cli.terminal import complete_id, extend_signature, say
 from fetchml_ray.client.connection import Connection, user_name
 from fetchml_ray.client.finding import search, split_commas
 from fetchml_ray.client.users import whoami
@@ -60,9 +60,7 @@ def with_filters(command: Callable[..., None]) -> Callable[..., None]:
         values = {"tags" if name == "tag" else name: given.pop(name) for name in _OPTIONS}
         command(filters={key: value for key, value in values.items() if value is not None}, **given)
 
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "filters"]
-    wrapper.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
+    extend_signature(wrapper, "filters", added)
     return wrapper
 
 

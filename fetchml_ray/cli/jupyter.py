@@ -9,6 +9,7 @@ from fetchml_ray.cli.connecting import connected, driver
 from fetchml_ray.cli.options import load_spec, with_job_options
 from fetchml_ray.cli.terminal import (
     Json,
+    Port,
     progress,
     say,
     show,
@@ -80,7 +81,7 @@ def start(
 @app.command("open")
 def open_workspace(
     name: Name = "default",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="Left out, a free one.")] = 0,
+    port: Port = 0,
 ) -> None:
     """Serve a running workspace on this machine, through the driver's login, until interrupted."""
     if not (found := _find(connection := driver(), name)).get("token"):
@@ -112,10 +113,8 @@ def _await_answer(address: str) -> None:
         except (httpx.ReadError, httpx.RemoteProtocolError):
             time.sleep(0.2)
             continue
-        except (
-            httpx.TransportError
-        ):  # It may be out of this machine's reach, as on the head's loopback.
-            pass
+        except httpx.TransportError:
+            pass  # It may be out of this machine's reach, as on the head's loopback.
         return
 
 

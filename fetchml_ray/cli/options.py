@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fetchml_ray.cli.terminal import extend_signature
 from fetchml_ray.model.errors import Refused
 
 if TYPE_CHECKING:
@@ -121,9 +122,7 @@ def with_job_options(command: Callable[..., None]) -> Callable[..., None]:
             data["source"] = str(Path(data["source"]).absolute())
         command(overrides=overrides, **given)
 
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "overrides"]
-    wrapper.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
+    extend_signature(wrapper, "overrides", added)
     return wrapper
 
 

@@ -1,12 +1,13 @@
 """Writing to the terminal. Users' text is never read as markup or as control characters."""
 
+import inspect
 import json
 import shutil
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -17,6 +18,8 @@ from fetchml_ray.system.text import printable, text_table
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Force = Annotated[bool, typer.Option("--force", help="Also another user's job.")]
+
+Port = Annotated[int, typer.Option(min=0, max=65535, help="Left out, a free one.")]
 
 _CLEAR = "\r\x1b[K"
 _COLOURS = {"running": "cyan", "succeeded": "green", "failed": "red", "cancelled": "yellow"}
@@ -54,7 +57,17 @@ Ids = Annotated[
 ]
 
 
+def extend_signature(
+    wrapper: Callable[..., None], hidden: str, added: list[inspect.Parameter]
+) -> None:
+    """Makes typer see the wrapped command's parameters, without `hidden` and with `added`."""
+    own = [each for each in inspect.signature(wrapper).parameters.values() if each.name != hidden]
+    wrapper.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {each.name: each.annotation for each in own + added}
+
+
 def say(text: str) -> None:
+    """Prints a message for the user on standard error."""
     end_progress()
     print(f"fetchml: {printable(text)}", file=sys.stderr, flush=True)
 
@@ -80,6 +93,7 @@ def end_progress() -> None:
 
 
 def show(text: str = "") -> None:
+    """Prints a command's result on standard output."""
     end_progress()
     print(printable(text), flush=True)
 

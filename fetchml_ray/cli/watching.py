@@ -10,6 +10,7 @@ from fetchml_ray.cli.connecting import driver
 from fetchml_ray.cli.terminal import (
     Ids,
     Json,
+    Port,
     progress,
     say,
     show,
@@ -89,7 +90,7 @@ def mlflow(
     serve: Annotated[
         bool, typer.Option("--serve", help="Serve it here, as is done for an account.")
     ] = False,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="Left out, a free one.")] = 0,
+    port: Port = 0,
 ) -> None:
     """Print the address of the MLflow server, or with an account serve it here until interrupted."""
     progress("reaching the MLflow server")
@@ -114,7 +115,7 @@ def mlflow(
 @app.command()
 def tensorboard(
     ids: Ids,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="Left out, a free one.")] = 0,
+    port: Port = 0,
 ) -> None:
     """Serve TensorBoard for jobs or a sweep on this machine's loopback, until interrupted."""
     from fetchml_ray.cli.tensorboard import serve

@@ -33,7 +33,7 @@ def connect(
     if not connection.remote and not (endpoint and endpoint.driver.find() and connection.is_up()):
         progress("starting the cluster; it stays up until `fetchml down`")
         if notice := launch(home, "up", progress):
-            connection.on_outage(notice)
+            connection.on_notice(notice)
     connection.get("limits")
     return Client(connection, progress)
 
@@ -188,7 +188,7 @@ class Client:
 
         address = sign_in_address(self.connection, id)
         if browser and not open_in_browser(address):
-            self.connection.on_outage("no browser could be started; open the returned address")
+            self.connection.on_notice("no browser could be started; open the returned address")
         return address
 
     def mlflow(self, port: int = 0) -> AbstractContextManager[str]:

@@ -50,6 +50,10 @@ def user_name() -> str:
         return f"uid{os.getuid()}"
 
 
+def with_scheme(address: str) -> str:
+    return address if "://" in address else f"http://{address}"
+
+
 def remote_login(home: Home) -> tuple[str, str] | None:
     if address := os.environ.get("FETCH_ML_ADDRESS"):
         return address, os.environ.get("FETCH_ML_TOKEN", "")
@@ -63,7 +67,7 @@ class Connection:
     def __init__(self, home: Home, remote: tuple[str, str] | None) -> None:
         self._address, self.pin = split_pin(remote[0]) if remote else ("", None)
         self.home, self.remote = home, (self._address, remote[1]) if remote else None
-        self.on_outage: Callable[[str], None] = partial(
+        self.on_notice: Callable[[str], None] = partial(
             logging.getLogger("fetchml").warning, "fetchml: %s"
         )
         self._answered, self._cause = False, ""
@@ -94,7 +98,7 @@ class Connection:
         return self._json("POST", path, patient, poll_s, content=json.dumps(body))
 
     def glance(self, path: str) -> Any:
-        """One short try, and None if that fails."""
+        """Makes one short GET, and returns None if that fails."""
         with suppress(FetchError, OSError):
             self.tls_context(timeout_s=2)
             response = self._send("GET", path, timeout=2)
@@ -109,7 +113,7 @@ class Connection:
     def download(self, path: str, /, **query: Any) -> Iterator[bytes]:
         return self._stream("GET", path, params=_given(query))
 
-    def as_it_comes(self, method: str, path: str, body: bytes) -> httpx.Response:
+    def raw_response(self, method: str, path: str, body: bytes) -> httpx.Response:
         """The answer of a server behind the driver, whatever its status. The caller closes it."""
         sent = (self._send(method, path, stream=True, content=body) for _ in self._tries(False))
         return next(filter(None, sent))
@@ -117,7 +121,7 @@ class Connection:
     def _stream(self, method: str, path: str, **request: Any) -> Iterator[bytes]:
         """Raises Unreachable if the stream breaks, as only the caller knows how to resume."""
         for _ in self._tries(patient=False):
-            with self._telling_of_the_wait(path):
+            with self._reporting_a_long_wait(path):
                 response = self._send(method, path, stream=True, **request)
             if response:
                 try:
@@ -149,13 +153,13 @@ class Connection:
         if poll_s is not None:
             request["timeout"] = httpx.Timeout(poll_s + _POLL_OVERDUE_S, connect=10)
         for _ in self._tries(patient):
-            with self._telling_of_the_wait(path, poll_s or 0):
+            with self._reporting_a_long_wait(path, poll_s or 0):
                 if response := self._send(method, path, **request):
                     break
         return response and response.json()
 
     @contextmanager
-    def _telling_of_the_wait(self, path: str, expected_s: float = 0) -> Iterator[None]:
+    def _reporting_a_long_wait(self, path: str, expected_s: float = 0) -> Iterator[None]:
         answered, began = threading.Event(), time.monotonic()
         what = _SLOW_REQUESTS.get(path.rpartition("/")[2], "the driver to answer")
 
@@ -163,7 +167,7 @@ class Connection:
             pause = expected_s + _TELL_AFTER_S
             while not answered.wait(pause):
                 waited, pause = format_duration(round(time.monotonic() - began)), _TELL_AGAIN_S
-                self.on_outage(f"waiting for {what} ({waited} so far)")
+                self.on_notice(f"waiting for {what} ({waited} so far)")
 
         threading.Thread(target=tell, daemon=True).start()
         try:
@@ -174,7 +178,7 @@ class Connection:
     def _send(
         self, method: str, path: str, stream: bool = False, **parts: Any
     ) -> httpx.Response | None:
-        """None if it is worth another try."""
+        """Sends one request. Returns None if it failed, and is worth another try."""
         if not (target := self._target()):
             return None
         address, token = target
@@ -228,8 +232,7 @@ class Connection:
 
     def _target(self) -> tuple[str, str] | None:
         if self.remote:
-            address = self._address
-            return address if "://" in address else f"http://{address}", self.remote[1]
+            return with_scheme(self._address), self.remote[1]
         # Another program may have a dead driver's port by now, and must not get the token.
         endpoint = self.home.endpoint()
         self._cause = "it is restarting" if self.is_up() else "it is down until `fetchml up`"
@@ -238,7 +241,10 @@ class Connection:
         return (endpoint.address, token) if endpoint and endpoint.driver.find() else None
 
     def _tries(self, patient: bool) -> Iterator[None]:
-        """`patient` is for following a job, which also outlasts a restart of Ray."""
+        """Yields once for each try, and raises Unreachable when time is up.
+
+        `patient` is for following a job: it tries for a day, and through a restart of Ray.
+        """
         yield
         failed_at, tell_at = time.monotonic(), float(_TELL_AFTER_S)
         while True:
@@ -257,7 +263,7 @@ class Connection:
                 raise Unreachable(f"the driver{where} does not answer ({self._cause})")
             if waited > tell_at:
                 tell_at = waited + _TELL_AGAIN_S
-                self.on_outage(f"the driver does not answer ({self._cause}); still trying")
+                self.on_notice(f"the driver does not answer ({self._cause}); still trying")
             time.sleep(min(1, 0.05 + waited / 10))
             yield
 

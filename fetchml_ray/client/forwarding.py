@@ -40,7 +40,10 @@ def forwarding(
                 session.feed_from(chunks_of(client.recv))
                 with suppress(OSError):
                     for stream, data in session.output():
-                        client.sendall(data) if stream == 1 else on_problem(last_lines(data, 1))
+                        if stream == 1:
+                            client.sendall(data)
+                        else:
+                            on_problem(last_lines(data, 1))
                     client.shutdown(socket.SHUT_RDWR)
         except FetchError as error:
             on_problem(str(error))

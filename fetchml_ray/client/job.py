@@ -108,7 +108,7 @@ class Job:
         raise JobFailed(f"job {self.id} {manifest.state}:{cause}")
 
     def _is_own_code(self, manifest: Manifest) -> bool:
-        """A rerun has the code of the job before it."""
+        """Whether this user submitted the job as a member, and each job that it is a rerun of."""
         me = whoami(self.connection)["user"]
         with suppress(Refused):
             while manifest.role == "member" and manifest.user == me:
@@ -170,7 +170,7 @@ class Job:
     ) -> AbstractContextManager[int]:
         """For a `with` block, in which a port of this machine's loopback leads to the job's. Yields ours."""
         ports = port, local
-        return forwarding(self.connection, self.id, ports, rank, force, self.connection.on_outage)
+        return forwarding(self.connection, self.id, ports, rank, force, self.connection.on_notice)
 
     def stacks(self, *, rank: int | None = None, force: bool = False) -> dict[int, str]:
         """Where each of its Python processes is now, by rank."""
@@ -208,7 +208,7 @@ class Job:
     def _entered(self, rank: int, **opening: Any) -> AbstractContextManager[Session]:
         from fetchml_ray.client.entering import entered
 
-        say = self.connection.on_outage
+        say = self.connection.on_notice
         return entered(self.connection, self.id, rank, say, lambda _: None, **opening)
 
     def _table(self) -> Table:
@@ -217,12 +217,11 @@ class Job:
 
 
 def update(connection: Connection, id: str, force: bool, changes: dict[str, Any]) -> None:
-    """For a job or a sweep."""
+    """Changes a job or a sweep, and passes the driver's notes on to the user."""
     given = {k: one_or_many(v) if k in ("tag", "untag") else v for k, v in changes.items()}
-    for note in connection.post("update", ids=[id], user=user_name(), force=force, **given)[
-        "notes"
-    ]:
-        connection.on_outage(note)
+    answer = connection.post("update", ids=[id], user=user_name(), force=force, **given)
+    for note in answer["notes"]:
+        connection.on_notice(note)
 
 
 def as_completed(jobs: Iterable[Job], timeout: float | None = None) -> Iterator[Job]:

@@ -1,20 +1,16 @@
 """What `Client.jobs` returns."""
 
-from importlib import import_module
 from typing import Any
 
 from fetchml_ray.client.finding import all_columns, summaries, value_of
 from fetchml_ray.client.job import Job
-from fetchml_ray.model.errors import missing_extra
+from fetchml_ray.model.errors import import_extra
 
 
 class JobList(list[Job]):
     def to_pandas(self) -> Any:
         """A row for each job as it is now, with a column for each parameter and metric, like `params.lr`."""
-        try:
-            pandas = import_module("pandas")
-        except ImportError:
-            raise missing_extra("pandas", "plots") from None
+        pandas = import_extra("pandas", "plots")
         jobs = summaries(self[0].connection, [job.id for job in self]) if self else []
         columns = all_columns(jobs)
         rows = [[value_of(job, column) for column in columns] for job in jobs]

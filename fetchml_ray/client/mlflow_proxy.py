@@ -40,7 +40,7 @@ def mlflow_proxy(connection: Connection, port: int = 0) -> Iterator[str]:
             try:
                 if self.command not in ("GET", "POST"):
                     raise Refused("MLflow can only be read here")
-                answer = connection.as_it_comes(self.command, f"mlflow{self.path}", body)
+                answer = connection.raw_response(self.command, f"mlflow{self.path}", body)
             except FetchError as error:
                 self.send_error(502, explain=str(error))
                 return

@@ -62,9 +62,8 @@ class Session:
 
     def _feed(self, data: bytes) -> None:
         while data:
-            taken = self._post("feed", offset=self._fed, data=b64encode(data[:MB]).decode())[
-                "offset"
-            ]
+            encoded = b64encode(data[:MB]).decode()
+            taken = self._post("feed", offset=self._fed, data=encoded)["offset"]
             data, self._fed = data[taken - self._fed :], taken
 
     def _post(self, step: str, **body: Any) -> Any:

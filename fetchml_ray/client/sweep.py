@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib import import_module
 from typing import Any
 
 from fetchml_ray.client.connection import Connection, user_name
@@ -12,7 +11,7 @@ from fetchml_ray.client.display import in_notebook, show_live
 from fetchml_ray.client.following import sweep_path
 from fetchml_ray.client.job import Job, as_completed, update
 from fetchml_ray.client.tables import Table, as_html, as_text, sweep_table
-from fetchml_ray.model.errors import Refused, missing_extra
+from fetchml_ray.model.errors import Refused, import_extra
 from fetchml_ray.model.secrets import secrets_of
 from fetchml_ray.model.states import State
 
@@ -129,10 +128,7 @@ class Sweep:
 
     def to_pandas(self) -> Any:
         """A row for each trial, best first, with a column for each swept parameter and each metric."""
-        try:
-            pandas = import_module("pandas")
-        except ImportError:
-            raise missing_extra("pandas", "plots") from None
+        pandas = import_extra("pandas", "plots")
         table, columns = sweep_table(self.status()), list[str]()
         for name in table.header:
             columns.append(f"{name}_" if name in columns else name)

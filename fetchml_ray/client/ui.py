@@ -5,7 +5,7 @@ import sys
 import webbrowser
 from urllib.parse import urlencode
 
-from fetchml_ray.client.connection import Connection, user_name
+from fetchml_ray.client.connection import Connection, user_name, with_scheme
 from fetchml_ray.client.following import job_path, sweep_path
 from fetchml_ray.model.errors import NotFound, Refused, Unreachable
 from fetchml_ray.model.states import is_sweep
@@ -37,8 +37,7 @@ def open_in_browser(address: str) -> bool:
 
 def _driver_address(connection: Connection) -> str:
     if connection.remote:
-        address = connection.remote[0].rstrip("/")
-        return address if "://" in address else f"http://{address}"
+        return with_scheme(connection.remote[0].rstrip("/"))
     if not (endpoint := connection.home.endpoint()):
         raise Unreachable("the driver has just stopped; start it with `fetchml up`")
     return endpoint.address

@@ -52,4 +52,4 @@ class Users:
 
     def _tell(self, notes: list[str]) -> None:
         for note in notes:
-            self._connection.on_outage(f"note: {note}")
+            self._connection.on_notice(f"note: {note}")

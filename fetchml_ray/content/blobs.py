@@ -69,11 +69,12 @@ def checked(chunks: Iterable[bytes], digest: str, complaint: str) -> Iterator[by
 
 
 def resume_at(arrived: int, size: int) -> int:
-    """Where a cut transfer goes on. The last byte is always sent, since it completes the blob."""
+    """Returns the offset to resume a transfer at. The last byte is resent, to complete the blob."""
     return max(0, min(arrived, size - 1))
 
 
 def damaged(what: str) -> str:
+    """Returns the message for a stored copy whose hash is wrong."""
     return f"the stored copy of {what} was damaged; submit it again from its folder to replace it"
 
 

@@ -33,7 +33,7 @@ _CREDENTIALS = (
 
 @dataclass(frozen=True)
 class Storage:
-    """The way to any bucket: the `AWS_*` variables saved in a file, or else this process's own."""
+    """Opens buckets, with the `AWS_*` variables saved in a file or else with this process's own."""
 
     saved: Path | None = None
 
@@ -68,7 +68,7 @@ class Bucket:
         return Bucket(f"{self.address}/{name}", self.variables)
 
     def for_node(self) -> "Bucket":
-        """The same, with what the head has found in its own files spelt out."""
+        """Returns this bucket with explicit keys, region and endpoint, which a node's files may lack."""
         with self._using() as client:
             keys = _session(self._settings).get_credentials()
             if not keys:
@@ -186,7 +186,7 @@ class Bucket:
 
     @contextmanager
     def _using(self, key: str = "") -> Iterator[Any]:
-        """Yields the client, and words its errors. A server's own words could quote a key."""
+        """Yields the client, and converts its errors. The server's text is left out: it may quote a key."""
         from botocore import exceptions
         from urllib3.exceptions import HTTPError
 

@@ -15,7 +15,7 @@ from fetchml_ray.content.tree import EXECUTABLE, FILE, FOLDER, LINK, MAX_ENTRIES
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.system.files import read_range
 from fetchml_ray.system.text import printable
-from fetchml_ray.system.units import MB, format_size
+from fetchml_ray.system.units import MB, format_size, some
 
 _MAX_DEPTH = 100
 _MAX_NAMED = 4
@@ -109,8 +109,7 @@ def lfs_advice(pointers: list[str]) -> str:
 
 
 def _few(paths: list[str]) -> str:
-    more = f" and {len(paths) - _MAX_NAMED} more" * (len(paths) > _MAX_NAMED)
-    return printable(", ".join(paths[:_MAX_NAMED])) + more
+    return printable(some(paths, _MAX_NAMED))
 
 
 def _list_files(

@@ -33,7 +33,7 @@ class Hashes:
         return digest
 
     def of_version(self, version: str, chunks: Iterable[bytes]) -> str:
-        """Returns the hash of what this text names for good, reading it only if it is new."""
+        """Returns the hash of an immutable object. `chunks` is read only if `version` is not cached."""
         self._used[version] = self._known.get(version) or digest_of_chunks(chunks)
         return self._used[version]
 

@@ -10,6 +10,7 @@ from fetchml_ray.content.tree import Tree
 from fetchml_ray.dependencies.requirements import MAX_FILE_SIZE, Inputs, table
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.spec.job import JobSpec
+from fetchml_ray.system.units import some
 
 _SEARCH_ORDER = (
     *("environment.yml", "environment.yaml", "uv.lock", "poetry.lock", "pyproject.toml"),
@@ -54,9 +55,11 @@ def header_of(inputs: Inputs, script: str) -> str | None:
 
 def choose_file(inputs: Inputs, spec: JobSpec) -> str | None:
     """A script's own header comes first. Then the top of the code, unless a workspace's member is run."""
-    if (script := script_of(inputs.tree, spec)) and header_of(_apart(inputs), script) is not None:
+    if (script := script_of(inputs.tree, spec)) and header_of(
+        _unrecorded(inputs), script
+    ) is not None:
         return script
-    if table(_apart(inputs).toml(inputs.find("pyproject.toml")), "tool", "uv", "workspace"):
+    if table(_unrecorded(inputs).toml(inputs.find("pyproject.toml")), "tool", "uv", "workspace"):
         members = (f"{folder}/pyproject.toml" for folder in _folders_up_from(spec.workdir))
         if member := next(filter(inputs.find, members), None):
             return member
@@ -98,17 +101,17 @@ def passed_over(inputs: Inputs, spec: JobSpec, file: str | None) -> str | None:
             unread.append(path)
     if not (unread := list(dict.fromkeys(unread))):
         return None
-    more = f" and {len(unread) - _MAX_NAMED} more" * (len(unread) > _MAX_NAMED)
+
     instead = f"the packages come from {file}" if file else "no dependency file is used"
     usable = [path for path in unread if path.lower() != "pipfile"]
     advice = (
         f"`--dependencies {usable[0]}` picks that one" if usable else "run `pipenv requirements`"
     )
-    return f"{instead}, and not {', '.join(unread[:_MAX_NAMED])}{more}; {advice}"
+    return f"{instead}, and not {some(unread, _MAX_NAMED)}; {advice}"
 
 
-def _apart(inputs: Inputs) -> Inputs:
-    """For looking into a file without recording it as read."""
+def _unrecorded(inputs: Inputs) -> Inputs:
+    """Returns a copy through which a file can be read without becoming an input."""
     return replace(inputs, files=set(), logins={}, hosts=set())
 
 
@@ -117,7 +120,7 @@ def _in(folders: list[str]) -> Iterator[str]:
 
 
 def _folders_up_from(folder: str) -> Iterator[str]:
-    """Without the top."""
+    """Yields the folder and its parents, without the top of the code."""
     while folder not in ("", "."):
         yield folder
         folder = posixpath.dirname(folder)
@@ -135,11 +138,11 @@ def _declares(inputs: Inputs, path: str) -> bool:
     if name in ("setup.py", "setup.cfg"):
         with suppress(Refused):
             words = r"\bsetup\s*\(" if name == "setup.py" else r"\binstall_requires\b"
-            return bool(re.search(words, _apart(inputs).text(found)))
+            return bool(re.search(words, _unrecorded(inputs).text(found)))
         return False
     if name != "pyproject.toml":
         return True
-    data = _apart(inputs).toml(found)
+    data = _unrecorded(inputs).toml(found)
     project, tool = table(data, "project"), table(data, "tool")
     poetry = table(tool, "poetry", "dependencies") or table(tool, "poetry", "group")
     if project.get("dependencies") or "dependencies" in project.get("dynamic", ()) or poetry:

@@ -40,8 +40,10 @@ def from_project(inputs: Inputs, folders: list[str]) -> Wanted | None:
     span = next(filter(None, (_range(inputs, folder) for folder in folders)), None)
     if pinned and span:
         parts = pinned.request.count(".") + 1
-        some = (".".join([pinned.request, *[last] * (3 - parts)]) for last in map(str, range(30)))
-        if not any(version in allowed_by(span.request) for version in some):
+        candidates = (
+            ".".join([pinned.request, *[last] * (3 - parts)]) for last in map(str, range(30))
+        )
+        if not any(version in allowed_by(span.request) for version in candidates):
             raise Refused(
                 f"{pinned.source} asks for Python {pinned.request}, and {span.source} for {span.request}; "
                 "change one, or give --python"

@@ -45,14 +45,14 @@ class Configuration:
         return list(self._ledger.note("drained") or ())
 
     def event(self) -> Configured:
-        """Tells the scheduler how things stand."""
+        """Returns the event that gives the scheduler its present policy."""
         drained, stopping = self.drained, self._stop_expected_until is not None
         return Configured(_policy(self._settings, drained, stopping or _EVERY_NODE in drained))
 
     async def refresh(self) -> None:
         """Reloads the file if it has changed, and gives up on a shutdown that did not come."""
         if (self._stop_expected_until or math.inf) < anyio.current_time():
-            self._go_on()
+            self._call_off_shutdown()
         try:
             status = self._file.stat()
             stamp = (status.st_ino, status.st_mtime_ns, status.st_size)
@@ -95,13 +95,13 @@ class Configuration:
             self._engine.feed(self.event())
             yield
         except BaseException:
-            self._go_on()
+            self._call_off_shutdown()
             raise
         self._stop_expected_until = anyio.current_time() + _SHUTDOWN_TIMEOUT_S
         with suppress(TryAgain):
             self._engine.feed(self.event())
 
-    def _go_on(self) -> None:
+    def _call_off_shutdown(self) -> None:
         log.info("`fetchml down` did not go through, so the queue goes on")
         self._stop_expected_until = None
         with suppress(TryAgain):  # Recovery asks for `event` itself.

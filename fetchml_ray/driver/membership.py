@@ -36,9 +36,9 @@ class Membership:
     autoscaling: Autoscaling
     jobs: JobService
     _out_of_reach: set[tuple[str, int, str]] = field(default_factory=set)
-    """The tasks, by job, attempt and node, whose events say so."""
-    _nodes_have_had_time: anyio.Event = field(default_factory=anyio.Event)
-    """To join this driver. Until then none counts as unreachable."""
+    """The tasks, by job, attempt and node, that have an `unreachable` event and no `reachable` yet."""
+    _settled: anyio.Event = field(default_factory=anyio.Event)
+    """Set once the nodes have had time to join this driver. Until then none counts as unreachable."""
     _expelled: set[str] = field(default_factory=set)
 
     async def declare_lost(self, word: str) -> http.NodeChanged:
@@ -78,7 +78,7 @@ class Membership:
         return http.NodeChanged(node=name, jobs=owing)
 
     async def attend(self) -> None:
-        """A regular step."""
+        """Acts on nodes that have gone silent, come back or are leaving. It is called every second."""
         self.engine.require_serving()
         self._note_changes_of_reach()
         self._stop_jobs_on_leaving_nodes()
@@ -114,11 +114,11 @@ class Membership:
 
     def _note_changes_of_reach(self) -> None:
         if self.nodes.has_settled():
-            self._nodes_have_had_time.set()
+            self._settled.set()
         allocations = self.engine.state.allocations.items()
         held = [(job, each.job.attempt, name) for job, each in allocations for name in each.slots]
         self._out_of_reach.intersection_update(held)
-        for key in held if self._nodes_have_had_time.is_set() else ():
+        for key in held if self._settled.is_set() else ():
             job, number, name = key
             is_out = self.nodes.is_unreachable(name)
             if is_out != (key in self._out_of_reach):

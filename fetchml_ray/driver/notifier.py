@@ -48,7 +48,7 @@ class Notifier:
     _posting: anyio.Semaphore = field(default_factory=lambda: anyio.Semaphore(_AT_ONCE))
 
     async def attend(self) -> None:
-        """A regular step."""
+        """Starts posting the messages of each job that has some waiting. It is called every second."""
         self.engine.require_serving()
         for job in self.ledger.notifications.jobs():
             if job not in self._working:

@@ -18,12 +18,12 @@ def environment_path(facts: NodeFacts, lock: Lock, base: Python | InImage, membe
     return facts.work.cached(f"environment-{digest_of(json.dumps(identity).encode())[:20]}")
 
 
-def torch_backend(wanted: Declaration, facts: NodeFacts) -> str | None:
+def torch_backend(declared: Declaration, facts: NodeFacts) -> str | None:
     """Returns the value for uv's `--torch-backend`, or None to omit the flag.
 
     By default uv picks the build that fits the node's GPU driver, unless the job names an index.
     """
-    if asked := wanted.wanted.torch_backend:
+    if asked := declared.wanted.torch_backend:
         return None if asked == "none" else asked
     has_driver = any(gpu.vendor in ("nvidia", "amd") and not gpu.logical for gpu in facts.gpus)
-    return "auto" if has_driver and not wanted.options else None
+    return "auto" if has_driver and not declared.options else None

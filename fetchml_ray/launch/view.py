@@ -16,7 +16,7 @@ from fetchml_ray.protocol.facts import NodeFacts
 from fetchml_ray.protocol.launch_request import LaunchRequest
 
 CONTROL = "/fetchml/control"
-_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "RAYON_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 """PyTorch, MKL, OpenBLAS and numexpr all fall back on the first."""
 _CACHES = {
@@ -59,7 +59,7 @@ class View:
 def view_of(request: LaunchRequest, facts: NodeFacts) -> View:
     provisioned = request.provisioned
     if request.runtime != "process":
-        path = None if request.spec.image and not provisioned.environment else _SYSTEM_PATH
+        path = None if request.spec.image and not provisioned.environment else SYSTEM_PATH
         snapshot = provisioned.snapshot and "/fetchml/snapshot"
         return View(
             "/job", "/tmp", CONTROL, "/fetchml/cache", provisioned.environment, snapshot, path, True

@@ -1,4 +1,4 @@
-"""Addresses in object storage."""
+"""Addresses in object storage, and the headers and query for reaching MLflow through the driver."""
 
 import re
 

@@ -1,6 +1,8 @@
 """Errors that a user is meant to read. Each message names the cause and, where known, the fix."""
 
+from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 from fetchml_ray.model.states import is_sweep
 
@@ -70,8 +72,16 @@ def missing_extra(package: str, extra: str) -> Refused:
     return Refused(f"this needs {package}; install it with: pip install 'fetchml-ray[{extra}]'")
 
 
+def import_extra(package: str, extra: str) -> Any:
+    """Imports an optional package, or raises Refused with how to install it."""
+    try:
+        return import_module(package)
+    except ImportError:
+        raise missing_extra(package, extra) from None
+
+
 def require_whole_package() -> None:
-    """For what runs a cluster on this machine, or looks into one that does."""
+    """Raises Refused if only the client is installed, without Ray."""
     if not find_spec("ray"):
         raise Refused(
             "only the client is installed here, and this needs a cluster's own parts; use another "

@@ -33,7 +33,7 @@ class ProcessId:
 
     @classmethod
     def stored(cls, record: dict[str, Any], key: str) -> "ProcessId":
-        """From a record that also has `this_boot`. One of another boot or machine is never found."""
+        """Reads `record[key]`. If the record is from another boot or machine, `find` returns None."""
         found = cls(**record[key])
         is_here = record.get("boot", this_boot()["boot"]) == this_boot()["boot"]
         return found if is_here else cls(found.pid, -math.inf)
@@ -128,14 +128,14 @@ class Home:
         return self.path / "removed"
 
     @property
-    def apart(self) -> Path:
+    def machine_folder(self) -> Path:
         """Where a worker keeps its own state, if it shares this home with other machines."""
         return self.path / "machines" / this_boot()["hostname"]
 
     @property
     def local(self) -> Path:
         """The folder of this machine's own state."""
-        return self.apart if os.path.isdir(self.apart) else self.path  # noqa: PTH112
+        return self.machine_folder if os.path.isdir(self.machine_folder) else self.path  # noqa: PTH112
 
     @property
     def network_warning(self) -> str | None:

@@ -20,7 +20,7 @@ def now() -> datetime:
 
 
 def highest(usages: list[dict[str, float]]) -> dict[str, float]:
-    """The greatest of each figure."""
+    """Merges usages, keeping the highest value of each key."""
     names = dict.fromkeys(name for usage in usages for name in usage)
     return {name: max(usage.get(name, 0) for usage in usages) for name in names}
 
@@ -169,13 +169,13 @@ class Attempt(_OnNode):
 
     @classmethod
     def of(cls, number: int, tasks: list[Task]) -> "Attempt":
-        """One that is placed now."""
+        """Returns a new attempt with these tasks, placed now."""
         shared = {key: getattr(tasks[0], key) for key in _OnNode.model_fields}
         return cls(number=number, tasks=tasks, placed_at=now(), **shared)
 
     @property
     def deciding_task(self) -> Task:
-        """The one whose end is the attempt's."""
+        """The task that failed first, or else rank 0. Its exit code is the attempt's."""
         return self.tasks[self.failed_rank]
 
     def owing_task(self, node: str) -> Task | None:

@@ -5,11 +5,9 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 
 from fetchml_ray.model.spec import fields
-from fetchml_ray.model.spec.sandbox import Sandbox
+from fetchml_ray.model.spec.sandbox import DEFAULTS, Sandbox
 from fetchml_ray.model.strict import Section, Size
 from fetchml_ray.system.units import GB
-
-_STRICT = {"network": "private", "capabilities": [], "read_only": True, "swap": 0}
 
 
 class AllowedMount(Section):
@@ -61,4 +59,4 @@ class Members(Section):
     @property
     def floor(self) -> Sandbox:
         """The loosest sandbox that a member's job gets."""
-        return Sandbox.model_validate(_STRICT | self.sandbox.model_dump(exclude_none=True))
+        return Sandbox.model_validate(DEFAULTS | self.sandbox.model_dump(exclude_none=True))

@@ -45,11 +45,11 @@ class Listing:
     now_ns: int = 0
     """The node's time as it answered."""
     unstarted: bool = False
-    """It is of a gang's task that was given every rank's files, and has not taken its own."""
+    """This gang task never started, so its folder still holds every rank's earlier files."""
 
 
 def of_rank(rank: int, path: str) -> str:
-    """Where a rank's own version of a path is kept."""
+    """Returns the path under `ranks/` that holds one rank's version of `path`."""
     return f"{RANKS}/{rank}/{path}"
 
 
@@ -61,7 +61,7 @@ def split_rank(path: str) -> tuple[int | None, str]:
 
 
 def version_name(path: str, info: PathInfo) -> str:
-    """A file name for one version of an output, while it is on its way."""
+    """Returns a file name that is unique to one version of an output, for temporary copies."""
     return hashlib.sha256(os.fsencode(f"{path} {tuple(info)}")).hexdigest()[:32]
 
 

@@ -20,6 +20,7 @@ def has_login(value: str) -> bool:
 
 
 def is_loopback(address: str) -> bool:
+    """Whether a URL or address is spelt as one on loopback. No name is looked up."""
     return bool(_LOOPBACK.search(address))
 
 

@@ -52,7 +52,7 @@ class Document(Section):
 
 
 def nearest(word: str, valid: Iterable[str]) -> str:
-    """The end of a sentence that offers the closest valid word, or else all of them."""
+    """Returns `did you mean X?` for the closest valid word, or else a list of all of them."""
     choices = list(valid)
     close = difflib.get_close_matches(word.lower(), choices, n=1)
     return f"did you mean {close[0]!r}?" if close else f"choose from: {', '.join(choices)}"
@@ -86,6 +86,7 @@ def _section_at(model: type[BaseModel], path: KeyPath) -> type[BaseModel]:
 
 
 def section_in(annotation: Any) -> type[BaseModel] | None:
+    """Returns the model within a type such as `list[Mount] | None`, if there is one."""
     if not get_origin(annotation) and isinstance(annotation, type):
         return annotation if issubclass(annotation, BaseModel) else None
     return next(filter(None, map(section_in, get_args(annotation))), None)

@@ -85,7 +85,10 @@ class Record(Stored):
         return Row(job.id, job.state.value, job.queue, job.user, job.sweep, self.model_dump_json())
 
     def row_maker(self, own: set[str]) -> Callable[[dict[str, Any]], Row]:
-        """For jobs whose manifests have these fields of their own. The others are encoded once."""
+        """Returns a function that makes rows which differ only in the manifest's fields `own`.
+
+        All other fields are encoded once, which is much faster for a large submission.
+        """
         job = self.manifest
         columns = job.state.value, job.queue, job.user, job.sweep
         outer = self.model_dump_json(exclude={"manifest"}, exclude_none=True).removesuffix("}")

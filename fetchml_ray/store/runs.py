@@ -91,7 +91,7 @@ class RunFolder:
         return self.path / "logs.json"
 
     def recovered(self, number: int) -> "RunFolder":
-        """Holds files of an attempt that are kept, though no later attempt starts from them."""
+        """Returns the folder for an attempt's files that are kept, but never resumed from."""
         return RunFolder(self.path / "recovered" / f"attempt-{number}", self.storage)
 
     def attempt_log(self, number: int, rank: int | None = None) -> Path:

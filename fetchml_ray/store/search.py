@@ -51,7 +51,7 @@ class Search:
     """Each with whether its order is falling."""
     limit: int | None = None
     member: str | None = None
-    """Who asks, if that is one to whom others' private jobs have no name, tag, parameter or metric."""
+    """The member who asks, if any. Others' private jobs then have no name, tag, parameter or metric."""
 
     @property
     def fields(self) -> list[Field]:
@@ -89,6 +89,8 @@ def find(db: sqlite3.Connection, search: Search, live: dict[str, Any]) -> list[s
 
 
 def lacked_by_all(db: sqlite3.Connection, search: Search, live: dict[str, Any]) -> list[Field]:
+    """Returns the parameters and metrics that the search names and no job has."""
+
     def is_known(asked: Field) -> bool:
         query = _Query(live, search.member)
         text = f"SELECT 1 FROM {query.jobs} WHERE {query.raw(asked)} IS NOT NULL LIMIT 1"

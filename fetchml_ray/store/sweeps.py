@@ -135,7 +135,7 @@ class SweepTable:
         return {each.trial: each._replace(state=State(each.state)) for each in trials if each.trial}
 
     def best(self, id: str) -> str:
-        """Where one job is wanted, this one stands for the sweep."""
+        """Returns the id of the sweep's best trial, or raises Refused if no trial has a value."""
         spec = self.get(id).spec()
         for first in ranked(spec, list(self.trials(id).values()))[:1]:
             if first.value(spec) is not None:

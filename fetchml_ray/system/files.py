@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-_MANY = 1000
+_SYNC_EVERYTHING_ABOVE = 1000
 
 
 def draft_beside(path: Path) -> Path:
@@ -41,7 +41,7 @@ def write_whole(path: Path, data: str | bytes, mode: int = 0o644, durable: bool 
 
 def make_durable(paths: Collection[Path | str]) -> None:
     """Syncs files and folders to disk. Those that do not exist are passed over."""
-    if len(paths) > _MANY:
+    if len(paths) > _SYNC_EVERYTHING_ABOVE:
         os.sync()  # One pass over the disks. Linux waits for it to end, and macOS does not.
         if sys.platform == "linux":
             return

@@ -1,4 +1,4 @@
-"""What tells this machine, its present boot and its disks from others'."""
+"""Identifying this machine and its present boot, and detecting network file systems."""
 
 import os
 import socket
@@ -16,13 +16,13 @@ BOOT_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
 
 def boot_clock() -> float:
-    """Seconds that nobody can set, that count a suspend, and that all processes here agree on."""
+    """Returns monotonic seconds that include a suspend, and are the same in every process here."""
     return time.clock_gettime(BOOT_CLOCK)
 
 
 @cache
 def this_boot() -> dict[str, str]:
-    """To store beside a process id, which means nothing on another machine or after a reboot."""
+    """Returns the host name and boot id. A stored pid is valid only while both are the same."""
     boot = read_range(Path("/proc/sys/kernel/random/boot_id"), 0, 99).decode().strip()
     return {"hostname": socket.gethostname(), "boot": boot}
 

@@ -57,7 +57,7 @@ def end_all(mark: str, descendants: bool = True) -> None:
 
 
 def find_entered(prefix: str) -> list[psutil.Process]:
-    """The processes whose tag starts so, and their descendants."""
+    """Finds the processes whose ENTERED variable starts with `prefix`, and their descendants."""
     found = _find_processes(
         lambda p: p.environ().get(ENTERED, "").startswith(prefix) and _is_alive(p)
     )
@@ -68,6 +68,7 @@ def find_entered(prefix: str) -> list[psutil.Process]:
 
 
 def end_entered(prefix: str) -> None:
+    """Kills the processes that `find_entered` selects."""
     for process in find_entered(prefix):
         with suppress(psutil.Error):
             process.kill()

@@ -90,6 +90,7 @@ def progress_bar(done: int, total: int) -> str:
     return f"[{'#' * filled:-<20}] {format_size(min(done, total))} of {format_size(total)}"
 
 
-def some(names: list[str]) -> str:
-    """The first few of them, and how many more there are."""
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+def some(names: list[str], shown: int = 5) -> str:
+    """Joins the first few names, and counts the rest: `a, b, c and 2 more`."""
+    rest = len(names) - shown
+    return ", ".join(names[:shown]) + (f" and {rest} more" if rest > 0 else "")

@@ -54,12 +54,12 @@ class SharedServer:
         return {"Host": name} if (name := read_range(self._host_file, 0, KB).decode()) else {}
 
     async def follow_lock(self) -> None:
-        """A regular step. Stops a server that is locked and should not be, or the other way round."""
+        """Stops a server whose lock differs from the settings, so that the next use starts it anew."""
         if bool(self.headers) != self._must_lock() and self._folder.exists():
             async with self._starting:
-                await self._stop_unless_locked_as_it_must()
+                await self._stop_if_lock_differs()
 
-    async def _stop_unless_locked_as_it_must(self) -> None:
+    async def _stop_if_lock_differs(self) -> None:
         if bool(self.headers) != (must_lock := self._must_lock()):
             self._uri = None
             await asyncio.to_thread(stop_server, self._home)
@@ -68,7 +68,7 @@ class SharedServer:
     async def uri(self, http: aiohttp.ClientSession) -> str:
         """Returns the server's address, starting the server if necessary."""
         async with self._starting:
-            await self._stop_unless_locked_as_it_must()
+            await self._stop_if_lock_differs()
             self._uri = self._uri or await self._ensure_running(http)
             return self._uri
 

@@ -24,7 +24,7 @@ def test_a_request_that_gets_no_answer_says_what_it_waits_for(tmp_path, monkeypa
             Home(tmp_path), (f"127.0.0.1:{silent.getsockname()[1]}", "t")
         )
         said, answers = [], []
-        client.on_outage = said.append
+        client.on_notice = said.append
         threading.Thread(target=lambda: answers.append(client.get(path)), daemon=True).start()
         with silent.accept()[0] as request:
             until(lambda: said)

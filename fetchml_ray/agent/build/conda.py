@@ -12,6 +12,7 @@ from fetchml_ray.agent.build import tools
 from fetchml_ray.agent.build.folder import Argv
 from fetchml_ray.agent.build.sandbox import Sandbox, Step
 from fetchml_ray.agent.cache.entry import CacheEntry
+from fetchml_ray.launch.view import SYSTEM_PATH
 from fetchml_ray.model.errors import BuildFailed
 from fetchml_ray.system.scan import FILE, scan_folder
 
@@ -65,7 +66,7 @@ def activated(box: Sandbox, prefix: Path, variables: dict[str, str]) -> dict[str
     """The variables that the environment's activation scripts set, given the file's own."""
     if not scan_folder(prefix, "etc/conda/activate.d").found:
         return variables
-    path = f"{prefix}/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+    path = f"{prefix}/bin:{SYSTEM_PATH}"
     start = {**variables, "CONDA_PREFIX": str(prefix), "PATH": path}
     argv: Argv = ["bash", "-c", _ACTIVATE, "bash", box.out / "before"]
     box.run(

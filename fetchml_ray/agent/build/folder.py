@@ -76,7 +76,7 @@ class BuildFolder:
         holding: int | None = None,
         quiet: bool = False,
     ) -> str:
-        """Returns what the tool said. It shares the lock `holding`. `quiet` drops standard output.
+        """Runs a tool, and returns its output. It inherits the lock `holding`. `quiet` drops stdout.
 
         This runs it as the node's user, so it is only for what a project cannot influence.
         """

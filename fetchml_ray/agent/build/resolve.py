@@ -36,37 +36,37 @@ Found = tuple[list[Package], list[str]]
 
 
 def resolve(
-    build: BuildFolder, inputs: BuildInputs, wanted: Declaration, base: Python | InImage
+    build: BuildFolder, inputs: BuildInputs, declared: Declaration, base: Python | InImage
 ) -> Resolution:
     """Pins every dependency for `base`, a Python or an image."""
     files = [path for path, _ in read_tree(inputs.content, inputs.tree).files()]
-    with sandbox(build, inputs, wanted.wanted.env, wanted.logins, wanted.hosts) as box:
-        for path, text in wanted.rewritten.items():
+    with sandbox(build, inputs, declared.wanted.env, declared.logins, declared.hosts) as box:
+        for path, text in declared.rewritten.items():
             (box.code / path).write_text(text)
         # Reading a file then sets its time of access, unless the disk keeps none.
         for path in files:
             os.utime(box.code / path, (0, (box.code / path).stat().st_mtime))
-        resolver = _Resolver(box, wanted, base)
+        resolver = _Resolver(box, declared, base)
         packages, projects = resolver.run()
-        read = [path for path in files if _was_read(box.code / path) or path == wanted.file]
-    projects = sorted({*projects, *filter(None, [wanted.project])})
+        read = [path for path in files if _was_read(box.code / path) or path == declared.file]
+    projects = sorted({*projects, *filter(None, [declared.project])})
     version = (
         base.version.rpartition(".")[0] if isinstance(base, Python) and not resolver.urls else None
     )
-    is_exact = wanted.python and wanted.python[0].isdigit() and wanted.python.count(".") == 2
+    is_exact = declared.python and declared.python[0].isdigit() and declared.python.count(".") == 2
     lock = Lock(
-        python=version and (wanted.python if is_exact else version),
-        requirements=wanted.options,
-        as_pip=wanted.kind not in _EXPORTING,
+        python=version and (declared.python if is_exact else version),
+        requirements=declared.options,
+        as_pip=declared.kind not in _EXPORTING,
         conda=resolver.urls,
         projects=projects,
-        optional_project=wanted.project if wanted.project_is_optional else None,
+        optional_project=declared.project if declared.project_is_optional else None,
         packages=packages,
-        folder=wanted.folder,
-        logins=wanted.logins,
-        env=wanted.wanted.env,
-        no_build_isolation=sorted(map(canonicalize_name, wanted.no_build_isolation)),
-        variables=wanted.variables,
+        folder=declared.folder,
+        logins=declared.logins,
+        env=declared.wanted.env,
+        no_build_isolation=sorted(map(canonicalize_name, declared.no_build_isolation)),
+        variables=declared.variables,
     )
     return Resolution(lock, read[:_MAX_READ_NAMED], resolver.notices)
 
@@ -79,31 +79,31 @@ def _was_read(file: Path) -> bool:
 
 
 class _Resolver:
-    def __init__(self, box: Sandbox, wanted: Declaration, base: Python | InImage) -> None:
-        self._box, self._wanted, self._here = box, wanted, box.code / wanted.folder
+    def __init__(self, box: Sandbox, declared: Declaration, base: Python | InImage) -> None:
+        self._box, self._declared, self._here = box, declared, box.code / declared.folder
         self._python = base if isinstance(base, Python) else box.facts.base_python
         self._image = base.image if isinstance(base, InImage) else None
         self._answer = box.out / "pylock.toml"
         # Read now, before any script of the project could have put links in their place.
         self._settings = "".join(self._own_text(name) for name in ("pyproject.toml", "uv.toml"))
-        self._locked = self._own_text(f"{wanted.kind}.lock")
+        self._locked = self._own_text(f"{declared.kind}.lock")
         self._uv = Installer(
             box,
             self._python.executable,
             self._python.folders,
             cwd=self._here,
-            options=[*wanted.options, *["--index-url"] * names_default_index(self._settings)],
-            as_pip=wanted.kind not in _EXPORTING,
-            no_build_isolation=wanted.no_build_isolation,
-            first_indexes=wanted.wanted.indexes if wanted.kind not in _EXPORTING else (),
+            options=[*declared.options, *["--index-url"] * names_default_index(self._settings)],
+            as_pip=declared.kind not in _EXPORTING,
+            no_build_isolation=declared.no_build_isolation,
+            first_indexes=declared.wanted.indexes if declared.kind not in _EXPORTING else (),
         )
-        self._torch_builds = torch_builds(wanted, box.facts, box.site)
+        self._torch_builds = torch_builds(declared, box.facts, box.site)
         self._torch_build = self._torch_builds[0]
         self.urls: list[str] = []
         self.notices: list[str] = []
 
     def run(self) -> Found:
-        kind = self._wanted.kind
+        kind = self._declared.kind
         if kind in OWN_PYTHON:
             return self._with_conda()
         if kind in _EXPORTING:
@@ -127,22 +127,22 @@ class _Resolver:
         return self._compile(self._with_build_needs(), [*self._flags(), *self._sources()])
 
     def _by_uv(self) -> Found:
-        wanted = self._wanted
+        declared = self._declared
         flags = (
-            [f"--script={Path(wanted.file or '').name}"]
-            if wanted.kind == "script"
+            [f"--script={Path(declared.file or '').name}"]
+            if declared.kind == "script"
             else self._choices()
         )
         export = ["export", "--quiet", "--format=pylock.toml", f"--output-file={self._answer}"]
-        self._uv.uv([*export, *flags], f"{wanted.file} could not be resolved")
+        self._uv.uv([*export, *flags], f"{declared.file} could not be resolved")
         self._note_if_locked_anew()
         return self._read()
 
     def _by_poetry(self) -> Found:
-        box, wanted, venv = self._box, self._wanted, self._box.scratch / "venv"
+        box, declared, venv = self._box, self._declared, self._box.scratch / "venv"
         tool, failure = (
             tools.poetry(box.build, box.facts, box.site),
-            f"{wanted.file} could not be resolved",
+            f"{declared.file} could not be resolved",
         )
         make_venv(box.build, self._python, venv)
         quiet = {
@@ -153,8 +153,8 @@ class _Resolver:
         quiet["POETRY_CACHE_DIR"] = str(box.scratch / "poetry-cache")
         export = ["export", "--format=pylock.toml", f"--output={self._answer}"]
         export += [
-            *(f"--extras={name}" for name in wanted.wanted.extras),
-            *(f"--with={g}" for g in wanted.groups),
+            *(f"--extras={name}" for name in declared.wanted.extras),
+            *(f"--with={g}" for g in declared.groups),
         ]
         # Only a lock of this format can be exported so. Locking again keeps an older one's versions.
         is_current = re.search(r'^lock-version = "(2\.[1-9]|[3-9])', self._locked, re.MULTILINE)
@@ -171,21 +171,21 @@ class _Resolver:
         return self._read()
 
     def _with_conda(self) -> Found:
-        box, wanted, prefix = (
+        box, declared, prefix = (
             self._box,
-            self._wanted,
+            self._declared,
             self._box.scratch / f"prefix-{os.urandom(8).hex()}",
         )
         lines: list[str] = []
-        if wanted.kind == "pixi":
+        if declared.kind == "pixi":
             self.urls, lines = self._by_pixi()
         else:
-            self.urls = conda.solve(box, wanted.conda)
-        if not (lines or wanted.lines):
+            self.urls = conda.solve(box, declared.conda)
+        if not (lines or declared.lines):
             return [], []
         # pixi may have run the project's scripts, which must not come near the node's package cache.
         with sandbox(
-            box.build, box.inputs, wanted.wanted.env, wanted.logins, wanted.hosts
+            box.build, box.inputs, declared.wanted.env, declared.logins, declared.hosts
         ) as fresh:
             conda.download(fresh, self.urls)
         conda.create(box, self.urls, prefix)
@@ -197,7 +197,7 @@ class _Resolver:
         )
         return (
             self._merged(found, self._on_top_of(installer, self._sources()))
-            if wanted.lines
+            if declared.lines
             else found
         )
 
@@ -206,7 +206,7 @@ class _Resolver:
         box, tool = self._box, tools.pixi(self._box.build)
         variables = {"PIXI_CACHE_DIR": str(box.scratch / "pixi-cache"), "PIXI_NO_PROGRESS": "true"}
         argv: Argv = [tool.program, "list", "--json", "--manifest-path", self._here]
-        failure = f"{self._wanted.file} could not be resolved"
+        failure = f"{self._declared.file} could not be resolved"
         box.run(
             Step(argv, failure, self._here, tool.folders, variables=variables, answer="pixi.json")
         )
@@ -216,7 +216,7 @@ class _Resolver:
             each["name"] for each in listed if each["kind"] == "conda" and not each.get("md5")
         ]:
             raise BuildFailed(
-                f"{self._wanted.file}: {built[0]} is a conda package to be built, which is not supported"
+                f"{self._declared.file}: {built[0]} is a conda package to be built, which is not supported"
             )
         urls = [f"{each['url']}#{each['md5']}" for each in listed if each["kind"] == "conda"]
         others = [
@@ -228,7 +228,7 @@ class _Resolver:
 
     def _with_more(self, found: Found) -> Found:
         """Adds the job's own packages, within the versions that are locked."""
-        if not self._wanted.lines:
+        if not self._declared.lines:
             return found
         pins = [
             f"{each['name']}=={each['version']}"
@@ -248,7 +248,7 @@ class _Resolver:
 
     def _with_build_needs(self) -> Installer:
         """What is built without isolation may import the other packages even to say what it needs."""
-        if not (names := self._wanted.no_build_isolation):
+        if not (names := self._declared.no_build_isolation):
             return self._uv
         # It is made outside the sandbox, where an earlier script must not have left a link.
         box, venv = self._box, self._box.scratch / f"venv-{os.urandom(8).hex()}"
@@ -281,7 +281,7 @@ class _Resolver:
             re.sub(r"://[^/@\s]*\*\*\*\*@", "://", pin)
             for pin in re.findall(r"^ \+ (.+)$", said, re.MULTILINE)
         ]
-        pinned = self._box.give("pins.txt", "\n".join([*self._wanted.options, *pins]))
+        pinned = self._box.give("pins.txt", "\n".join([*self._declared.options, *pins]))
         return self._compile(installer, ["--no-deps", *self._torch(), pinned]) if pins else ([], [])
 
     def _compile(
@@ -304,8 +304,10 @@ class _Resolver:
 
     def _strategy(self) -> list[str]:
         """pip takes the best version of all indexes. `environment.indexes` alone are searched first."""
-        named = [line for line in self._wanted.options if line.startswith("--extra-index-url")]
-        are_first = self._wanted.wanted.indexes and len(named) <= len(self._wanted.wanted.indexes)
+        named = [line for line in self._declared.options if line.startswith("--extra-index-url")]
+        are_first = self._declared.wanted.indexes and len(named) <= len(
+            self._declared.wanted.indexes
+        )
         if not are_first:
             return ["--index-strategy=unsafe-best-match"] * self._uv.as_pip
         # A site's extra index may hold only some versions of a package, and must not hide the rest.
@@ -313,10 +315,10 @@ class _Resolver:
         return ["--index-strategy=unsafe-first-match"] * has_more
 
     def _choices(self) -> list[str]:
-        wanted = self._wanted
+        declared = self._declared
         return [
-            *(f"--extra={name}" for name in wanted.wanted.extras),
-            *(f"--group={g}" for g in wanted.groups),
+            *(f"--extra={name}" for name in declared.wanted.extras),
+            *(f"--group={g}" for g in declared.groups),
         ]
 
     def _torch(self) -> list[str]:
@@ -324,13 +326,13 @@ class _Resolver:
         return [f"--torch-backend={backend}"] * bool(backend)
 
     def _flags(self) -> list[str]:
-        return self._torch() + (self._choices() if self._wanted.kind == "pyproject" else [])
+        return self._torch() + (self._choices() if self._declared.kind == "pyproject" else [])
 
     def _lines(self) -> list[str]:
-        wanted = self._wanted
-        lines = [*(f"--extra-index-url {url}" for url in wanted.wanted.indexes), *wanted.lines]
-        if wanted.kind == "setup":
-            lines.append(f"-e .[{','.join(wanted.wanted.extras)}]".removesuffix("[]"))
+        declared = self._declared
+        lines = [*(f"--extra-index-url {url}" for url in declared.wanted.indexes), *declared.lines]
+        if declared.kind == "setup":
+            lines.append(f"-e .[{','.join(declared.wanted.extras)}]".removesuffix("[]"))
         # The file that holds them is elsewhere, and pip would look beside the project's own.
         return [
             re.sub(
@@ -342,10 +344,10 @@ class _Resolver:
         ]
 
     def _sources(self) -> list[str]:
-        wanted = self._wanted
+        declared = self._declared
         own = (
-            [str(self._box.code / wanted.file)]
-            if wanted.file and wanted.kind in ("requirements", "pyproject")
+            [str(self._box.code / declared.file)]
+            if declared.file and declared.kind in ("requirements", "pyproject")
             else []
         )
         lines = self._lines()
@@ -357,14 +359,14 @@ class _Resolver:
         return read_range(file, 0, 64 * MB).decode(errors="replace") if is_own else ""
 
     def _note_if_locked_anew(self) -> None:
-        name = f"{self._wanted.kind}.lock"
+        name = f"{self._declared.kind}.lock"
         if (
             self._locked
             and self._box.take(self._here / name).decode(errors="replace") != self._locked
         ):
             self.notices.append(
                 f"{name} does not match the project's other files or the site's index, so the packages were "
-                f"locked again, as `{self._wanted.kind} run` does"
+                f"locked again, as `{self._declared.kind} run` does"
             )
 
 

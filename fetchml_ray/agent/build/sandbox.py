@@ -103,12 +103,12 @@ class Sandbox:
         write_whole(self.scratch / "home/.netrc", self._netrc(logins), 0o600, durable=False)
 
     def give(self, name: str, text: str) -> Path:
-        """A file that tools can read and not change."""
+        """Writes a file that tools can read and not change, and returns its path."""
         write_whole(self._given / name, text, 0o600, durable=False)
         return self._given / name
 
     def take(self, path: Path) -> bytes:
-        """A file that a tool has written in the scratch folder."""
+        """Reads a file that a tool has written in the scratch folder, without following links."""
         try:
             return read_beneath(self.scratch, str(path.relative_to(self.scratch)), 0, _MAX_ANSWER)[
                 0
@@ -124,7 +124,7 @@ class Sandbox:
         return Template(text.replace("$", "$$").replace("$${", "${")).safe_substitute(known)
 
     def run(self, step: Step) -> str:
-        """Returns what the tool said."""
+        """Runs the step, and returns its output."""
         home, confinement = self.scratch / "home", self.inputs.confinement
         variables = {
             "UV_CACHE_DIR": str(self.scratch / "uv-cache"),
@@ -208,7 +208,7 @@ class Sandbox:
                     remove_container(remove_command(engine, name), lambda: False)
 
     def _network(self, confinement: Confinement, step: Step) -> str:
-        """Its own, unless it needs a server on the node's loopback."""
+        """Returns a private network, unless the build needs a server on the node's loopback."""
         named = list(self._hosts) if confinement.may_use_host_network else []
         if confinement.may_use_host_network or not self.inputs.member:
             named += self.site.hosts()

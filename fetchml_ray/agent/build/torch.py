@@ -25,10 +25,10 @@ class TorchBuild(NamedTuple):
     """For a job that turns out to need PyTorch."""
 
 
-def torch_builds(wanted: Declaration, facts: NodeFacts, site: Site) -> list[TorchBuild]:
+def torch_builds(declared: Declaration, facts: NodeFacts, site: Site) -> list[TorchBuild]:
     """The builds to try, best first."""
-    backend = torch_backend(wanted, facts)
-    if backend != "auto" or wanted.wanted.torch_backend:
+    backend = torch_backend(declared, facts)
+    if backend != "auto" or declared.wanted.torch_backend:
         return [TorchBuild(backend)]
     if site.has_mirror:
         notice = f"PyTorch is the build on the site's mirror, which may not fit the GPU; {_CHOOSE}"

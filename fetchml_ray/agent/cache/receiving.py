@@ -49,7 +49,7 @@ def fetch_blobs(
 
 
 def forget_trees(store: BlobStore) -> bool:
-    """If this is a node's own store, has the head check each tree in it again. Returns whether it is."""
+    """Marks each cached tree as incomplete, so that the head checks it again. Returns whether any was."""
     marks = list((store.root.parent / "caches").glob("tree-*.json"))
     for mark in marks:
         mark.unlink(missing_ok=True)

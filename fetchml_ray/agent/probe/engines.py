@@ -23,7 +23,7 @@ from fetchml_ray.system.units import MB
 _TIMEOUT_S = 60
 _OLDEST = {"podman": (4, 3), "docker": (20, 10)}
 _CPUS, _MEMORY, _PROCESSES = 0.97, 192 * MB, 321
-_LOOK_AROUND = f"""
+_CHECK_SCRIPT = f"""
 import _signal, _socket, os
 _socket.socket().bind(("127.0.0.1", 0))
 near, far = _socket.socketpair()
@@ -70,7 +70,7 @@ def check_podman(facts: NodeFacts) -> Engine:
 def _first_that_works(facts: NodeFacts, podman: Engine) -> Engine:
     spec = python_job(
         facts,
-        _LOOK_AROUND,
+        _CHECK_SCRIPT,
         resources={"cpus": _CPUS, "memory": f"{_MEMORY // MB}MB"},
         sandbox={"processes": _PROCESSES},
     )
@@ -80,7 +80,7 @@ def _first_that_works(facts: NodeFacts, podman: Engine) -> Engine:
         asked = (
             spec
             if "pids" in variant.controllers
-            else python_job(facts, _LOOK_AROUND, resources=spec.resources)
+            else python_job(facts, _CHECK_SCRIPT, resources=spec.resources)
         )
         check = run_check(replace(facts, podman=variant), "podman", asked)
         if not check.reason:

@@ -92,7 +92,7 @@ class _Translation:
         except ValueError as error:
             raise Refused(f"--{name}={printable(text):.80}: {error}") from None
 
-    def _tell(self, **variables: object) -> None:
+    def _set_variables(self, **variables: object) -> None:
         self._plan.variables |= {f"SLURM_{k}": str(v) for k, v in variables.items() if v}
 
     def _identity(self, queues: list[str]) -> None:
@@ -108,8 +108,10 @@ class _Translation:
             )
         if account := self._take("account", str):
             self._keys["tags"] = [*self._project.tags, account]
-        self._tell(JOB_NAME=name, JOB_PARTITION=queue or asked[0] or "default")
-        self._tell(JOB_ACCOUNT=account, JOB_USER=user_name(), SUBMIT_HOST=socket.gethostname())
+        self._set_variables(JOB_NAME=name, JOB_PARTITION=queue or asked[0] or "default")
+        self._set_variables(
+            JOB_ACCOUNT=account, JOB_USER=user_name(), SUBMIT_HOST=socket.gethostname()
+        )
 
     def _tasks(self) -> tuple[int, int]:
         """Returns the number of nodes, and the most tasks on one."""
@@ -138,10 +140,10 @@ class _Translation:
             self._notices.append(
                 "each node has its own copy of the folder; share files by `mounts`"
             )
-        self._tell(JOB_NUM_NODES=nodes, NNODES=nodes, NTASKS_PER_NODE=each)
-        self._tell(TASKS_PER_NODE=counts_text(self._plan.tasks))
+        self._set_variables(JOB_NUM_NODES=nodes, NNODES=nodes, NTASKS_PER_NODE=each)
+        self._set_variables(TASKS_PER_NODE=counts_text(self._plan.tasks))
         if asked or each:
-            self._tell(NTASKS=tasks, NPROCS=tasks)
+            self._set_variables(NTASKS=tasks, NPROCS=tasks)
         return nodes, self._plan.tasks[0]
 
     def _resources(self, nodes: int, tasks: int) -> None:
@@ -151,16 +153,16 @@ class _Translation:
         cpus = self._plan.cpus = max(tasks * (per_task or 1), gpus * (per_gpu or 0))
         if per_task or cpus > 1:
             resources["cpus"] = cpus
-        self._tell(CPUS_PER_TASK=per_task, CPUS_PER_GPU=per_gpu, CPUS_ON_NODE=cpus)
+        self._set_variables(CPUS_PER_TASK=per_task, CPUS_PER_GPU=per_gpu, CPUS_ON_NODE=cpus)
         if "SLURM_NTASKS" not in self._plan.variables:
-            self._tell(TASKS_PER_NODE=counts_text([cpus // (per_task or 1)] * nodes))
-        self._tell(JOB_CPUS_PER_NODE=counts_text([cpus] * nodes))
+            self._set_variables(TASKS_PER_NODE=counts_text([cpus // (per_task or 1)] * nodes))
+        self._set_variables(JOB_CPUS_PER_NODE=counts_text([cpus] * nodes))
         ways = {"mem": ("NODE", 1), "mem-per-cpu": ("CPU", cpus), "mem-per-gpu": ("GPU", gpus)}
         if len(given := sorted(ways.keys() & self._options.keys())) > 1:
             raise Refused(f"give --{given[0]} or --{given[1]}, not both")
         for name in given:
             (unit, times), size = ways[name], self._take(name, values.megabytes) or 0
-            self._tell(**{f"MEM_PER_{unit}": size})
+            self._set_variables(**{f"MEM_PER_{unit}": size})
             if size * times:
                 resources["memory"] = size * times * MB
             else:
@@ -180,18 +182,18 @@ class _Translation:
         ways = {"gres": (1, 1), "gpus-per-node": (1, 1), "gpus": (1, nodes)}
         for name, (times, among) in (ways | {"gpus-per-task": (tasks, 1)}).items():
             if name != "gres":
-                self._tell(**{name.upper().replace("-", "_"): self._options.get(name)})
+                self._set_variables(**{name.upper().replace("-", "_"): self._options.get(name)})
             if found := self._take(name, values.gpus):
                 kind, most = found[0] or kind, max(most, math.ceil(found[1] * times / among))
                 if found[1] % among:
                     self._notices.append(
                         f"every node has the same, so it takes {most * nodes} GPUs"
                     )
-        self._tell(GPUS_ON_NODE=most)
+        self._set_variables(GPUS_ON_NODE=most)
         return {"gpus": most, "gpu_type": kind} if most else {}
 
     def _order(self) -> None:
-        self._tell(JOB_DEPENDENCY=self._options.get("dependency"))
+        self._set_variables(JOB_DEPENDENCY=self._options.get("dependency"))
         if found := self._take("dependency", values.dependencies):
             self._keys["after"], self._keys["after_any"] = found
         if "time" in self._options:
@@ -212,8 +214,10 @@ class _Translation:
         }
         self._keys["params"] = {TASK_PARAM: ids[0]}
         steps = {later - earlier for earlier, later in pairwise(ids)}
-        self._tell(ARRAY_TASK_MIN=str(ids[0]), ARRAY_TASK_MAX=str(ids[-1]))
-        self._tell(ARRAY_TASK_COUNT=len(ids), ARRAY_TASK_STEP=min(steps) if len(steps) == 1 else 1)
+        self._set_variables(ARRAY_TASK_MIN=str(ids[0]), ARRAY_TASK_MAX=str(ids[-1]))
+        self._set_variables(
+            ARRAY_TASK_COUNT=len(ids), ARRAY_TASK_STEP=min(steps) if len(steps) == 1 else 1
+        )
 
     def _files(self) -> None:
         plan = self._plan

@@ -19,7 +19,7 @@ def set_worker_apart(home: Home) -> None:
         home.path / "driver.json"
     )
     if others or (network_file_system(home.path) and not written_here):
-        home.apart.mkdir(parents=True, exist_ok=True)
+        home.machine_folder.mkdir(parents=True, exist_ok=True)
 
 
 def require_no_other_head(home: Home) -> None:

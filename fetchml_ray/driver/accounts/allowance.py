@@ -12,7 +12,7 @@ _HEAVY_AT_ONCE = 4
 
 
 class Allowance:
-    """A bucket that fills at the allowed rate, and from which each request takes one."""
+    """One member's rate limit, as a token bucket, and their limits on open and heavy requests."""
 
     def __init__(self) -> None:
         self._open = 0

@@ -31,7 +31,7 @@ _WANDB_ADDRESS = "WANDB_BASE_URL"
 
 
 def check_submission(settings: Settings, submission: Submission) -> None:
-    """All but the sandbox floor and the number of waiting jobs."""
+    """Checks a member's submission, except for the sandbox floor and the number of waiting jobs."""
     for entry in submission.entries:
         check_job(settings, submission.user, entry.spec, entry.secrets_from(submission.secrets))
     for at, variant in submission.jobs or ():
@@ -39,7 +39,7 @@ def check_submission(settings: Settings, submission: Submission) -> None:
 
 
 def check_job(settings: Settings, user: str, spec: JobSpec, secrets: dict[str, str]) -> None:
-    """`secrets` are the job's."""
+    """Raises Forbidden if a member may not run this job with these values of its secrets."""
     members = settings.members
     check_place(members, settings.queue_named(spec.queue), spec.priority)
     for key in _ONLY_AS_SET:

@@ -1,4 +1,4 @@
-"""Finding whose a token is, and signing browsers in and out."""
+"""Finding the caller that a token belongs to, and signing browsers in and out."""
 
 import secrets
 import time
@@ -43,9 +43,11 @@ class Tokens:
 
     def identify(self, token: str) -> Caller | None:
         hashed = hash_of(token)
-        if found := self._lasting(hashed):
+        if found := self._home_or_account(hashed):
             return found
-        if (login := self._ledger.users.login(hashed)) and (of := self._lasting(login.parent_hash)):
+        if (login := self._ledger.users.login(hashed)) and (
+            of := self._home_or_account(login.parent_hash)
+        ):
             return replace(of, user=login.user, via="browser")
         return self._of_job(token)
 
@@ -64,7 +66,7 @@ class Tokens:
                 revoked()
 
     def ticket(self, caller: Caller, token: str, user: str) -> str:
-        """Something short-lived, which may stand in an address, for one browser to sign in with."""
+        """Returns a short-lived ticket that signs one browser in. Unlike a token, it may be in a URL."""
         if caller.via != "token":
             raise Forbidden("only a user's own token signs a browser in; run `fetchml ui`")
         ticket = secrets.token_hex(32)
@@ -74,7 +76,7 @@ class Tokens:
     def redeem(self, ticket: str) -> str:
         """Returns the browser's own token."""
         user, parent = self._tickets.get(hash_of(ticket), ("", ""))
-        if not self._lasting(parent):
+        if not self._home_or_account(parent):
             raise Unauthorized("that address has been used, or is too old; run `fetchml ui` again")
         token = new_token()
         with self._engine.deciding():
@@ -90,13 +92,13 @@ class Tokens:
             self._ledger.users.remove_login(hash_of(token))
         self.end_revoked_requests()
 
-    def _lasting(self, hashed: str) -> Caller | None:
+    def _home_or_account(self, hashed: str) -> Caller | None:
         if compare_digest(hashed, self._home_hash):
             return Caller(None, None)
         return _as_caller(user) if (user := self._ledger.users.with_token(hashed)) else None
 
     def _of_job(self, token: str) -> Caller | None:
-        """A Jupyter job has one while it runs, which starts with its id."""
+        """Identifies the token that a Jupyter job has while it runs. It starts with the job's id."""
         id = token.partition(".")[0]
         if not (id.isascii() and id.isalnum()) or self._ledger.state(id) is not State.RUNNING:
             return None

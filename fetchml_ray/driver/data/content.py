@@ -112,7 +112,10 @@ class ContentStore:
         await run_sync(self.blobs.move, digest, self.bucket(), sys.maxsize)
 
     async def heal(self, tree: Tree, digests: list[str]) -> None:
-        """For objects that a node found damaged. It raises: an error to try again after, or a refusal."""
+        """Forgets objects that a node found damaged, and always raises.
+
+        That is StorageError if the head can store them again, and Refused if it has no copy.
+        """
         self._published.clear()
         for digest in digests:
             self.blobs.forget_object(digest)

@@ -18,7 +18,7 @@ _NUMBER = re.compile(r"\d+")
 _RANK_IN_NAME = re.compile(r"(rank|shard|node|proc|worker|rng_state)[a-z]*[-_=]?\d+", re.IGNORECASE)
 _FIRST_SAVE_NS = 60 * 10**9
 """How long other ranks get to add their parts to a first save that is named like a shard."""
-_PATIENCE = 3
+_SETTLING_FACTOR = 3
 """Parts that were written some time apart are one save once this many times as long has passed."""
 _KILLED = 137
 
@@ -144,7 +144,7 @@ class GangChanges(Changes):
         if len(times) < 2 or all(self._followed_its_signal(*each) for each in times.items()):
             return None
         spread = max(times.values()) - min(times.values())
-        if _PATIENCE * spread > self._age_ns(changed):
+        if _SETTLING_FACTOR * spread > self._age_ns(changed):
             return f"rank {min(times, key=times.__getitem__)} may not have written its part"
         return None
 

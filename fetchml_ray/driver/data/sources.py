@@ -32,7 +32,7 @@ class Source:
 async def hash_alike(
     sources: list[Source], listings: list[RankListing], hashes: dict[Version, str]
 ) -> None:
-    """Makes `hashes` have just the files that several ranks may have the same of."""
+    """Updates `hashes` to cover just the files that may be equal on several ranks."""
     wanted, unknown = set(maybe_equal(listings)), defaultdict[int, Outputs](dict)
     for version in hashes.keys() - wanted:
         del hashes[version]

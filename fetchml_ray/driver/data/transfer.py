@@ -30,7 +30,7 @@ K = TypeVar("K")
 
 
 def in_batches(ranges: Iterable[tuple[K, int, int]]) -> Iterator[list[tuple[K, int, int]]]:
-    """Cuts large things up and puts small ones together.
+    """Groups byte ranges into batches of about CHUNK bytes, splitting the large ones.
 
     Each range is a key, a start and an end. Each part is a key, an offset and a size.
     """

@@ -191,9 +191,9 @@ class Finalizer:
             # A task that was lost in mid-run has no results to wait for.
             ran_to_its_end = bool(lost) and all(task.exit_code is not None for task in lost)
             is_off = any(self.nodes.known.is_off(task.node) for task in lost)
-            is_patient = tries < _COLLECTION_TRIES and not is_off
-            collected.retry |= ran_to_its_end and (final or is_patient)
-            node_failed = "results/" in collected.problems and is_patient
+            may_wait = tries < _COLLECTION_TRIES and not is_off
+            collected.retry |= ran_to_its_end and (final or may_wait)
+            node_failed = "results/" in collected.problems and may_wait
             if not collected.retry or (final and (record.cancel or not node_failed)):
                 break
             await anyio.sleep(backoff_s(tries))

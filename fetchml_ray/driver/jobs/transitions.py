@@ -79,11 +79,11 @@ class Transitions:
         with self._edit(found.id) as record:
             if found.sweep and self._ledger.state(found.sweep):
                 with self._ledger.sweeps.edit(found.sweep) as sweep:
-                    _agree(sweep.manifest, found)
-            _agree(record.manifest, found)
+                    _share_pins(sweep.manifest, found)
+            _share_pins(record.manifest, found)
 
     def told(self, job: str, notices: list[str]) -> None:
-        """Adds what its builds have found."""
+        """Adds notices from the job's preparation."""
         with self._edit(job) as record:
             for notice in notices:
                 record.manifest.notice(printable(notice))
@@ -381,7 +381,8 @@ def _fail(record: Record, message: str) -> None:
     record.phase, record.verdict, record.stop, record.running = Phase.DONE, None, None, []
 
 
-def _agree(stored: Manifest, found: Manifest) -> None:
+def _share_pins(stored: Manifest, found: Manifest) -> None:
+    """Gives both the same lock and image: those of `stored` if it has any, else those of `found`."""
     lock = stored.environment.lock or found.environment.lock
     stored.environment.lock = found.environment.lock = lock
     stored.environment.read = found.environment.read = (

@@ -85,17 +85,17 @@ async def _resolve(
     """Returns the hash of the lock, and writes into the manifest what the resolver read and said."""
     node, facts, content, manifest = request.node, inputs.facts, request.content, request.manifest
     tree, chosen = await content.tree(inputs.tree), manifest.environment.file
-    wanted = await run_sync(declare, content.blobs, tree, request.spec, chosen)
-    base = image or await _python(request, None if wanted.kind in OWN_PYTHON else wanted.python)
-    by_driver = facts.name if torch_backend(wanted, facts) == "auto" else ""
+    declared = await run_sync(declare, content.blobs, tree, request.spec, chosen)
+    base = image or await _python(request, None if declared.kind in OWN_PYTHON else declared.python)
+    by_driver = facts.name if torch_backend(declared, facts) == "auto" else ""
     beneath = base.image if isinstance(base, InImage) else base.version
     site = await node.call(calls.DescribeSite(inputs.site))
-    commit = inputs.repository if wanted.has_projects else ""
-    name = f"lock {wanted.inputs} {facts.platform} {beneath} {by_driver} {site} {commit}"
+    commit = inputs.repository if declared.has_projects else ""
+    name = f"lock {declared.inputs} {facts.platform} {beneath} {by_driver} {site} {commit}"
     name += f" for {inputs.member}" * bool(inputs.member)
 
     async def make(build: calls.Build) -> dict[str, Any]:
-        found = await node.call(calls.Resolve(build, inputs, wanted, base))
+        found = await node.call(calls.Resolve(build, inputs, declared, base))
         digest = digest_of(found.lock.encode())
         result = {"lock": digest, "read": found.read, "notices": found.notices}
         async with content.lease(blobs=[digest]):
@@ -103,7 +103,7 @@ async def _resolve(
             request.recent.store(name, **result)
         return result
 
-    known = request.recent.find(name, manifest, 0 if wanted.moving else FRESH_FOR_S)
+    known = request.recent.find(name, manifest, 0 if declared.moving else FRESH_FOR_S)
     if not known or content.blobs.missing([known["lock"]]):
         known = await request.build("resolving its packages", name, make)
     manifest.environment.read = known["read"]

@@ -202,13 +202,13 @@ class SweepRunner:
         monitors = (self._jobs.monitor(trial.id) for trial in self._open)
         reporting = [monitor.metrics.state.latest for monitor in monitors if monitor]
         reporting += [t.metrics for t in trials if t.state.final and t.state is not State.FAILED]
-        some = f"its first {counted(count, 'trial')}"
+        subject = f"its first {counted(count, 'trial')}"
         if all(trial.state is State.FAILED for trial in first):
             if not any(reporting) and not any(t.state is State.SUCCEEDED for t in trials):
-                return f"{some} failed. Trial 1, job {first[0].id}: {first[0].message}"
+                return f"{subject} failed. Trial 1, job {first[0].id}: {first[0].message}"
         elif metric and not any(metric in names for names in reporting):
             seen = ", ".join(sorted({name for names in reporting for name in names})[:10]) or "none"
-            return f"{some} never reported {metric!r} (seen: {seen}); check that name and metrics.patterns"
+            return f"{subject} never reported {metric!r} (seen: {seen}); check that name and metrics.patterns"
         return None
 
     def _conclude(self) -> None:

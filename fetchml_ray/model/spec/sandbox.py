@@ -61,7 +61,7 @@ _IS_STRICT_ENOUGH: dict[str, Callable[[Any, Any], bool]] = {
     ),
 }
 """For each key, whether a job's value is at least as strict. Other keys must match exactly."""
-_DEFAULTS: dict[str, Any] = {"network": "private", "capabilities": [], "read_only": True, "swap": 0}
+DEFAULTS: dict[str, Any] = {"network": "private", "capabilities": [], "read_only": True, "swap": 0}
 
 
 def above_floor(asked: Sandbox, floor: Sandbox) -> Sandbox:
@@ -73,7 +73,7 @@ def above_floor(asked: Sandbox, floor: Sandbox) -> Sandbox:
     for key, loosest in floor.model_dump(exclude_none=True).items():
         is_strict_enough: Callable[[Any, Any], bool] = _IS_STRICT_ENOUGH.get(key) or operator.eq
         if granted[key] is None:
-            default = _DEFAULTS.get(key)
+            default = DEFAULTS.get(key)
             granted[key] = (
                 default if default is not None and is_strict_enough(default, loosest) else loosest
             )

@@ -1,4 +1,4 @@
-"""The entry point, and the commands that are small."""
+"""The entry point of the stand-in commands, and `module` and `scontrol`."""
 
 from __future__ import annotations
 

@@ -13,14 +13,14 @@ from .plan import state_folder
 
 
 @contextmanager
-def _alone() -> Iterator[None]:
+def _locked() -> Iterator[None]:
     with (state_folder() / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 
 def next_step() -> int:
-    with _alone():
+    with _locked():
         step = len(list(state_folder().glob("step.*")))
         (state_folder() / f"step.{step}").touch()
         return step
@@ -34,8 +34,10 @@ def place(tasks: int, nodes: int, among: list[int], cpus: int, per_task: int) ->
         for rank in among
     }
     while True:
-        with _alone():
-            free = {rank: [at for at in range(cpus) if _took(files[rank], at)] for rank in among}
+        with _locked():
+            free = {
+                rank: [at for at in range(cpus) if _try_lock(files[rank], at)] for rank in among
+            }
             fitting = [rank for rank in among if len(free[rank]) >= counts[0] * per_task]
             emptiest = sorted(sorted(fitting, key=lambda rank: -len(free[rank]))[:nodes])
             chosen = {
@@ -49,7 +51,7 @@ def place(tasks: int, nodes: int, among: list[int], cpus: int, per_task: int) ->
         time.sleep(0.1)
 
 
-def _took(file: int, cpu: int) -> bool:
+def _try_lock(file: int, cpu: int) -> bool:
     try:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, cpu)
     except OSError:
