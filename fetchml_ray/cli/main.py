@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import sys
 from typing import Annotated, Any
 
@@ -90,6 +91,15 @@ def _options(
     pass
 
 
+def _lacks_dashes(arguments: list[str]) -> bool:
+    """Whether a job's own command seems to have been given without the `--` before it."""
+    return (
+        arguments[:1] in (["run"], ["submit"], ["sweep"], ["exec"])
+        and "--" not in arguments
+        and any(word.endswith(".py") or shutil.which(word) for word in arguments[1:])
+    )
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -102,6 +112,9 @@ def main() -> None:
     except JobEnded as ended:
         sys.exit(ended.code)
     except SystemExit as done:
+        if done.code == 2 and _lacks_dashes(arguments):
+            start = "exec ID" if arguments[0] == "exec" else arguments[0]
+            say(f"put the job's command after `--`, as in `fetchml {start} -- python train.py`")
         sys.exit(refused if done.code == 2 else done.code)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -44,6 +44,8 @@ def for_podman(facts: NodeFacts) -> str:
     elif re.search("sub[ug]id|insufficient UIDs", problem):
         ranges = "--add-subuids 200000-265535 --add-subgids 200000-265535"
         fix = f"`sudo usermod {ranges} {facts.login} && podman system migrate`"
+    elif "/dev/net/tun" in problem:
+        fix = "let users open the tun device: `sudo modprobe tun; sudo chmod 666 /dev/net/tun`"
     elif "PermissionError" in problem:
         fix = (
             "AppArmor denies sockets or signals: run fetchml as an ordinary user, or "
