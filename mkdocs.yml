@@ -1,16 +1,22 @@
 site_name: fetchml_ray
-theme: {name: readthedocs, highlightjs: false}
+theme: {name: readthedocs, highlightjs: false, prev_next_buttons_location: none}
+extra_css: [site.css]
 exclude_docs: "*.py"
-# Links to the repository's examples and notebooks lead outside the site. A test checks all links.
-validation: {anchors: warn, links: {not_found: info, unrecognized_links: info}}
+validation: {anchors: warn, omitted_files: warn, unrecognized_links: warn}
 nav:
-  - index.md
-  - tutorial.md
-  - troubleshooting.md
+  - Start here:
+      - Overview and terms: index.md
+      - tutorial.md
+      - troubleshooting.md
+      - slurm.md
+      - ray-jobs.md
   - Running jobs:
-      [job-file.md, environments.md, after-submitting.md, sweeps.md, several-nodes.md, tracking.md,
-       keeping-results.md, ui.md, slurm.md, ray-jobs.md]
+      [running.md, environments.md, resuming.md, keeping-results.md, sweeps.md, several-nodes.md]
+  - Working with jobs:
+      [after-submitting.md, inside-a-job.md, chaining.md, tracking.md, python.md, ui.md]
   - Running a cluster:
-      [clusters.md, machines.md, accounts.md, tls.md, security.md, failures.md, settings.md]
-  - Reference: [commands.md, reference/commands.md, reference/python.md, reference/http.md]
-  - The project: [architecture.md, testing.md, benchmarks.md]
+      [lab.md, clusters.md, queues.md, accounts.md, machines.md, tls.md, monitoring.md]
+  - Reference:
+      [commands.md, reference/commands.md, job-file.md, settings.md, reference/python.md,
+       reference/http.md, formats.md]
+  - Background: [failures.md, security.md, architecture.md, testing.md, benchmarks.md]
