@@ -56,6 +56,11 @@ def start(
     known = _find(client.connection, name)
     if known.get("state") in ("queued", "running"):
         id = known["job"]
+        if overrides or project:
+            say(
+                f"{name} is already {known['state']}, so the folder and options given are not used; "
+                f"run `fetchml jupyter stop {name}` first"
+            )
     else:
         keys = {"jupyter": True, "name": f"jupyter-{name}", "workdir": ".", **overrides}
         if known and not project:

@@ -12,6 +12,7 @@ from fetchml_ray.client.finding import all_columns, split_commas, summaries, val
 from fetchml_ray.client.listing import list_jobs
 from fetchml_ray.model import wording
 from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.states import State
 
 app = typer.Typer()
 _SHOWN = 50
@@ -48,8 +49,10 @@ def ls(
         raise Refused("--json has every field; leave out --csv and --columns")
     if sweeps:
         if is_search or as_csv or columns:
-            raise Refused("--sweeps lists them all; search their trials with --sweep ID")
-        _list_sweeps(connection.get("sweeps")[:limit], as_json)
+            raise Refused(
+                "--sweeps takes only --state and --user; search a sweep's trials with --sweep ID"
+            )
+        _list_sweeps(_matching_sweeps(connection.get("sweeps"), filters)[:limit], as_json)
         return
     limit, named = limit or (None if every or as_json or as_csv else _SHOWN), []
     if is_search:
@@ -100,6 +103,20 @@ def _show_columns(jobs: list[wording.Data], columns: list[str], as_csv: bool) ->
 
 def _heading(column: str) -> str:
     return column if "." in column else column.upper()
+
+
+def _matching_sweeps(found: list[wording.Data], filters: wording.Data) -> list[wording.Data]:
+    for name in sorted(filters.keys() - {"state", "user"}):
+        say(f"--{name} does not apply to --sweeps, and is ignored")
+    known = [state.value for state in State]
+    states = split_commas(filters.get("state", known))
+    if others := [state for state in states if state not in known]:
+        raise Refused(f"--state: {others[0]!r:.40} is none of {', '.join(known)}")
+    return [
+        each
+        for each in found
+        if each["state"] in states and filters.get("user") in (None, each["user"])
+    ]
 
 
 def _list_sweeps(found: list[wording.Data], as_json: bool) -> None:

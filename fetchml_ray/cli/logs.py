@@ -35,6 +35,10 @@ def logs(
 ) -> None:
     """Print a job's output, or that of each trial of a sweep."""
     connection = driver()
+    if follow and build:
+        say(
+            "--build shows the build's output so far; `logs -f` alone follows the build and the job"
+        )
     for job in each_job(connection, id, follow):
         if is_sweep(id):
             say(f"job {job}:")

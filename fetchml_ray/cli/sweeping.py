@@ -76,17 +76,13 @@ def sweep(
         "key": key,
     }
     options |= {"max_parallel": max_parallel, "early_stopping": early_stopping}
-    section = {
-        "space": space,
-        **{name: value for name, value in options.items() if value is not None},
-    }
-    spec = load_spec(
-        target,
-        {
-            **overrides,
-            "sweep": section | ({"reuse_supervisors": True} if reuse_supervisors else {}),
-        },
-    )
+    section = overrides.get("sweep") or {}  # From --set.
+    if not (isinstance(section, dict) and isinstance(section.get("space", {}), dict)):
+        raise Refused("--set: write it like sweep.trials=20, or sweep.space.lr=[0.1,0.01]")
+    section["space"] = section.get("space", {}) | space
+    section |= {name: value for name, value in options.items() if value is not None}
+    section |= {"reuse_supervisors": True} if reuse_supervisors else {}
+    spec = load_spec(target, {**overrides, "sweep": section})
     assert spec.sweep
     if dry_run:
         from fetchml_ray.driver.sweeps.samplers import propose

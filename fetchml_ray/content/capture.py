@@ -176,6 +176,8 @@ def _hash_files(
     hashes.save()
     notices = [
         f"{path!r} links outside the project folder; what it points to was not captured"
-        for path in outside[:5]
+        for path in outside[:_MAX_NAMED]
     ]
+    if others := outside[_MAX_NAMED:]:
+        notices.append(f"these link outside it too: {_few(others)}")
     return Capture(Tree(items), files, notices)

@@ -18,11 +18,13 @@ from fetchml_ray.dependencies.requirements import Inputs, table
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.loading.yamlfile import parse_yaml
 from fetchml_ray.model.spec.job import Environment, JobSpec
+from fetchml_ray.system.units import counted
 
 OWN_PYTHON = ("conda", "pixi")
 """The kinds whose tool installs Python as one of the packages."""
 _WITH_EXTRAS = ("uv", "poetry", "pyproject", "setup")
 _WITH_GROUPS = ("uv", "poetry", "pyproject")
+_MAX_NOTICES = 10
 _PYTHON_SPEC = re.compile(r"(?:[\w-]+::)?python\b(?![-_])\s*(.*)")
 
 
@@ -116,7 +118,9 @@ def _declare(inputs: Inputs, spec: JobSpec, chosen: str | None, from_workdir: bo
     found.options, found.rewritten, found.logins = inputs.options, inputs.rewritten, inputs.logins
     found.hosts, found.moving = sorted(inputs.hosts), inputs.moving
     found.has_projects = bool(inputs.projects)
-    found.notices = [*filter(None, [left_over]), *inputs.notices[:10]]
+    found.notices = [*filter(None, [left_over]), *inputs.notices[:_MAX_NOTICES]]
+    if others := inputs.notices[_MAX_NOTICES:]:
+        found.notices.append(f"its dependency files have {counted(len(others), 'more such note')}")
     return found
 
 

@@ -10,12 +10,14 @@ from pathlib import Path
 import pytest
 
 from fetchml_ray import JobSpec
+from fetchml_ray.agent.build.images import find_image
 from fetchml_ray.agent.probe import engines, host_root, remedies
 from fetchml_ray.agent.probe.doctor import examine_node
 from fetchml_ray.agent.probe.machine import probe
 from fetchml_ray.launch.plan import choose_runtime
 from fetchml_ray.model.errors import FetchError
 from fetchml_ray.model.settings import Hardware
+from fetchml_ray.protocol.cluster import NodeError
 from fetchml_ray.protocol.facts import Engine
 from fetchml_ray.protocol.work_folder import WorkFolder
 from fetchml_ray.runner.docker_address import docker_address
@@ -175,3 +177,10 @@ def test_a_report_holds_no_secret(lab, tmp_path):
     broken = Lab(tmp_path / "broken", min_free_disk=secret)
     assert secret in broken.cli("doctor", "--report", cwd=tmp_path).stdout
     assert secret not in (tmp_path / "fetchml-report.json").read_text()
+
+
+def test_an_engine_that_hangs_is_the_nodes_error(monkeypatch):
+    monkeypatch.setattr("fetchml_ray.agent.engine_commands._TIMEOUT_S", 0.05)
+    engine = Engine("podman", ("sh", "-c", "exec sleep 60"), "4.3", False, "none", frozenset())
+    with pytest.raises(NodeError, match="`podman image` got no answer"):
+        find_image(engine, "some/image")

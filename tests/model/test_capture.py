@@ -59,3 +59,11 @@ def test_a_link_that_leads_outside_is_pointed_out(tmp_path):
     found = capture(project, MB)
     assert found.tree.file_count == 0
     assert "'data' links outside" in found.notices[0]
+
+
+def test_many_links_that_lead_outside_are_all_counted(tmp_path):
+    project = write(tmp_path / "project", {})
+    for number in range(20):
+        (project / f"data{number}").symlink_to(tmp_path)
+    *named, rest = capture(project, MB).notices
+    assert len(named) == 4 and rest.count("data") == 4 and rest.endswith("and 12 more")

@@ -1,12 +1,17 @@
 """Snapshots and mounts."""
 
+import errno
 import os
 
 import pytest
 
 from fetchml_ray import Refused
+from fetchml_ray.agent.cache.entry import CacheEntry
+from fetchml_ray.agent.cache.snapshots import lay_out_snapshot
 from fetchml_ray.content import hashes
+from fetchml_ray.content.blobs import BlobStore
 from fetchml_ray.content.capture import capture
+from fetchml_ray.content.tree import FILE, Item, Tree
 from fetchml_ray.system.units import MB
 from tests.lab import write
 
@@ -91,3 +96,20 @@ def test_mounts_stay_within_the_roots(lab, podman, tmp_path):
     for source in (tmp_path / "private", root / "escape", root / "absent"):
         with pytest.raises(Refused, match="mount_roots"):
             lab.submit("true", mounts=[{"source": source, "at": "x"}])
+
+
+def test_a_snapshot_may_have_more_equal_files_than_a_file_may_have_links(tmp_path, monkeypatch):
+    store, entry = BlobStore(tmp_path / "content"), CacheEntry(tmp_path / "caches/snapshot")
+    label = Item(FILE, store.add(b"cat"), 3)
+    tree = Tree({f"label{number}": label for number in range(4)})
+    store.add(tree.encoded)
+    link = os.link
+
+    def link_at_most_twice(source, target):
+        if source.stat().st_nlink > 2:
+            raise OSError(errno.EMLINK, "Too many links")
+        link(source, target)
+
+    monkeypatch.setattr(os, "link", link_at_most_twice)
+    lay_out_snapshot(entry, store, tree.id, linked=True)
+    assert [file.read_text() for file in entry.path.iterdir()] == ["cat"] * 4

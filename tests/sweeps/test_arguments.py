@@ -3,7 +3,7 @@
 import json
 
 from fetchml_ray import JobSpec
-from tests.lab import write
+from tests.lab import Lab, write
 
 
 def test_a_sweep_passes_a_flag_nothing_or_several_arguments(lab, tmp_path):
@@ -23,3 +23,17 @@ def test_a_sweep_passes_a_flag_nothing_or_several_arguments(lab, tmp_path):
     flags = [[], ["--amp"], ["--clip", "0.5"], ["--amp", "--clip", "0.5"]]
     expected = [["[64, 32]", *each, "--layers", "a", "b c", "64", "32"] for each in flags]
     assert sorted(json.loads(job.logs()) for job in jobs) == sorted(expected)
+
+
+def test_set_reaches_the_keys_of_the_sweep_section(tmp_path):
+    keys = [
+        "--set",
+        "sweep.space.b=[x, y]",
+        "--set",
+        "sweep.sampler=grid",
+        "--set",
+        "sweep.trials=3",
+    ]
+    command = ["sweep", tmp_path, "--dry-run", "--json", "--grid", "a=1,2", *keys, "--", "true"]
+    trials = json.loads(Lab(tmp_path).cli(*command).stdout)
+    assert trials == [{"b": "x", "a": 1}, {"b": "x", "a": 2}, {"b": "y", "a": 1}]

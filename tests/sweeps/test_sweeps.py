@@ -68,6 +68,9 @@ def test_the_commands_take_a_sweeps_id(lab, tmp_path):
     assert lab.succeeded(follower).manifest().started_at > max(
         j.manifest().finished_at for j in lab.client.jobs_of(id)
     )
+    assert id in lab.cli("ls", "--sweeps", "--state", "succeeded").stdout
+    assert id not in lab.cli("ls", "--sweeps", "--state", "running").stdout
+    assert id not in lab.cli("ls", "--sweeps", "--user", "nobody-else").stdout
     lab.cli("rm", id)
     assert id not in lab.cli("ls", "--sweeps").stdout
     assert not (lab.home.runs / rows[0]["id"]).exists()

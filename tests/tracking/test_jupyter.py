@@ -65,6 +65,7 @@ except fm.Refused as error:
 def test_a_notebook_starts_sweeps_and_a_hidden_edit_is_named(lab, podman, tmp_path):
     project = write(tmp_path, {"train.py": "first", "requirements.txt": "six\n"})
     lab.cli("jupyter", "start", "own", project)
+    assert "already running" in lab.cli("jupyter", "start", "own", "--gpus", 1).stderr
     job = lab.client.jobs(limit=1)[0]
     done = job.exec(["python", "-c", FROM_A_NOTEBOOK])
     assert done.stdout.startswith(b"succeeded 2\n\na job's token may only"), done.stderr

@@ -1,8 +1,8 @@
 """Removing what a node's jobs and builds have left behind, and nothing else."""
 
-import subprocess
 from contextlib import suppress
 
+from fetchml_ray.agent.engine_commands import run_engine
 from fetchml_ray.launch.container import LABEL, remove_command
 from fetchml_ray.protocol.attempt_folder import AttemptFolder
 from fetchml_ray.protocol.cluster import NodeError
@@ -26,8 +26,7 @@ def clear_builds_and_containers(facts: NodeFacts) -> None:
         remove_tree(work.drafts)
     for engine in filter(None, (facts.podman, facts.docker)):
         listing = ["ps", "--all", f"--filter=label={LABEL}={work.label}", "--format={{.Names}}"]
-        names = subprocess.run([*engine.command, *listing], capture_output=True, text=True).stdout
-        for name in names.split():
+        for name in run_engine(engine, *listing).stdout.decode().split():
             if not has_keeper(AttemptFolder(work.attempts / name.rpartition("-")[2])) and (
                 problem := remove_container(remove_command(engine, name), lambda: False)
             ):

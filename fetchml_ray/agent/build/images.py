@@ -1,12 +1,12 @@
 """Finding, pulling and importing container images on a node."""
 
 import json
-import subprocess
 import tarfile
 from typing import Any
 
 from fetchml_ray.agent.build.folder import BuildFolder
 from fetchml_ray.agent.cache.entry import CacheEntry
+from fetchml_ray.agent.engine_commands import run_engine
 from fetchml_ray.agent.probe.host_root import make_host_root
 from fetchml_ray.model.errors import BuildFailed
 from fetchml_ray.protocol.calls import Image
@@ -14,7 +14,7 @@ from fetchml_ray.protocol.facts import Engine, NodeFacts
 
 
 def find_image(engine: Engine, reference: str) -> Image | None:
-    done = subprocess.run([*engine.command, "image", "inspect", reference], capture_output=True)
+    done = run_engine(engine, "image", "inspect", reference)
     if done.returncode:
         return None
     (found, *_) = json.loads(done.stdout)

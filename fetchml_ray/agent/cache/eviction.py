@@ -1,10 +1,10 @@
 """Evicting the least recently used entries, to keep a node's caches within their size limits."""
 
-import subprocess
 from collections.abc import Collection
 from contextlib import suppress
 
 from fetchml_ray.agent.cache.entry import CacheEntry, cache_locked
+from fetchml_ray.agent.engine_commands import run_engine
 from fetchml_ray.content.tree import digests_in
 from fetchml_ray.protocol.facts import NodeFacts
 from fetchml_ray.system.files import remove_tree
@@ -53,9 +53,7 @@ def _evict(
         metadata = entry.published() or {}
         entry.ready.unlink(missing_ok=True)
         if metadata.get("image") and (engine := facts.engine(metadata["engine"])):
-            subprocess.run(
-                [*engine.command, "rmi", "--no-prune", metadata["image"]], capture_output=True
-            )
+            run_engine(engine, "rmi", "--no-prune", metadata["image"])
         remove_tree(entry.path)
         remove_tree(entry.users)
     return True

@@ -40,9 +40,12 @@ def lay_out_snapshot(entry: CacheEntry, store: BlobStore, id: str, linked: bool)
 
 
 def _linked(store: BlobStore, digest: str, target: Path) -> bool:
+    """Makes `target` a hard link to the blob. Returns False if it must be copied instead."""
     try:
         os.link(store.path(digest), target)
-    except FileNotFoundError:  # It is only in object storage.
+    except OSError:
+        # It is only in object storage or on another disk, or it has as many links as the file
+        # system allows: 65,000 on ext4, which a data set's empty files can reach.
         return False
     return True
 

@@ -1,7 +1,6 @@
 """The checks of `fetchml doctor`, which run jobs to see what this machine enforces."""
 
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from pathlib import Path
 from fetchml_ray.agent.build.folder import BuildFolder
 from fetchml_ray.agent.build.images import import_host_root
 from fetchml_ray.agent.cache.entry import CacheEntry
+from fetchml_ray.agent.engine_commands import run_engine
 from fetchml_ray.agent.probe import remedies
 from fetchml_ray.agent.probe.cards import failed_cards
 from fetchml_ray.agent.probe.check_job import python_job, run_check
@@ -107,7 +107,7 @@ def _host_root(facts: NodeFacts, engine: Engine) -> Iterator[Provisioned]:
         try:
             yield Provisioned(root_image=image)
         finally:
-            subprocess.run([*engine.command, "rmi", "--no-prune", image], capture_output=True)
+            run_engine(engine, "rmi", "--no-prune", image)
 
 
 def _limits(
