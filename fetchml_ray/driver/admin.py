@@ -31,7 +31,7 @@ from fetchml_ray.scheduling.events import StopAsked
 from fetchml_ray.scheduling.policy import Scope
 from fetchml_ray.store.ledger import HOST_NOTE, PORT_NOTE, Ledger
 from fetchml_ray.system.ports import is_loopback
-from fetchml_ray.system.units import WHOLE, counted, format_size
+from fetchml_ray.system.units import WHOLE, counted, format_size, some
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class AdminService:
         running = list(self.engine.state.allocations)
         if running and not force:
             raise Refused(
-                f"{counted(len(running), 'job')} still running ({', '.join(running[:5])}); wait, cancel, "
+                f"{counted(len(running), 'job')} still running ({some(running)}); wait, cancel, "
                 "or add --force to stop them and queue them again for the next start"
             )
 
@@ -224,7 +224,7 @@ class AdminService:
         if owing := [
             job for job in self.ledger.cleanup_pending()[:100] if self.ledger.owes_results(job)
         ]:
-            warnings.append(f"nodes still owe the results of these jobs: {', '.join(owing[:10])}")
+            warnings.append(f"nodes still owe the results of these jobs: {some(owing, 10)}")
         return warnings
 
     def _disk_free(self, node: Node) -> int | None:

@@ -20,7 +20,7 @@ from fetchml_ray.protocol.cluster import ClusterError
 from fetchml_ray.scheduling.events import StopAsked
 from fetchml_ray.scheduling.jobs import Phase
 from fetchml_ray.store.ledger import Ledger
-from fetchml_ray.system.units import counted
+from fetchml_ray.system.units import counted, some
 
 _ANSWER_S = 5
 """How long a node gets to show that it is not off."""
@@ -60,14 +60,14 @@ class Membership:
         name = await self._silent_node(word)
         if not self.nodes.known.is_off(name) and self._unfinished_on(name):
             raise Refused(
-                f"{name} may still run {', '.join(self._unfinished_on(name)[:5])}; wait, or if the "
+                f"{name} may still run {some(self._unfinished_on(name))}; wait, or if the "
                 f"machine is off, run `fetchml node lost {name}` first"
             )
         await self.engine.until(lambda: not self._unfinished_on(name), _SETTLE_S)
         if (owing := self._owed_by(name)) and not force:
             raise Refused(
                 f"{name} still has the results of {counted(len(owing), 'job')} "
-                f"({', '.join(owing[:5])}); add --force to give them up"
+                f"({some(owing)}); add --force to give them up"
             )
         await self.declare_lost(name)
         for job in owing:

@@ -68,7 +68,9 @@ class TaskSteps:
         try:
             while not outcome and (node := await self.nodes.reach(task, lease.until_stopped_s)):
                 with suppress(NodeLost):
-                    outcome = await self._see_out(job, task, node, monitor, stop_asked, relay)
+                    outcome = await self._run_until_gone(
+                        job, task, node, monitor, stop_asked, relay
+                    )
         finally:
             relay.cancel()
         self._leases.pop((job, task.rank)).let_go()
@@ -124,7 +126,7 @@ class TaskSteps:
             self._leases[job, task.rank] = lease
         return self._leases[job, task.rank]
 
-    async def _see_out(
+    async def _run_until_gone(
         self,
         job: str,
         task: Task,
