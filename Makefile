@@ -8,7 +8,7 @@ DOCKER := /var/tmp/fetchml-docker
 SLURM := /var/tmp/fetchml-slurm
 TORCH := $(abspath $(VENV))/torch
 
-.PHONY: demo test test-slow test-image test-docker vm gpu-check outages training slurm differential simulate fuzz chaos upgrade lint bench docs site
+.PHONY: demo test test-slow test-image test-docker test-slurm vm gpu-check outages training slurm differential simulate fuzz chaos upgrade lint bench docs site
 
 demo: $(VENV)/ready
 	rm -rf demo-output
@@ -42,12 +42,7 @@ differential: $(VENV)/ready
 	$(BIN)/pytest --numprocesses 2 tests/environments/test_differential.py $(ARGS)
 
 # Batch scripts under Debian's Slurm, unpacked and in namespaces of its own. It needs root.
-slurm: $(VENV)/ready
-	[ -x $(SLURM)/usr/sbin/slurmd ] || { \
-	  scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && chmod 777 "$$scratch" && cd "$$scratch" && \
-	  apt-get download -qq libhwloc15 liblua5.1-0 libmunge2 slurm-wlm-basic-plugins slurm-client slurmctld slurmd && \
-	  for package in *.deb; do dpkg -x "$$package" $(SLURM); done && \
-	  for name in slurmctld slurmstepd slurmd; do ln -sf $$name-wlm $(SLURM)/usr/sbin/$$name; done; }
+slurm: $(VENV)/ready test-slurm
 	FETCH_ML_TEST_SLURM=$(SLURM) $(BIN)/pytest tests/slurm/test_beside_slurm.py $(ARGS)
 
 # The tests reach no public registry, so their image is made from Debian's packages.
@@ -65,6 +60,13 @@ test-docker:
 	  scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && chmod 777 "$$scratch" && cd "$$scratch" && \
 	  apt-get download -qq containerd docker-registry docker.io && \
 	  for package in *.deb; do dpkg -x "$$package" $(DOCKER); done; }
+
+test-slurm:
+	[ -x $(SLURM)/usr/sbin/slurmd ] || { \
+	  scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && chmod 777 "$$scratch" && cd "$$scratch" && \
+	  apt-get download -qq libhwloc15 liblua5.1-0 libmunge2 slurm-wlm-basic-plugins slurm-client slurmctld slurmd && \
+	  for package in *.deb; do dpkg -x "$$package" $(SLURM); done && \
+	  for name in slurmctld slurmstepd slurmd; do ln -sf $$name-wlm $(SLURM)/usr/sbin/$$name; done; }
 
 # cgroup v2, crun and systemd, in a virtual machine.
 vm: $(VENV)/ready
@@ -84,9 +86,9 @@ fuzz: $(VENV)/ready
 upgrade: $(VENV)/ready
 	$(BIN)/python -m tests.compatibility.upgrade
 
-bench: $(VENV)/ready
+bench: $(VENV)/ready $(if $(filter slurm,$(or $(ARGS),slurm)),test-slurm)
 	$(BIN)/python -m compileall -q fetchml_ray
-	$(BIN)/python -m benchmarks $(ARGS)
+	FETCH_ML_TEST_SLURM=$(SLURM) $(BIN)/python -m benchmarks $(ARGS)
 
 chaos: $(VENV)/ready
 	$(BIN)/python -m tests.chaos $(ARGS)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 NAMES = (
     "jobs",
+    "slurm",
     "gangs",
     "accepting",
     "footprint",

@@ -1,15 +1,19 @@
-"""The peers, each on the same Ray cluster and with the same container and sandbox flags."""
+"""The peers, each with the same container and sandbox flags. Ray's run on the same Ray cluster."""
 
 import shlex
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import httpx
 
 from tests.lab import Lab
+from tests.slurm.real import real_slurm
 
 _TUNE = """
 import subprocess, sys, tempfile, time
@@ -77,6 +81,34 @@ class RayJobs:
             while (found := self._http.get(id).json())["status"] in ("PENDING", "RUNNING"):
                 time.sleep(0.05)
             assert found["status"] == "SUCCEEDED", found["message"]
+
+
+class Slurm:
+    """Its list of ended jobs is read from a file, which spares it the cost of `squeue`."""
+
+    def __init__(self, shell: Callable[[str], str], folder: Path) -> None:
+        self._shell, self._folder = shell, folder
+
+    def run(self, command: list[str], count: int = 1) -> None:
+        """Submits that many batch jobs of one CPU, and waits until all have ended well."""
+        (self._folder / "job.sh").write_text(f"#!/bin/sh\nexec {shlex.join(command)}\n")
+        wanted = len(self._ended()) + count
+        self._shell("sbatch job.sh;" * count)
+        while len(ended := self._ended()) < wanted:
+            time.sleep(0.005)
+        assert all("JobState=COMPLETED" in line for line in ended), ended[-1]
+
+    def _ended(self) -> list[str]:
+        return (self._folder / "ended").read_text().split("\n")[:-1]
+
+
+@contextmanager
+def tuned_slurm(cpus: int = 2) -> Iterator[Slurm]:
+    with (
+        tempfile.TemporaryDirectory(prefix="bench-") as folder,
+        real_slurm(Path(folder), cpus) as shell,
+    ):
+        yield Slurm(shell, Path(folder))
 
 
 def tune_seconds(lab: Lab, command: list[str], count: int, reuse: bool) -> float:

@@ -32,7 +32,7 @@ def measure() -> Iterator[Figure]:
     )
     for what, ours, theirs, least in (
         ("reuse_supervisors, rate over `xargs -P2 podman run`", reusing, xargs, 0.7),
-        ("reuse_supervisors, rate over Tune with reuse_actors", reusing, tune_reusing, 1),
+        ("reuse_supervisors, rate over Tune with reuse_actors", reusing, tune_reusing, 1.15),
         ("by default, rate over Tune with a new actor for each", plain, tune, 2),
     ):
         yield ratio(what, ours, theirs, "trials/s", at_least=least)

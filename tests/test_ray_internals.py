@@ -23,7 +23,7 @@ def test_ray_start_still_looks_up_what_is_replaced_in_it():
 
     assert list(inspect.signature(services.get_node).parameters) == ["gcs_address", "node_id"]
     assert "services.get_node(" in inspect.getsource(node.Node.__init__)
-    needed = {"session_dir", "node_id", "dashboard_agent_listen_port"}
+    needed = {"session_dir", "node_id", "dashboard_agent_listen_port", "worker_path"}
     assert needed <= inspect.signature(services.start_raylet).parameters.keys()
     assert "services.start_raylet(" in inspect.getsource(node.Node.start_raylet)
     assert "not ray_constants.ENABLE_RAY_CLUSTER" in inspect.getsource(scripts)
@@ -44,6 +44,7 @@ def test_each_private_use_gives_its_answer_on_a_real_cluster(lab):
                 while "on the page" not in compat.own_stderr_file().read_text():
                     time.sleep(0.01)
             def parent(self):
+                assert compat.raylet_pid() == os.getppid() == int(os.environ["RAY_RAYLET_PID"])
                 return os.getppid()
             def leave(self):
                 compat.exit_actor_saying("last words")

@@ -44,7 +44,8 @@ from fetchml_ray.system.units import KB
 
 
 class Agent:
-    def __init__(self, readers: Executor | None = None) -> None:
+    def __init__(self, readers: Executor | None = None, raylet_pid: int = 0) -> None:
+        self._raylet_pid = raylet_pid
         self._reporter = Reporter(readers or ThreadPoolExecutor(32))
         self._ordering, self._sessions = Ordering(), Sessions()
         self._clearing = threading.Lock()
@@ -70,6 +71,10 @@ class Agent:
         match call:
             case calls.Report():
                 return self._reporter.report(call)
+            case calls.Probe(base, home_id, node_id, live, hardware, gpus):
+                return probe_for_home(
+                    base, home_id, node_id, live, hardware, gpus, self._raylet_pid
+                )
             case calls.ClearLeftovers():
                 return self._clear_leftovers(call, serial)
             case calls.CheckMount():
@@ -118,8 +123,6 @@ class Agent:
 
 def _on_node(call: calls.Call[Any]) -> Any:
     match call:
-        case calls.Probe(base, home_id, node_id, live, hardware, gpus):
-            return probe_for_home(base, home_id, node_id, live, hardware, gpus)
         case calls.Ping(work):
             return bool(work and any(work.attempts.glob("*")))
         case calls.CheckDisk(work):

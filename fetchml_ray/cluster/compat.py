@@ -4,8 +4,10 @@ Ray is imported inside the functions, since it reads its variables as it is impo
 """
 
 import inspect
+import os
 import time
 from contextlib import suppress
+from functools import wraps
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -175,6 +177,7 @@ def announce_agent_port_early() -> None:
     start_raylet: Any = services.start_raylet
     native: Any = _raylet
 
+    @wraps(start_raylet)
     def start(*arguments: Any, **keywords: Any) -> Any:
         given = inspect.signature(start_raylet).bind(*arguments, **keywords).arguments
         name, port = native.DASHBOARD_AGENT_LISTEN_PORT_NAME, given["dashboard_agent_listen_port"]
@@ -182,3 +185,37 @@ def announce_agent_port_early() -> None:
         return start_raylet(*arguments, **keywords)
 
     services.start_raylet = start
+
+
+def start_workers_through(script: str, variable: str) -> None:
+    """Makes the raylet that `ray start` starts in this process run `script` for each Python worker.
+
+    The script gets the arguments of Ray's own, whose path is put in `variable`.
+    """
+    from ray._private import services
+
+    start_raylet: Any = services.start_raylet
+
+    @wraps(start_raylet)
+    def start(*arguments: Any, **keywords: Any) -> Any:
+        given = inspect.signature(start_raylet).bind(*arguments, **keywords)
+        os.environ[variable], given.arguments["worker_path"] = (
+            given.arguments["worker_path"],
+            script,
+        )
+        return start_raylet(*given.args, **given.kwargs)
+
+    services.start_raylet = start
+
+
+def raylet_pid() -> int:
+    """That of this worker's node. The raylet is not the parent of a worker that was forked."""
+    return int(os.environ.get("RAY_RAYLET_PID") or os.getppid())
+
+
+def set_process_title(title: str) -> None:
+    """Replaces this process's command line, as `ps` shows it."""
+    from ray import _raylet
+
+    native: Any = _raylet
+    native.setproctitle(title)

@@ -20,7 +20,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from fetchml_ray.cluster.compat import HEAD_RESOURCE
+from fetchml_ray.cluster.compat import HEAD_RESOURCE, raylet_pid
 from fetchml_ray.cluster.loopback import restore_home
 from fetchml_ray.model.errors import FetchError, Refused
 from fetchml_ray.model.home import Endpoint, Home, ProcessId
@@ -138,7 +138,7 @@ async def _serve(home: Home, host: str, problem: "Future[str | None]") -> None:
         listeners[plain] = None
         if gateway:
             gateway.serve(port, plain.getsockname())
-        processes = ProcessId.of(os.getpid()), ProcessId.of(os.getppid())
+        processes = ProcessId.of(os.getpid()), ProcessId.of(raylet_pid())
         address = f"http://{host}:{plain.getsockname()[1]}"
         home.draw_on_reserve()
         home.publish(Endpoint(address, cluster.address, *processes, public))

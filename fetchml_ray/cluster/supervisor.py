@@ -14,6 +14,7 @@ from typing import cast
 import ray
 
 from fetchml_ray.cluster.compat import exit_actor_saying
+from fetchml_ray.cluster.embedded.fork_server import fork_keeper
 from fetchml_ray.cluster.loopback import restore_home
 from fetchml_ray.model.states import Reason
 from fetchml_ray.protocol.attempt_folder import AttemptFolder
@@ -59,7 +60,7 @@ class Supervisor:
             if launch.folder == self._folder:
                 return
             self._supervision.abandon()
-            self._folder, self._supervision = launch.folder, Supervision()
+            self._folder, self._supervision = launch.folder, Supervision(fork_keeper)
             self._supervision.start(launch, secrets)
             arguments = AttemptFolder(Path(launch.folder)).log, self._supervision, secrets
             self._echo = threading.Thread(target=echo_log, args=arguments, daemon=True)

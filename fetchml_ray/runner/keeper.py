@@ -258,10 +258,8 @@ def _shed_inheritance() -> None:
         Path("/proc/self/oom_score_adj").write_text("0")
 
 
-def main(folder: AttemptFolder) -> None:
-    # Ray kills a worker's direct children with it.
-    if os.fork():
-        os._exit(0)
+def main(path: str) -> None:
+    folder = AttemptFolder(Path(path))
     _shed_inheritance()
     adopt_orphans()
     outcome = Keeper(folder, Launch.decode(folder.launch.read_bytes())).run().encode()
@@ -273,4 +271,6 @@ def main(folder: AttemptFolder) -> None:
 
 
 if __name__ == "__main__":
-    main(AttemptFolder(Path(sys.argv[1])))
+    if not os.fork():  # Ray kills a worker's direct children with it.
+        main(sys.argv[1])
+    os._exit(0)

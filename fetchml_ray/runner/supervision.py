@@ -6,6 +6,7 @@ import select
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
@@ -20,9 +21,13 @@ from fetchml_ray.runner.tunnels import open_tunnels
 from fetchml_ray.runner.watchdog import Watchdog
 from fetchml_ray.system.files import locked, write_whole
 
+ForkKeeper = Callable[[str, dict[str, str], list[int]], bool]
+"""A quicker way to start a keeper, given its folder, variables and files. It says whether it did."""
+
 
 class Supervision:
-    def __init__(self) -> None:
+    def __init__(self, fork: ForkKeeper | None = None) -> None:
+        self._fork = fork
         self._lock = threading.RLock()
         self._begun = False
         self._tunnels = ExitStack()
@@ -41,13 +46,12 @@ class Supervision:
                 take_own_files(folder, launch.rank)
                 launch = open_tunnels(launch, self._tunnels)
                 cores = choose_cores(folder, launch.cores)
-                keeper = _spawn_keeper(folder, launch)
+                self._lifeline, reports = _spawn_keeper(folder, launch, self._fork)
             except OSError as error:
                 self._end(Outcome(Reason.START_FAILED, detail=str(error)))
                 return
-            self._lifeline = keeper.stdin
             self._send({"secrets": secrets, "cores": cores})
-        threading.Thread(target=self._follow, args=(keeper, launch, cores), daemon=True).start()
+        threading.Thread(target=self._follow, args=(reports, launch, cores), daemon=True).start()
 
     def stop(self, reason: Reason, detail: str | None = None, now: bool = False) -> None:
         self._send({"reason": reason.value, "detail": detail, "now": now})
@@ -82,16 +86,12 @@ class Supervision:
             if lifeline:
                 lifeline.close()
 
-    def _follow(
-        self, keeper: "subprocess.Popen[bytes]", launch: Launch, cores: list[int] | None
-    ) -> None:
+    def _follow(self, reports: IO[bytes], launch: Launch, cores: list[int] | None) -> None:
         """Watches the job until its keeper reports or dies. It ends with an outcome in any case."""
-        assert keeper.stdout
         try:
-            keeper.wait()
-            self._watch(keeper.stdout.fileno(), Watchdog(launch, cores))
-            with keeper.stdout:
-                report = keeper.stdout.read()
+            with reports:
+                self._watch(reports.fileno(), Watchdog(launch, cores))
+                report = reports.read()
             self._close_lifeline()
             whole = report.endswith(b"\n")
             outcome = (
@@ -125,19 +125,33 @@ class Supervision:
         self._ended.set()
 
 
-def _spawn_keeper(folder: AttemptFolder, launch: Launch) -> "subprocess.Popen[bytes]":
+def _spawn_keeper(
+    folder: AttemptFolder, launch: Launch, fork: ForkKeeper | None
+) -> tuple[IO[bytes], IO[bytes]]:
+    """Returns the lifeline, and the stream on which the keeper reports."""
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     # The keeper takes over the lock, so that it is never free while a launch is under way.
     with locked(folder.lock) as lock, (folder.path / "keeper.log").open("ab") as errors:
         if folder.launch.exists() or folder.outcome.exists():
             raise FileExistsError("this attempt was launched or given up before")
         write_whole(folder.launch, launch.encode(), durable=False)
-        return subprocess.Popen(
-            [sys.executable, "-I", "-m", "fetchml_ray.runner.keeper", launch.folder],
-            env={name: value for name, value in os.environ.items() if not name.startswith("RAY_")},
-            cwd="/",
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=errors,
-            pass_fds=[lock],
-            start_new_session=True,
-        )
+        (requests, lifeline), (reports, outcome) = _pipe(), _pipe()
+        with requests, outcome:
+            files = [requests.fileno(), outcome.fileno(), errors.fileno(), lock]
+            if not (fork and fork(launch.folder, variables, files)):
+                subprocess.run(
+                    [sys.executable, "-I", "-m", "fetchml_ray.runner.keeper", launch.folder],
+                    env=variables,
+                    cwd="/",
+                    stdin=requests,
+                    stdout=outcome,
+                    stderr=errors,
+                    pass_fds=[lock],
+                    start_new_session=True,
+                )
+        return lifeline, reports
+
+
+def _pipe() -> tuple[IO[bytes], IO[bytes]]:
+    reading, writing = os.pipe()
+    return os.fdopen(reading, "rb"), os.fdopen(writing, "wb")

@@ -1,4 +1,4 @@
-"""Debian's Slurm on one node with 4 CPUs and 2 stand-in GPUs, in namespaces of its own."""
+"""Debian's Slurm on one node with 2 stand-in GPUs, in namespaces of its own."""
 
 import os
 import subprocess
@@ -24,11 +24,13 @@ DefMemPerCPU=100
 GresTypes=gpu
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
+JobCompType=jobcomp/filetxt
+JobCompLoc={0}/ended
 StateSaveLocation={0}/state
 SlurmdSpoolDir={0}/spool
 SlurmctldPidFile={0}/slurmctld.pid
 SlurmdPidFile={0}/slurmd.pid
-NodeName=localhost CPUs=4 RealMemory=4000 Gres=gpu:2
+NodeName=localhost CPUs={1} RealMemory=4000 Gres=gpu:2
 PartitionName=main Nodes=localhost Default=YES State=UP
 """
 _START = """
@@ -45,11 +47,11 @@ wait
 
 
 @contextmanager
-def real_slurm(folder):
+def real_slurm(folder, cpus=4):
     """Yields a function that runs a shell command where Slurm's commands are."""
     gpus = "Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n"
     (folder / "spool").mkdir()
-    write(folder, {"slurm.conf": _SETTINGS.format(folder), "gres.conf": gpus})
+    write(folder, {"slurm.conf": _SETTINGS.format(folder, cpus), "gres.conf": gpus})
     variables = {"PATH": "/usr/sbin:/usr/bin", "SLURM_CONF": str(folder / "slurm.conf")}
     apart = ["unshare", "--net", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
     command = [*apart, "sh", "-c", _START, "sh", os.environ["FETCH_ML_TEST_SLURM"]]

@@ -35,10 +35,16 @@ _INFINIBAND = Path("/dev/infiniband")
 
 
 def probe_for_home(
-    base: Path | None, home_id: str, node_id: str, live: list[str], hardware: Hardware, gpus: int
+    base: Path | None,
+    home_id: str,
+    node_id: str,
+    live: list[str],
+    hardware: Hardware,
+    gpus: int,
+    raylet_pid: int,
 ) -> NodeFacts:
     """Claims a work folder under `base`, or else under this node's own FETCH_ML_HOME."""
-    raylet = ProcessId.of(os.getppid())
+    raylet = ProcessId.of(raylet_pid)
     work = claim_work_folder(base or Home.current().node, home_id, node_id, raylet, live)
     return probe(work, hardware, gpus)
 

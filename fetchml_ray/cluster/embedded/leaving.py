@@ -34,9 +34,9 @@ def leave(raylet: psutil.Process, is_head: bool, hurried: Callable[[], bool]) ->
     if not (any(map(has_keeper, uncollected())) if is_head else uncollected()):
         return
     head_knows = _drain(address, node_id)
-    for process in psutil.Process().children():
+    for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            if _KEEPER in process.cmdline():
+            if _KEEPER in " ".join(process.cmdline()[:4]):
                 process.terminate()
     while not hurried() and any(map(has_keeper, uncollected())):
         time.sleep(0.1)
