@@ -132,7 +132,7 @@ class Installer:
             filter(None, [[each for each in rest if each not in last], last])
         ):
             file = write_pylock(self.box, some, f"built{number}")
-            installer.building(["--compile-bytecode", f"--requirement={file}"], FAILURE, tag)
+            installer.building(["--compile-bytecode", *_from_lock(file)], FAILURE, tag)
             installer = replace(self, image=tag)
         return bool(rest)
 
@@ -162,8 +162,13 @@ class Installer:
         arguments = ["pip", "install", "--no-deps", "--no-build", "--no-config", *flags]
         file = write_pylock(self.box, wheels, "wheels")
         replace(installer, as_pip=False).uv(
-            [*arguments, f"--requirement={file}"], FAILURE, tag, **variables
+            [*arguments, *_from_lock(file)], FAILURE, tag, **variables
         )
+
+
+def _from_lock(file: Path) -> list[str]:
+    """The arguments that install a pylock.toml, without uv's warning that this is experimental."""
+    return ["--preview-features=pylock", f"--requirement={file}"]
 
 
 def _index_variables(options: list[list[str]]) -> dict[str, list[str]]:
