@@ -24,6 +24,7 @@ from fetchml_ray.system.units import MB
 _PART = 8 * MB
 _MAX_PARTS = 9000
 _PARTS_AT_ONCE = 3
+_CONNECTING = threading.Lock()
 _MISSING = ("NoSuchKey", "404")
 _DENIED = re.compile(r"40[13]|AccessDenied|InvalidAccessKeyId|SignatureDoesNotMatch|\w*Token\w*")
 _CREDENTIALS = (
@@ -70,7 +71,7 @@ class Bucket:
     def for_node(self) -> "Bucket":
         """Returns this bucket with explicit keys, region and endpoint, which a node's files may lack."""
         with self._using() as client:
-            keys = _session(self._settings).get_credentials()
+            keys = _connection(self._settings)[0].get_credentials()
             if not keys:
                 raise StorageError(f"there are no credentials for {self.address}; {_CREDENTIALS}")
             keys = keys.get_frozen_credentials()
@@ -192,7 +193,7 @@ class Bucket:
 
         name = S3_SCHEME + self._at("")["Bucket"]
         try:
-            yield _client(self._settings)
+            yield _connection(self._settings)[1]
         except exceptions.ClientError as error:
             code = error.response.get("Error", {}).get("Code", "")
             if code in _MISSING:
@@ -236,8 +237,14 @@ def _session(settings: tuple[tuple[str, str], ...]) -> Any:
     return session
 
 
-@cached(TTLCache(8, 300), lock=threading.Lock())
-def _client(settings: tuple[tuple[str, str], ...]) -> Any:
+def _connection(settings: tuple[tuple[str, str], ...]) -> tuple[Any, Any]:
+    """The session and its client. One thread makes them, which is slow, and the others wait."""
+    with _CONNECTING:
+        return _connect(settings)
+
+
+@cached(TTLCache(8, 300))
+def _connect(settings: tuple[tuple[str, str], ...]) -> tuple[Any, Any]:
     """It is made anew now and then, so that changes to `~/.aws` are seen."""
     import boto3
     from botocore.config import Config
@@ -252,7 +259,8 @@ def _client(settings: tuple[tuple[str, str], ...]) -> Any:
         response_checksum_validation="when_required",
     )
     try:
-        return boto3.Session(botocore_session=_session(settings)).client(
+        session = _session(settings)
+        return session, boto3.Session(botocore_session=session).client(
             "s3",
             region_name=given.get("AWS_REGION") or given.get("AWS_DEFAULT_REGION"),
             endpoint_url=given.get("AWS_ENDPOINT_URL_S3") or given.get("AWS_ENDPOINT_URL"),
