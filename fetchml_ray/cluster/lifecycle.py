@@ -57,9 +57,10 @@ def _up_embedded(
             )
         return
     try:
-        if not running:  # Ray's saved state may have the last driver, which can never start again.
-            _kill_driver(_connect(home, node.address))
-        _start_driver(home, node.address, node.address.rpartition(":")[0])
+        with embedded.exiting_if_it_dies(home, node):
+            if not running:  # Ray's saved state may have the last driver, which cannot start again.
+                _kill_driver(_connect(home, node.address))
+            _start_driver(home, node.address, node.address.rpartition(":")[0])
     except Refused:
         if not running:
             embedded.halt(home) if node.options.listen else embedded.stop(home)

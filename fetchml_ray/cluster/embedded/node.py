@@ -2,13 +2,16 @@
 
 import json
 import os
+import random
 import shutil
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from urllib.parse import quote
@@ -16,7 +19,7 @@ from urllib.parse import quote
 from fetchml_ray.agent.probe.gpus import find_gpus
 from fetchml_ray.cluster.embedded import head_state, ray_start
 from fetchml_ray.cluster.embedded.ray_start import START_TIMEOUT_S
-from fetchml_ray.cluster.embedded.start_log import append_server_errors, failure_cause
+from fetchml_ray.cluster.embedded.start_log import AGENT_LOGS, append_server_errors, failure_cause
 from fetchml_ray.cluster.loopback import (
     EMBEDDED_MARK,
     network_variables,
@@ -28,7 +31,7 @@ from fetchml_ray.model.home import Home, ProcessId
 from fetchml_ray.model.settings import MAX_NODE_TIMEOUT_S, Tls, hardware_overrides, load_settings
 from fetchml_ray.system.files import write_whole
 from fetchml_ray.system.machine import this_boot
-from fetchml_ray.system.ports import address_towards, is_loopback, listen_again
+from fetchml_ray.system.ports import address_towards, is_loopback
 from fetchml_ray.system.units import MB
 from fetchml_ray.tls.choice import choose
 from fetchml_ray.tls.contexts import RAY_VARIABLES, NodeFiles
@@ -47,7 +50,11 @@ _PATIENCE = {"RAY_health_check_failure_threshold": str(_PATIENCE_S // 3)}
 """Ray kills the jobs of a node that it gives up, so that is left to the driver. It checks every 3 s."""
 _WORKER_PATIENCE = {"RAY_gcs_rpc_server_reconnect_timeout_s": str(_PATIENCE_S)}
 _NOT_PASSED_ON = ("RAY_ADDRESS", "RAY_AUTH_TOKEN", "FETCH_ML_TOKEN", *RAY_VARIABLES)
-_PORT_COUNT = 7
+_PORT_COUNT, _PUBLIC_PORTS = 7, 5
+"""Bookmarks, scrapers and workers may name the first few. The rest are between Ray's own processes."""
+_PORTS = range(15_000, 20_000)
+"""Below those that the kernel hands out. Ray's agents open theirs seconds after we chose them, and
+if any socket has been given one meanwhile, the node dies."""
 _OBJECT_STORE = 96 * MB
 """Transfers go through it a few megabytes at a time, and in turn touch every page of it."""
 _TUNING = {
@@ -224,6 +231,27 @@ def _start(home: Home, options: Options, saving: bool) -> Embedded:
     return node
 
 
+@contextmanager
+def exiting_if_it_dies(home: Home, node: Embedded) -> Iterator[None]:
+    """For the first calls to a new node. Ray's client would wait a minute, and abort with no cause."""
+    finished, log = threading.Event(), home.ray / "start.log"
+
+    def watch() -> None:
+        while not finished.wait(0.2):
+            if not node.host.find():
+                with suppress(OSError):
+                    append_server_errors(log, Path(node.temp), AGENT_LOGS)
+                cause = failure_cause(log.read_bytes())
+                tell(f"Ray ended just after its start: {cause}\nThe full log is {log}")
+                os._exit(2)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()
+
+
 def stop(home: Home) -> None:
     """Ends the node, and forgets it. Workers that were joined to it start afresh with its next start."""
     halt(home)
@@ -320,14 +348,24 @@ def _ports(home: Home, ip: str, warn: bool) -> list[int]:
     """Free ones, the same as last time where possible, so that bookmarks and joins still hold."""
     file = home.ray / "ports.json"
     previous = json.loads(file.read_bytes()) if file.exists() else []
-    ports = []
+    kept = previous[:_PUBLIC_PORTS]
+    others = [port for port in random.sample(_PORTS, 200) if port not in kept]
     with ExitStack() as held:
-        for wanted in previous + [0] * (_PORT_COUNT - len(previous)):
-            listener = listen_again(ip, wanted)
-            ports.append(held.enter_context(listener).getsockname()[1])
+        ports = [
+            held.enter_context(_listen(ip, [*kept[at : at + 1], *others])).getsockname()[1]
+            for at in range(_PORT_COUNT)
+        ]
     if warn and previous and previous[0] != ports[0]:
         tell(
             f"another program has port {previous[0]}, so every worker must run `fetchml down` and join again"
         )
     write_whole(file, json.dumps(ports))
     return ports
+
+
+def _listen(ip: str, ports: list[int]) -> socket.socket:
+    """On the first of these that is free, or else on any."""
+    for port in ports:
+        with suppress(OSError):
+            return socket.create_server((ip, port))
+    return socket.create_server((ip, 0))

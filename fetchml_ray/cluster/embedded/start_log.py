@@ -9,6 +9,8 @@ from fetchml_ray.system.files import read_end, remove_tree
 from fetchml_ray.system.text import last_lines, printable
 from fetchml_ray.system.units import KB
 
+AGENT_LOGS = ("runtime_env_agent.log", "dashboard_agent.log")
+"""The raylet ends when either of these agents does, which may be after `ray start` has returned."""
 _MAX_LINES = 8
 _FATAL = re.compile(
     r"^\[[\d :,-]+ C \d+ \d+\] (\(\w+\)) \S+ +(?:An unexpected system state .*? fix it\. )?(.+)",
@@ -21,12 +23,12 @@ _EXCEPTION = re.compile(
 """A Python traceback. The group is the exception, up to a blank line or a dated log line."""
 
 
-def append_server_errors(log: Path, temp: Path) -> None:
+def append_server_errors(log: Path, temp: Path, also: tuple[str, ...] = ()) -> None:
     """Copies the ends of the servers' error logs into `log`, since `temp` is about to be removed."""
     with log.open("ab") as stream:
-        for server in ("gcs_server", "raylet"):
-            if errors := read_end(temp / "session_latest" / "logs" / f"{server}.err", 64 * KB):
-                stream.write(f"\n--- {server}.err ---\n".encode() + errors)
+        for name in ("gcs_server.err", "raylet.err", *also):
+            if errors := read_end(temp / "session_latest" / "logs" / name, 64 * KB):
+                stream.write(f"\n--- {name} ---\n".encode() + errors)
 
 
 def restart_log(temp: Path) -> None:
