@@ -1,6 +1,7 @@
 """A real head and workers, each with a network, a host name and a token file of its own."""
 
 import json
+import shutil
 import signal
 from contextlib import suppress
 
@@ -19,12 +20,13 @@ def send(processes, number):
 
 class Hosts:
     def __init__(self, network, folder):
+        """It takes the first three machines of the network, and leaves any others to the test."""
         self.network = network
         names = ("head", "worker", "worker2")[: len(network.prefixes)]
         named = ["unshare", "--uts", "sh", "-c", 'hostname "$0" && exec "$@"']
         self.labs = [
             Lab(folder / name, prefix=[*prefix, *named, name])
-            for name, prefix in zip(names, network.prefixes, strict=True)
+            for name, prefix in zip(names, network.prefixes, strict=False)
         ]
         self.head, self.worker = self.labs[:2]
 
@@ -36,6 +38,9 @@ class Hosts:
             self.power_off(machine)
         for lab in self.labs:
             lab.cli("down", "--force", code=None)
+        for lab in self.labs:
+            if dead := self.containers(lab):
+                lab.cli("rm", "--force", "--time=0", "--ignore", *dead, program="podman")
 
     def start(self, head_cpus=0, **settings):
         """Each worker joins with the command that the head prints, and nothing else."""
@@ -53,6 +58,13 @@ class Hosts:
             p for p in self.network.processes(machine) if p.pid not in spared and is_alive(p)
         ]:
             send(left, signal.SIGKILL)
+
+    def containers(self, lab):
+        """This cluster's, in the host's podman. Those that ran at a power cut are still listed."""
+        if not shutil.which("podman"):
+            return []
+        names = lab.cli("ps", "--all", "--format={{.Names}}", program="podman", code=None).stdout
+        return [name for name in names.split() if name.startswith(f"fetchml-{self.head.home.id}-")]
 
     def everything_of(self, machine, job):
         """A container has a network of its own."""

@@ -1,15 +1,22 @@
 """Network namespaces, joined by a switch and to nothing else. The first is 192.0.2.1."""
 
+import ctypes
+import json
 import os
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 
 def _run(command):
-    subprocess.run(command.split(), check=True)
+    return subprocess.run(command.split(), check=True, stdout=subprocess.PIPE).stdout
+
+
+def _enter(namespace):
+    if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+        raise OSError(ctypes.get_errno(), f"cannot enter {namespace.name}")
 
 
 class Network:
@@ -53,6 +60,44 @@ class Network:
     def mend(self):
         for name in self._names:
             _run(f"tc -n {name} qdisc replace dev eth0 root pfifo limit 1000")
+
+    @contextmanager
+    def obstructed(self, machine, way, rate=None):
+        """Cuts one machine's link, or slows it to `rate`: "from it", "to it" or "both" ways.
+
+        Yields a function that counts the packets that were dropped or held up.
+        """
+        ends = {
+            "from it": (self._names[machine], "eth0"),
+            "to it": (self._switch, f"port{machine + 1}"),
+        }
+        chosen = [end for name, end in ends.items() if way in (name, "both")]
+        queue = f"tbf rate {rate} burst 4kb latency 1s" if rate else "pfifo limit 0"
+
+        def count():
+            shown = (_run(f"tc -s -j -n {name} qdisc show dev {end}") for name, end in chosen)
+            return sum(q["drops"] + q["overlimits"] for each in shown for q in json.loads(each))
+
+        for name, end in chosen:
+            _run(f"tc -n {name} qdisc replace dev {end} root {queue}")
+        try:
+            yield count
+        finally:
+            for name, end in chosen:
+                _run(f"tc -n {name} qdisc delete dev {end} root")
+
+    @contextmanager
+    def entered(self, machine):
+        """Moves this thread to the machine, with the threads and processes that it then starts."""
+        with (
+            Path("/proc/thread-self/ns/net").open() as outside,
+            Path("/run/netns", self._names[machine]).open() as inside,
+        ):
+            _enter(inside)
+            try:
+                yield
+            finally:
+                _enter(outside)
 
     def processes(self, machine):
         """Those in its namespace. The test made that, and so has started them all."""

@@ -1,4 +1,4 @@
-"""A real S3 server, MinIO, on loopback."""
+"""A real S3 server, MinIO, on loopback or in a network namespace of the test's."""
 
 import os
 import shutil
@@ -19,10 +19,10 @@ KEY, SECRET = "key-of-the-tests", "secret-of-the-tests"
 class S3Server:
     address = "s3://lab/fetchml"
 
-    def __init__(self, folder):
+    def __init__(self, folder, ip="127.0.0.1"):
         needs.need(shutil.which("minio"), "minio", "micromamba install minio-server")
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.host = f"127.0.0.1:{probe.getsockname()[1]}"
+        with socket.create_server((ip, 0)) as probe:
+            self.host = f"{ip}:{probe.getsockname()[1]}"
         self._folder, self._process = folder, None
         self.variables = {
             "AWS_ACCESS_KEY_ID": KEY,
@@ -67,6 +67,10 @@ class S3Server:
             self._process.kill()
             self._process.wait()
             self._process = None
+
+    @property
+    def pid(self):
+        return self._process.pid
 
     def bucket(self, address=address, **variables):
         return Bucket(address, {**self.variables, **variables})

@@ -2,10 +2,13 @@
 
 import argparse
 import sys
+import time
 from collections import Counter
+from functools import partial
 from multiprocessing import Pool
+from pathlib import Path
 
-from tests.simulation.storm import storm
+from tests.simulation.storm import large_storm, storm
 
 
 def summary(seed):
@@ -21,6 +24,25 @@ def summary(seed):
     )
 
 
+def run_large(asked):
+    began, say = time.monotonic(), partial(print, flush=True)
+    world, hits = large_storm(asked.first, asked.jobs, asked.faults, say)
+    if asked.log:
+        asked.log.write_text("\n".join(world.log))
+    violations = world.promises.violations
+    for title, counts in {
+        "faults that hit": hits,
+        "calls that failed": world.cluster.faults,
+        "final states": Counter(world.promises.final.values()),
+    }.items():
+        say(f"{counts.total()} {title}:", ", ".join(f"{n} {k}" for k, n in counts.most_common()))
+    say(*violations, sep="\n")
+    say(
+        f"{len(violations)} violations in {world.steps} steps, after {time.monotonic() - began:.0f} s"
+    )
+    return bool(violations)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=1000, help="how many")
@@ -28,7 +50,16 @@ def main():
     parser.add_argument(
         "--show", type=int, metavar="SEED", help="run one, and print the driver's log"
     )
+    large = parser.add_argument_group("one large storm, with the seed --first")
+    large.add_argument("--jobs", type=int, help="how many must end, such as 10000")
+    large.add_argument("--faults", type=int, help="how many must hit; by default one for ten jobs")
+    large.add_argument("--log", type=Path, metavar="FILE", help="write the driver's log there")
     asked = parser.parse_args()
+    if asked.jobs:
+        asked.faults = asked.jobs // 10 if asked.faults is None else asked.faults
+        return run_large(asked)
+    if asked.faults is not None or asked.log:
+        parser.error("--faults and --log are for a large storm; add --jobs")
     if asked.show is not None:
         world = storm(asked.show)
         print(*world.log, *world.promises.violations, sep="\n")

@@ -12,6 +12,8 @@ from fetchml_ray.system.units import WHOLE
 
 _FINAL = ("succeeded", "failed", "cancelled")
 _OFF_SLOT = {"Stage", "RestoreLayout", "RestoreBytes", "ListOutputs", "DownloadOutputs"}
+_ROWS_PER_STEP = 50
+"""A larger ledger is read whole only now and then, and between that its new rows and open jobs."""
 
 
 class Promises:
@@ -26,7 +28,11 @@ class Promises:
         self.violations = []
         self.removing = set()
         """Jobs for which `rm` is under way."""
-        self._safe, self._removed = set(), set()
+        self.stride = 1
+        """Files are looked for at every so many steps, and all else also at each commit and start."""
+        self._safe, self._removed, self._seen = set(), set(), None
+        self._open, self._last_row, self._rows_allowed = set(), 0, 0
+        self._retired = defaultdict(list)
 
     def reopen(self):
         """For a home whose ledger has been replaced."""
@@ -57,15 +63,13 @@ class Promises:
 
     def after_step(self):
         """Runs after each commit and after each call has had its effect."""
-        states = dict(self._db.execute("SELECT id, state FROM jobs"))
-        self.forget(*self.removing - states.keys())
-        for job in self.accepted - states.keys():
-            self.broken(2, f"job {job} was accepted and is not in the ledger")
-        for job, state in states.items():
-            if (state in _FINAL or job in self.final) and self.final.setdefault(
-                job, state
-            ) != state:
-                self.broken(2, f"job {job} was {self.final[job]}, and is now {state}")
+        (commits,) = self._db.execute("PRAGMA data_version").fetchone()
+        news = commits, sum(len(node.processes) for node in self._world.cluster.nodes.values())
+        is_due, seen, self._seen = not self._world.steps % self.stride, self._seen, news
+        if news == seen and not is_due:
+            return
+        self._rows_allowed += _ROWS_PER_STEP
+        self._check_states(whole=self._rows_allowed >= len(self.final))
         alive = defaultdict(list)
         for node in self._world.cluster.nodes.values():
             running = [process for process in node.processes if process.alive]
@@ -73,7 +77,7 @@ class Promises:
                 alive[process.job].append(process)
             self._check_room(node, running)
             for process in node.processes:
-                if process.job not in self._removed:
+                if is_due and process.job not in self._removed:
                     self._check_files(process)
                 if process.attempt > self.cancelled.get(process.job, process.attempt):
                     self.broken(1, f"job {process.job} started after its cancel was acknowledged")
@@ -87,6 +91,17 @@ class Promises:
             if job in self.final and job not in self.excused:
                 self.broken(1, f"job {job} is final and still runs")
 
+    def retire(self):
+        """Takes processes of which nothing is left off their nodes, so that a long storm stays fast."""
+        for node in self._world.cluster.nodes.values():
+            for process in list(node.processes):
+                if process.job in self.final and not (
+                    process.alive or process.folder.path.exists()
+                ):
+                    self._check_files(process)
+                    self._retired[process.job].append(process)
+                    node.processes.remove(process)
+
     def before_call(self, node, request):
         fields = request["fields"]
         if request["call"] in _OFF_SLOT and fields.get("ended", True):
@@ -98,21 +113,22 @@ class Promises:
                     4, f"{request['call']} for {fields['folder'].name} while it holds a slot"
                 )
 
-    async def check_messages(self):
-        for job in await self._world.get("jobs", limit=1000):
+    async def check_messages(self, newest=1000):
+        for job in await self._world.get("jobs", limit=newest):
             if job["state"] in ("queued", "failed") and not job["message"]:
                 self.broken(5, f"job {job['id']} is {job['state']}, and is not told why")
 
     async def at_the_end(self):
         """Once no more faults come, and every job has had time to end."""
         world = self._world
+        self._check_states(whole=True)
         for job in sorted(self.final.keys() - self.excused):
             self._check_record(Manifest.model_validate(await world.get(f"jobs/{job}")))
             problems = (await world.get(f"jobs/{job}/verify"))["problems"]
             was_cut_off = self.final[job] == "cancelled" and "unreachable" in await world.events(
                 job
             )
-            ran = world.processes_of(job)
+            ran = self._processes_of(job)
             if was_cut_off or any(each.lost and each.attempt == ran[-1].attempt for each in ran):
                 problems.pop("results/", None)
             if problems:
@@ -130,6 +146,32 @@ class Promises:
         ]:
             self.broken(6, f"these nodes are well and still set aside: {sick}")
 
+    def _processes_of(self, job):
+        found = [*self._retired[job], *self._world.processes_of(job)]
+        return sorted(found, key=lambda each: (each.attempt, each.rank))
+
+    def _check_states(self, whole):
+        select = "SELECT rowid, id, state FROM jobs WHERE "
+        rows = self._db.execute(f"{select} rowid > ?", (0 if whole else self._last_row,)).fetchall()
+        if whole:
+            self._rows_allowed, expected = 0, self.accepted
+        else:
+            watched = json.dumps([*self._open, *self.removing])
+            rows += self._db.execute(f"{select} id IN (SELECT value FROM json_each(?))", (watched,))
+            expected = self.accepted & self._open
+        states = {job: state for _, job, state in rows}
+        self._last_row = max([0 if whole else self._last_row, *(row for row, _, _ in rows)])
+        self._open = {job for job, state in states.items() if state not in _FINAL}
+        self.forget(*self.removing - states.keys())
+        for job in expected - states.keys():
+            self.broken(2, f"job {job} was accepted and is not in the ledger")
+        for job, state in states.items():
+            was = (
+                self.final.setdefault(job, state) if state in _FINAL else self.final.get(job, state)
+            )
+            if was != state:
+                self.broken(2, f"job {job} was {was}, and is now {state}")
+
     def _check_room(self, node, running):
         cards = Counter()
         for process in running:
@@ -143,9 +185,11 @@ class Promises:
             self.broken(2, f"job {process.job} was resumed from {process.torn}, which is torn")
         for name in process.written:
             if (process, name) not in self._safe:
+                if os.path.exists(f"{process.launch.folder}/job/results/{name}"):
+                    continue
                 if self._is_kept(process, name):
                     self._safe.add((process, name))
-                elif not os.path.exists(f"{process.launch.folder}/job/results/{name}"):
+                else:
                     self.broken(2, f"the last copy of {name} of job {process.job} was deleted")
 
     def _is_kept(self, process, name):
@@ -164,7 +208,7 @@ class Promises:
         )
 
     def _check_record(self, job):
-        ran = self._world.processes_of(job.id)
+        ran = self._processes_of(job.id)
         run, attempts = self._world.home.runs / job.id, {each.number: each for each in job.attempts}
         if json.loads((run / "manifest.json").read_text()) != job.model_dump(mode="json"):
             self.broken(3, f"the manifest file of job {job.id} differs from the ledger")

@@ -1,6 +1,8 @@
 """One seed's worth of jobs, requests and faults."""
 
 import asyncio
+import math
+from collections import Counter
 from contextlib import suppress
 
 from tests.simulation.world import Failed, simulate
@@ -25,6 +27,18 @@ _WEIGHTS = {
     "head": 0.5,
     "leave": 0.5,
 }
+_REQUESTS = {
+    "submit": 30,
+    "chain": 3,
+    "sweep": 1,
+    "hold": 2,
+    "update": 2,
+    "get": 1,
+    "rm": 0.5,
+    "gc": 0.02,
+}
+"""The weights of a large storm's requests."""
+_OPEN = "state IN ('queued', 'running')"
 
 
 def storm(seed, changing=False):
@@ -37,8 +51,20 @@ def storm(seed, changing=False):
     return simulate(lambda world: kind(world).run(), seed, **settings)
 
 
+def large_storm(seed, jobs, faults, say=lambda _: None):
+    """One that goes on until this many jobs have come and this many faults have hit.
+
+    Returns the world after it, and the number of each kind of fault.
+    """
+    hits, settings = Counter(), {"max_losses": 1000, "sync_interval": 5, "node_timeout": 20}
+    world = simulate(lambda w: _LargeStorm(w, jobs, faults, hits, say).run(), seed, **settings)
+    return world, hits
+
+
 class _Storm:
-    weights = _WEIGHTS
+    """Each fault returns whether it hit."""
+
+    weights, most_nodes = _WEIGHTS, math.inf
 
     def __init__(self, world):
         self.world, self.chance = world, world.chance
@@ -59,6 +85,10 @@ class _Storm:
             await asyncio.sleep(chance.choice([0, 0.01, 0.5, 2, 5]))
             if chance.random() < 0.2:
                 actions.append(asyncio.ensure_future(world.promises.check_messages()))
+        await self._calm_down(actions)
+
+    async def _calm_down(self, actions):
+        world = self.world
         await asyncio.sleep(30)
         world.cluster.fault_rate, world.crash_after_steps = 0, None
         await asyncio.gather(*actions)
@@ -124,7 +154,8 @@ class _Storm:
     async def _cancel(self):
         if self.jobs:
             self.needed.add(id := self.chance.choice(self.jobs[-5:] + self.sweeps))
-            await self.world.cancel(id)
+            return await self.world.cancel(id)
+        return False
 
     async def _get(self):
         if self.jobs:
@@ -146,28 +177,32 @@ class _Storm:
     async def _supervisor(self):
         if names := list(self.world.cluster.supervisors):
             self.world.cluster.kill_supervisor(self.chance.choice(names))
+        return names
 
     async def _keeper(self):
         if kept := [each for each in self._any_node().processes if each.has_keeper]:
             self.chance.choice(kept).kill_keeper()
+        return kept
 
     async def _ledger(self):
         until = self.world.now() + self.chance.choice([1, 5, 20])
         self.world.ledger_fails = lambda: self.world.now() < until and self.chance.random() < 0.5
 
     async def _disk(self):
-        await self._for_a_while("disk_full", True)
+        return await self._for_a_while("disk_full", True)
 
     async def _engine(self):
-        await self._for_a_while("engine_problem", "it is out of order")
+        return await self._for_a_while("engine_problem", "it is out of order")
 
     async def _removal(self):
-        await self._for_a_while("removal_problem", "the device is busy")
+        return await self._for_a_while("removal_problem", "the device is busy")
 
     async def _silence(self):
-        self.silent.add(name := self._any_node().name)
+        is_new = (name := self._any_node().name) not in self.silent
+        self.silent.add(name)
         await asyncio.sleep(self.chance.choice([5, 60]))
         self.silent.discard(name)
+        return is_new
 
     async def _node(self):
         if node := self._free_worker():
@@ -176,11 +211,12 @@ class _Storm:
                 with suppress(Failed):  # It may never have joined.
                     await self.world.post("nodes/lost", node=node.name)
             await asyncio.sleep(self.chance.choice([1, 30]))
-            if self.chance.random() < 0.5:
+            if self.chance.random() < 0.5 and len(self.world.cluster.nodes) < self.most_nodes:
                 self.world.add_node(f"worker{len(self.world.cluster.nodes)}")
                 await asyncio.sleep(200)
             node.come_back()
             self.busy.remove(node)
+        return node
 
     async def _cut(self):
         if node := self._free_worker():
@@ -188,12 +224,14 @@ class _Storm:
             await asyncio.sleep(self.chance.choice([10, 40, 70, 250]))
             self.world.cluster.mend(node)
             self.busy.remove(node)
+        return node
 
     async def _head(self):
-        if (head := self.world.cluster.nodes["head"]) not in self.busy:
+        if is_free := (head := self.world.cluster.nodes["head"]) not in self.busy:
             self.busy.add(head)
             await self.world.restart_head(self.chance.choice([5, 60]))
             self.busy.remove(head)
+        return is_free
 
     async def _leave(self):
         if node := self._free_worker():
@@ -202,6 +240,7 @@ class _Storm:
             self.world.cluster.lose(node)
             node.come_back()
             self.busy.remove(node)
+        return node
 
     def _free_worker(self):
         """One whose link and power no other fault is playing with."""
@@ -212,9 +251,11 @@ class _Storm:
         return node
 
     async def _for_a_while(self, name, value):
-        setattr(node := self._any_node(), name, value)
+        is_new = not getattr(node := self._any_node(), name)
+        setattr(node, name, value)
         await asyncio.sleep(self.chance.choice([15, 60]))
         setattr(node, name, None)
+        return is_new
 
     def _any_node(self):
         nodes = list(self.world.cluster.nodes.values())
@@ -252,3 +293,87 @@ class _ChangingStorm(_Storm):
     def _recent_job(self):
         self.needed.add(id := self.chance.choice(self.jobs[-3:] or [None]))
         return id
+
+
+class _LargeStorm(_ChangingStorm):
+    """Requests keep the queue full, and faults come from shuffled decks as fast as jobs end."""
+
+    deck = (
+        *("supervisor", "keeper", "cancel") * 3,
+        *("crash", "cut") * 2,
+        *("ledger", "disk", "engine", "removal", "silence", "node", "head", "leave"),
+    )
+    most_nodes, open_jobs = 10, 30
+
+    def __init__(self, world, jobs, faults, hits, say):
+        super().__init__(world)
+        self._wanted, self._hits, self._say = (jobs, faults), hits, say
+        self._cards, self._dealt = [], 0
+
+    async def run(self):
+        world, (jobs, faults) = self.world, self._wanted
+        for number in range(8):
+            world.add_node(f"worker{number}" if number else "head", cpus=6, gpus=4)
+        self.first_nodes = len(world.cluster.nodes)
+        await world.start()
+        world.cluster.fault_rate, world.promises.stride = 0.002, 200
+        world.cluster.rule = lambda name, node: "hang" if node in self.silent else None
+        requests, strikes, promises = [], [], world.promises
+        while len(promises.final) < jobs or self._hits.total() < faults:
+            await asyncio.sleep(self.chance.choice([0.01, 0.1, 0.5]))
+            requests, strikes = _unfinished(requests), _unfinished(strikes)
+            if len(requests) < 10 and promises.count(_OPEN) < self.open_jobs:
+                (name,) = self.chance.choices(list(_REQUESTS), _REQUESTS.values())
+                requests.append(asyncio.ensure_future(getattr(self, f"_{name}")()))
+            if self._dealt < min(faults, len(promises.final) * 1.02 * faults / jobs):
+                self._dealt += 1
+                strikes.append(asyncio.ensure_future(self._strike()))
+        await self._calm_down(requests + strikes)
+
+    async def _strike(self):
+        """A fault that misses is tried again."""
+        promises, self._cards = self.world.promises, self._cards or self._shuffled_deck()
+        name = self._cards.pop()
+        promises.retire()
+        while not await getattr(self, f"_{name}")():
+            await asyncio.sleep(1)
+        self._hits[name] += 1
+        if not self._hits.total() % 100:
+            self._say(f"{self._hits.total()} faults, {len(promises.final)} jobs ended")
+        await promises.check_messages(newest=self.open_jobs)
+
+    def _keys(self):
+        """Most jobs are plain and short, which keeps the storm to minutes."""
+        keys = super()._keys()
+        if self.chance.random() < 0.8:
+            keys |= {"nodes": None, "environment": {}, "seconds": self.chance.choice([0.1, 0.5, 2])}
+        return keys
+
+    def _shuffled_deck(self):
+        return self.chance.sample(self.deck, len(self.deck))
+
+    async def _cancel(self):
+        self.sweeps = self.sweeps[-1:]
+        return await super()._cancel()
+
+    async def _crash(self):
+        world = self.world
+        if not world.services or (world.crash_after_steps or 0) > world.steps:
+            return False
+        await super()._crash()
+        due = world.crash_after_steps
+        return await world.until(lambda: world.steps >= due)
+
+    async def _ledger(self):
+        before = self.world.failed_writes
+        await super()._ledger()
+        await asyncio.sleep(20)
+        return self.world.failed_writes > before
+
+
+def _unfinished(tasks):
+    """Raises what any of the others has raised."""
+    for task in tasks:
+        if task.done():
+            task.result()
+    return [task for task in tasks if not task.done()]
