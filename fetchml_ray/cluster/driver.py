@@ -2,20 +2,18 @@
 
 import asyncio
 import fcntl
-import gc
 import logging
 import os
 import socket
 import sqlite3
 import ssl
-import sys
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Awaitable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-import anyio.to_thread
 import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -27,7 +25,6 @@ from fetchml_ray.model.home import Endpoint, Home, ProcessId
 from fetchml_ray.system.ports import is_loopback, listen_again
 
 _LOOPBACK = "127.0.0.1"
-_THREADS = 256
 _LOCK_TIMEOUT_S = 15
 _SLEEP_S = 10
 
@@ -111,17 +108,12 @@ async def _serve(home: Home, host: str, problem: "Future[str | None]") -> None:
     from fetchml_ray.driver.app import run_driver
     from fetchml_ray.driver.gateway import Gateway
     from fetchml_ray.driver.log import log_to
+    from fetchml_ray.driver.tuning import tune_process
     from fetchml_ray.store.ledger import Ledger
     from fetchml_ray.store.runs import RunFolders
 
     log_to(home.path / "driver.log")
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-    anyio.to_thread.current_default_thread_limiter().total_tokens = _THREADS
-    # A large submit makes millions of objects, and by default each 700 set off a collection.
-    gc.freeze()
-    gc.set_threshold(200_000)
-    # While the loop is busy, a request's thread waits this long after each system call.
-    sys.setswitchinterval(0.001)
+    tune_process()
     home.draw_on_reserve()
     ledger = Ledger(home.ledger, RunFolders(home.runs))
     encryption = encryption_for(home, host, cluster.address)
@@ -144,7 +136,14 @@ async def _serve(home: Home, host: str, problem: "Future[str | None]") -> None:
         home.publish(Endpoint(address, cluster.address, *processes, public))
         home.hold_reserve()
         problem.set_result(None)
-        await asyncio.gather(serve(services, listeners), _keep_main_thread_asleep())
+        restart = _exit_after(services.restarting.until_due())
+        await asyncio.gather(serve(services, listeners), _keep_main_thread_asleep(), restart)
+
+
+async def _exit_after(due: Awaitable[None]) -> None:
+    """Ray starts a new driver, which recovers as it does from a crash."""
+    await due
+    os._exit(1)
 
 
 async def _keep_main_thread_asleep() -> None:

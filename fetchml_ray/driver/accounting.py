@@ -8,6 +8,7 @@ from anyio.to_thread import run_sync
 
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.service import JobService
+from fetchml_ray.driver.pace import let_others_run
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.protocol import http
 from fetchml_ray.scheduling.events import UseCounted
@@ -16,6 +17,7 @@ from fetchml_ray.store.usage import Held, UsageTable, held_by
 from fetchml_ray.system.units import to_units
 
 _GROUPS = ("user", "queue", "tag")
+_JOBS_AT_ONCE = 20
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Accounting:
 
     async def report(self, since: datetime, member: str | None) -> http.Accounts:
         """A member gets only their own tags, since those of private jobs are among the others."""
-        running = self._running()
+        running = await self._running()
 
         def add_up() -> dict[str, list[dict[str, object]]]:
             with self.ledger.reader() as db:
@@ -44,7 +46,7 @@ class Accounting:
 
     async def count_recent_use(self) -> None:
         """A regular step. Amounts are rounded, so that users who have used little take turns."""
-        half_life, running = self.settings().fair_share_half_life, self._running()
+        half_life, running = self.settings().fair_share_half_life, await self._running()
 
         def add_up() -> dict[str, tuple[float, float]]:
             with self.ledger.reader() as db:
@@ -58,10 +60,14 @@ class Accounting:
         if recent != self.engine.state.recent_use:
             self.engine.feed(UseCounted(recent))
 
-    def _running(self) -> list[Held]:
+    async def _running(self) -> list[Held]:
         """Attempts that are not in the table yet."""
         found: list[Held] = []
-        for job in self.ledger.running():
+        for at, job in enumerate(self.ledger.running(), 1):
+            if not at % _JOBS_AT_ONCE:
+                await let_others_run()
+            if not self.ledger.state(job):  # It has ended and been removed meanwhile.
+                continue
             record, monitor = self.ledger.get(job), self.jobs.monitor(job)
             if attempt := record.uncollected_attempt:
                 found += held_by(record.manifest, attempt, monitor.gpu_means if monitor else [])

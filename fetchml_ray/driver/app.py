@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from itertools import islice
 
 import anyio
 
@@ -46,9 +47,11 @@ from fetchml_ray.driver.nodes.feasibility import Feasibility
 from fetchml_ray.driver.nodes.known import KnownNodes
 from fetchml_ray.driver.nodes.registry import NodeRegistry
 from fetchml_ray.driver.notifier import Notifier
+from fetchml_ray.driver.pace import let_others_run
 from fetchml_ray.driver.provision.provisioner import Provisioner
 from fetchml_ray.driver.provision.request import RecentResults
 from fetchml_ray.driver.queue_page import QueuePage
+from fetchml_ray.driver.restarting import Restarting
 from fetchml_ray.driver.retention import Retention
 from fetchml_ray.driver.services import Services
 from fetchml_ray.driver.sessions import Sessions
@@ -68,6 +71,7 @@ from fetchml_ray.store.secrets import Secrets
 _TRIM_INTERVAL_S = 3600
 _RETENTION_INTERVAL_S = 600
 _HEAD_JOIN_TIMEOUT_S = 330
+_SAMPLES_AT_ONCE = 200
 
 
 @asynccontextmanager
@@ -145,6 +149,7 @@ class Driver:
                 trackers,
                 tasks,
                 settings,
+                engine.pace,
                 lambda job: sweeps.may_stop_early(job),
                 lambda job, reported: sweeps.job_reported(job, reported),
             ),
@@ -196,6 +201,7 @@ class Driver:
         retention = Retention(ledger, engine, jobs, artifacts, gc, settings)
         accounting = Accounting(ledger, engine, jobs, settings)
         backups = RegularBackups(home, settings)
+        sessions = Sessions(ledger, transitions, nodes, secrets, settings)
         self.services = Services(
             admission,
             jobs,
@@ -223,7 +229,8 @@ class Driver:
             Finder(ledger, jobs, queries),
             Changer(ledger, engine, transitions, jobs, task_steps, settings),
             accounting,
-            Sessions(ledger, transitions, nodes, secrets, settings),
+            sessions,
+            Restarting(steps.attempts.supervisors, provisioner, sessions, settings),
             tokens,
             Users(ledger, engine, tokens, uploads),
             permissions,
@@ -260,6 +267,7 @@ class Driver:
 
     async def start(self) -> None:
         """Returns once the driver serves, and the head has joined or says why it cannot."""
+        self._tasks.spawn(self._engine.catch_up_on_placing)
         await self._recover()
         # Before any node is offered, or the first jobs would start whatever their users have had.
         with suppress(Exception):  # Its regular step logs an error that lasts.
@@ -309,4 +317,7 @@ class Driver:
                 log.warning("the driver cannot recover yet: %s", error)
 
     async def _export_metrics(self) -> None:
-        self._cluster.export(self.services.metrics.samples())
+        samples = self.services.metrics.samples()
+        while some := list(islice(samples, _SAMPLES_AT_ONCE)):
+            self._cluster.export(some)
+            await let_others_run()

@@ -1,19 +1,29 @@
 """The scheduler and the ledger's transactions: what is decided is committed before it is done."""
 
+import math
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 import anyio
 
 from fetchml_ray.driver.log import log
+from fetchml_ray.driver.pace import Pace
 from fetchml_ray.model.errors import TryAgain
 from fetchml_ray.scheduling.events import Event
 from fetchml_ray.scheduling.instructions import Instruction
 from fetchml_ray.scheduling.scheduler import Scheduler
 from fetchml_ray.scheduling.state import SchedulerState
 from fetchml_ray.store.ledger import Ledger, LedgerError
+
+_SLOWED_CHECK_S = 0.5
+_SLOW_PLACEMENT_S = 0.001
+_PAUSE_FACTOR, _LONGEST_PAUSE_S = 20, 2
+"""After a slow placement pass, the next waits this many times as long as that one took."""
+_JOBS_PER_PASS, _PAUSE_FOR_MORE_S = 16, 0.25
+"""If thousands of slots were filled at once, calls to nodes would miss their deadlines."""
 
 T = TypeVar("T")
 
@@ -24,6 +34,8 @@ class Decision:
 
     events: list[Event] = field(default_factory=list)
     after_commit: list[Callable[[], object]] = field(default_factory=list)
+    places: bool = False
+    """Waiting jobs are placed even if it has no event."""
 
 
 class Engine:
@@ -40,9 +52,11 @@ class Engine:
         self._scheduler = Scheduler()
         self._decision: Decision | None = None
         self._changed = anyio.Event()
+        self._place_after, self._placement_owed = 0.0, anyio.Event()
         self.problem: str | None = "the driver is starting"
         """Why nothing can be stored, until `resuming`."""
         self.decisions = 0
+        self.pace = Pace(lambda: self.state.tasks)
 
     @property
     def state(self) -> SchedulerState:
@@ -81,9 +95,9 @@ class Engine:
         try:
             with self._ledger.transaction():
                 yield decision
-                if decision.events:
+                if decision.events or decision.places:
                     scheduled = True
-                    instructions = self._scheduler.handle(decision.events)
+                    instructions = self._scheduler.apply(decision.events) + self._place()
                     for instruction in instructions:
                         self._record(instruction)
         except Exception as error:
@@ -106,13 +120,43 @@ class Engine:
         with self.deciding() as decision:
             decision.events += events
 
+    async def catch_up_on_placing(self) -> None:
+        """Runs the placement passes that were put off, for as long as the driver lives."""
+        while True:
+            await self._placement_owed.wait()
+            await anyio.sleep_until(self._place_after)
+            if self._placement_owed.is_set():
+                self._placement_owed = anyio.Event()
+                with suppress(TryAgain), self.deciding() as decision:
+                    decision.places = True
+
     async def until(self, check: Callable[[], T], timeout: float, interval: float = 1) -> T:
         """Checks after each decision, and at the interval, until the answer is true or time is up."""
         end = anyio.current_time() + timeout
         while not (answer := check()) and (left := end - anyio.current_time()) > 0:
-            with anyio.move_on_after(min(left, interval)):
-                await self._changed.wait()
+            if self.pace.is_slowed:  # Decisions then come all the time, and many wait here.
+                await anyio.sleep(min(left, _SLOWED_CHECK_S))
+            else:
+                with anyio.move_on_after(min(left, interval)):
+                    await self._changed.wait()
         return answer
+
+    def _place(self) -> list[Instruction]:
+        """On a large cluster, one pass serves all the events of a short while."""
+        if (began := anyio.current_time()) < self._place_after:
+            self._placement_owed.set()
+            return []
+        if self._placement_owed.is_set():
+            self._placement_owed = anyio.Event()
+        worked, instructions = time.thread_time(), self._scheduler.place(_JOBS_PER_PASS)
+        # Time in which another process had the core does not count.
+        took = min(anyio.current_time() - began, time.thread_time() - worked)
+        pause = min(_PAUSE_FACTOR * took, _LONGEST_PAUSE_S) if took > _SLOW_PLACEMENT_S else 0
+        if self._scheduler.has_more:
+            pause = max(pause, _PAUSE_FOR_MORE_S)
+            self._placement_owed.set()
+        self._place_after = anyio.current_time() + pause if pause else -math.inf
+        return instructions
 
     def _stop(self, error: Exception) -> None:
         """The scheduler may be ahead of the ledger now, so it is dropped."""

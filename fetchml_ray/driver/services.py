@@ -21,6 +21,7 @@ from fetchml_ray.driver.jobs.queries import JobQueries
 from fetchml_ray.driver.jobs.service import JobService
 from fetchml_ray.driver.membership import Membership
 from fetchml_ray.driver.metrics import Metrics
+from fetchml_ray.driver.restarting import Restarting
 from fetchml_ray.driver.retention import Retention
 from fetchml_ray.driver.sessions import Sessions
 from fetchml_ray.driver.sweeps.service import SweepService
@@ -47,6 +48,7 @@ class Services:
     changer: Changer
     accounting: Accounting
     sessions: Sessions
+    restarting: Restarting
     tokens: Tokens
     users: Users
     permissions: Permissions

@@ -1,11 +1,14 @@
 """Getting inside running jobs. The node's agent holds each session, and this only finds that node."""
 
+import math
 import shlex
 from base64 import b64encode
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+
+import anyio
 
 from fetchml_ray.driver.jobs.transitions import Transitions
 from fetchml_ray.driver.nodes.node import Node
@@ -21,14 +24,21 @@ from fetchml_ray.store.record import Phase, Record
 from fetchml_ray.store.secrets import Secrets
 from fetchml_ray.system.text import redact
 
+_IN_USE_FOR_S = calls.ReadSession.deadline_s
 
-@dataclass(frozen=True)
+
+@dataclass
 class Sessions:
     ledger: Ledger
     transitions: Transitions
     nodes: NodeRegistry
     secrets: Secrets
     settings: Callable[[], Settings]
+    _read_at: float = -math.inf
+
+    def are_in_use(self) -> bool:
+        """A client with an open session asks for its output without a pause."""
+        return anyio.current_time() < self._read_at + _IN_USE_FOR_S
 
     async def open(self, job: str, asked: http.OpenSession) -> http.Opened:
         record = self._running(job, asked.user, asked.force)
@@ -55,6 +65,7 @@ class Sessions:
         return http.Fed(offset=await node.call(call))
 
     async def read(self, job: str, asked: http.ReadSession) -> http.SessionOutput:
+        self._read_at = anyio.current_time()
         node, folder = self._place(job, asked.attempt, asked.rank)
         found = await node.call(
             calls.ReadSession(folder, asked.session, asked.offset, asked.timeout)

@@ -120,6 +120,11 @@ class Settings(Hardware):
     slot_deadline: Duration = Field(
         30, gt=0, description="How long Ray gets to grant a slot before the job is placed again."
     )
+    restart_driver_after: int = Field(
+        10_000,
+        ge=1,
+        description="The driver restarts itself after starting this many tasks, to free memory.",
+    )
     sync_interval: Duration = Field(
         60, ge=0.1, description="How often a running job's results are copied to the store."
     )

@@ -80,6 +80,13 @@ class Room(NamedTuple):
     memory: int
     gpus: tuple[int, ...]
 
+    def may_fit(self, demand: Demand) -> bool:
+        """A quick test that rules out most full nodes. `Node.slots` has the last word."""
+        least_share = 1 if demand.gpu_memory else min(demand.gpus, WHOLE)
+        if least_share and (not self.gpus or max(self.gpus) < least_share):
+            return False
+        return demand.cpus <= self.cpus and (not demand.memory or demand.memory <= self.memory)
+
     def minus(self, slot: Slot, sign: int = 1) -> "Room":
         gpus = self.gpus
         if slot.cards:
@@ -121,11 +128,18 @@ class Node:
         return Room(self.cpus, self.memory, (WHOLE,) * len(self.cards))
 
     def could_run(self, demand: Demand) -> bool:
-        return bool(self.slots(demand, self.empty, heed_occupied=False))
+        """Whether the demand would fit if the node were empty, and all of its cards usable."""
+        return (
+            demand.cpus <= self.cpus
+            and demand.memory <= self.memory
+            and demand.features <= self.features
+            and demand.allows(self.name)
+            and _has_cards_for(demand, self.cards)
+        )
 
     def slots(self, demand: Demand, room: Room, heed_occupied: bool = True) -> list[Slot]:
         """The distinct ways to fit the demand into the room. Of equal cards, the first is used."""
-        if demand.cpus > room.cpus or (demand.memory and demand.memory > room.memory):
+        if not room.may_fit(demand):
             return []
         if not demand.features <= self.features or not demand.allows(self.name):
             return []
@@ -149,6 +163,11 @@ class Node:
             slot = Slot(demand.cpus, demand.memory, (index,), share)
             distinct.setdefault((room.gpus[index], self.cards[index]), slot)
         return list(distinct.values())
+
+
+@lru_cache(maxsize=4096)
+def _has_cards_for(demand: Demand, cards: tuple[Card, ...]) -> bool:
+    return sum(bool(demand.share_of(card)) for card in cards) >= demand.cards
 
 
 @lru_cache(maxsize=4096)

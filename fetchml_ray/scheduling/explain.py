@@ -1,11 +1,11 @@
 """Why a job waits, and why a request can never be met, in words."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from itertools import islice
 
 from fetchml_ray.scheduling.capacity import Demand, Node
 from fetchml_ray.scheduling.jobs import Job, Line, Obstacle, Phase, Shape
-from fetchml_ray.scheduling.placement import usable_nodes
 from fetchml_ray.scheduling.policy import scopes_of
 from fetchml_ray.scheduling.state import SchedulerState
 from fetchml_ray.system.units import WHOLE, counted, format_size, some
@@ -35,9 +35,9 @@ def place_of(state: SchedulerState, job: Job) -> int:
     """By priority and arrival. Fair share and backfill may let a job go sooner or later."""
     shape = job.shape
     return 1 + sum(
-        len(line.jobs) if line.shape.priority > shape.priority else line.count_before(job)
-        for line in state.lines.values()
-        if line.shape.queue == shape.queue and line.shape.priority >= shape.priority
+        len(arrivals) if priority > shape.priority else bisect_left(arrivals, job.arrival)
+        for (queue, priority), arrivals in state.arrivals.items()
+        if queue == shape.queue and priority >= shape.priority
     )
 
 
@@ -66,14 +66,21 @@ def _obstacle(state: SchedulerState, line: Line) -> str:
             return "waiting for jobs that were told to stop"
         case Obstacle.BUILD:
             return "waiting for the jobs ahead of it to be prepared"
+    if demand not in state.lack_of_room:
+        state.lack_of_room[demand] = _lack_of_room(state, demand)
+    return state.lack_of_room[demand]
+
+
+def _lack_of_room(state: SchedulerState, demand: Demand) -> str:
     text = f"waiting for {describe_all(demand)}{among(demand)}"
     if demand.nodes == 1:
         return text + _held_elsewhere(state, demand, state.nodes.values())
-    willing = (node for node in usable_nodes(state) if demand not in node.refusing)
+    willing = (node for node in state.usable_nodes() if demand not in node.refusing)
     roomy = [node for node in willing if node.slots(demand, state.free[node.name])]
     if len(roomy) >= demand.nodes:
         return text + _held_elsewhere(state, demand, roomy)
-    others = (node for node in state.nodes.values() if node not in roomy)
+    names = {node.name for node in roomy}
+    others = (node for node in state.nodes.values() if node.name not in names)
     return f"{text}, and there is room on {len(roomy)}{_held_elsewhere(state, demand, others)}"
 
 
@@ -81,12 +88,12 @@ def _held_elsewhere(state: SchedulerState, demand: Demand, nodes: Iterable[Node]
     for node in nodes:
         if node.problem and node.could_run(demand):
             return f" ({node.name} is set aside: {node.problem})"
-        if demand in node.refusing:
+        if node.refusing and demand in node.refusing:
             return f" (other Ray work holds resources on {node.name})"
-        if demand.cards and node.failed and node.could_run(demand):
+        if node.failed and demand.cards and node.could_run(demand):
             card, fault = min(node.failed.items())
             return f" (GPU {card} on {node.name} is out of service: {fault})"
-        if demand.cards and node.occupied and node.could_run(demand):
+        if node.occupied and demand.cards and node.could_run(demand):
             cards = ", ".join(map(str, sorted(node.occupied)))
             return f" (a process outside fetchml is using GPU {cards} on {node.name})"
         if node.slots(demand, state.free[node.name]) and not state.policy.is_drained(node.name):

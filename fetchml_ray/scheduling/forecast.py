@@ -5,9 +5,8 @@ import math
 from collections.abc import Mapping
 from itertools import count, islice
 
-from fetchml_ray.scheduling.capacity import Slot
+from fetchml_ray.scheduling.capacity import Demand, Slot
 from fetchml_ray.scheduling.jobs import Job, Line, Shape
-from fetchml_ray.scheduling.placement import usable_nodes
 from fetchml_ray.scheduling.policy import Scope
 from fetchml_ray.scheduling.state import SchedulerState
 
@@ -19,9 +18,11 @@ def forecast(state: SchedulerState, left_s: Mapping[str, float]) -> dict[str, fl
 
     `left_s` has the most time that each running job has left, if it has a limit.
     """
-    heads = (job for line in state.lines.values() for job in islice(line.jobs, _MAX_JOBS))
-    waiting = heapq.nlargest(_MAX_JOBS, heads, lambda job: (state.rank(job.shape), -job.arrival))
-    nodes, free, usage = usable_nodes(state), state.free.copy(), state.usage.copy()
+    waiting = list(islice(state.in_order(state.lines.values()), _MAX_JOBS))
+    free, usage = state.free.copy(), state.usage.copy()
+    nodes = {node.name: (at, node) for at, node in enumerate(state.usable_nodes())}
+    untried: dict[Demand, set[str]] = {}
+    """The nodes where a demand is not known to lack room."""
     order, starts, moment, tries = count(), dict[str, float](), 0.0, 0
     ends: list[tuple[float, int, Shape, dict[str, Slot]]] = sorted(
         (max(0, left_s[id]), next(order), held.job.shape, held.slots)
@@ -31,11 +32,21 @@ def forecast(state: SchedulerState, left_s: Mapping[str, float]) -> dict[str, fl
 
     def slots_for(job: Job) -> dict[str, Slot]:
         demand = job.shape.demand
+        if demand not in untried:
+            untried[demand] = {name for name in nodes if free[name].may_fit(demand)}
+        if len(untried[demand]) < demand.nodes:
+            return {}
         if not _is_within_limits(state, state.lines[job.shape], usage.running, usage.gpus):
             return {}
-        fitting = ((n.name, s[0]) for n in nodes if (s := n.slots(demand, free[n.name])))
-        slots = dict(islice(fitting, demand.nodes))
-        return slots if len(slots) == demand.nodes else {}
+        slots = {}
+        for _, node in sorted(nodes[name] for name in untried[demand]):
+            if fitting := node.slots(demand, free[node.name]):
+                slots[node.name] = fitting[0]
+            else:
+                untried[demand].remove(node.name)
+            if len(slots) == demand.nodes:
+                return slots
+        return {}
 
     def account(shape: Shape, slots: dict[str, Slot], sign: int) -> None:
         usage.add(shape, slots.values(), sign)
@@ -59,6 +70,8 @@ def forecast(state: SchedulerState, left_s: Mapping[str, float]) -> dict[str, fl
             break
         moment, _, shape, slots = heapq.heappop(ends)
         account(shape, slots, -1)
+        for names in untried.values():
+            names.update(slots.keys() & nodes.keys())
     return starts
 
 

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from fetchml_ray.model.states import Reason
-from fetchml_ray.scheduling.capacity import Demand, Slot
+from fetchml_ray.scheduling.capacity import Demand, Room, Slot
 from fetchml_ray.scheduling.policy import Scope, scopes_of
 
 
@@ -114,6 +114,16 @@ class Obstacle(Enum):
     BUILD = auto()
 
 
+@dataclass
+class ClaimSearch:
+    """The nodes that could be claimed for a job, kept so that only changed nodes are looked at again."""
+
+    passed_at: int
+    seen_changes: int = 0
+    found: dict[str, tuple[int, Room]] = field(default_factory=dict)
+    """By node, the number of overtakers, and what would be free without them."""
+
+
 class Line:
     """The waiting jobs of one shape, in order of arrival."""
 
@@ -124,15 +134,13 @@ class Line:
         self.obstacle: Obstacle | None = None
         self.scope = Scope()
         """Whose limit the obstacle is."""
+        self.claim_search: ClaimSearch | None = None
 
     def add(self, job: Job) -> None:
         insort(self.jobs, job, key=_arrival)
 
     def remove(self, job: Job) -> None:
-        del self.jobs[self.count_before(job)]
-
-    def count_before(self, job: Job) -> int:
-        return bisect_left(self.jobs, job.arrival, key=_arrival)
+        del self.jobs[bisect_left(self.jobs, job.arrival, key=_arrival)]
 
 
 def _arrival(job: Job) -> int:

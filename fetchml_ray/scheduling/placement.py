@@ -6,7 +6,6 @@ jobs that cannot start quite yet.
 """
 
 import heapq
-from collections import Counter
 from dataclasses import dataclass, field
 from itertools import product
 
@@ -34,23 +33,18 @@ _MAX_BUILDING = 2
 class _Cursor:
     line: Line
     at: int = 0
-    building: Counter[str] = field(default_factory=Counter)
+    building: dict[str, int] = field(default_factory=dict)
 
     @property
     def job(self) -> Job:
         return self.line.jobs[self.at]
 
 
-def usable_nodes(state: SchedulerState) -> list[Node]:
-    """The nodes on which a job may start."""
-    nodes = state.nodes.values()
-    return [node for node in nodes if not node.problem and not state.policy.is_drained(node.name)]
-
-
 class PlacementPass:
-    def __init__(self, state: SchedulerState) -> None:
-        self.state = state
-        self.nodes = usable_nodes(state)
+    def __init__(self, state: SchedulerState, limit: float) -> None:
+        """It stops once it has begun to prepare `limit` jobs for a free slot."""
+        self.state, self.left_to_prepare = state, limit
+        self.was_cut_short = False
         self.free = state.free.copy()
         self.usage = state.usage.copy()
         self.served = state.last_served.copy()
@@ -61,13 +55,21 @@ class PlacementPass:
         self.full: set[Demand] = set()
         self.closed: set[Scope] = set()
         self.plans = 0
-        self._capable: dict[Demand, list[Node]] = {}
+        self._willing_for: dict[Demand, list[Node]] = {}
+        self._roomy_for: dict[Demand, list[Node]] = {}
+        self._with_free_gpus: list[Node] | None = None
+        self._no_victims: set[tuple[Demand, tuple[int, int]]] = set()
 
     def run(self) -> list[Instruction]:
         cursors = [_Cursor(line) for line in self.state.lines.values()]
         heap = [(self._order(cursor), i) for i, cursor in enumerate(cursors)]
         heapq.heapify(heap)
         while heap:
+            if self.left_to_prepare <= 0:
+                self.was_cut_short = True
+                for line in (cursors[i].line for _, i in heap):
+                    line.obstacle = Obstacle.BUILD
+                return self.instructions
             order, i = heapq.heappop(heap)
             cursor = cursors[i]
             # A user's share only grows during a pass, so a stale entry just goes back in.
@@ -97,22 +99,24 @@ class PlacementPass:
         job, demand = cursor.job, cursor.line.shape.demand
         if obstacle := self._over_limit(cursor.line, demand.least_gpus):
             return self._make_room_under_limit(cursor, demand.least_gpus, obstacle)
-        nodes = [] if demand in self.full else self._willing(demand)
-        open_nodes = [node for node in nodes if cursor.building[node.name] < _MAX_BUILDING]
-        if not (places := self._place(job, open_nodes)):
-            if len(open_nodes) < len(nodes):
+        if demand in self.full:
+            return self._make_room(cursor)
+        busy = {name for name, count in cursor.building.items() if count >= _MAX_BUILDING}
+        if not (places := self._place(job, [n for n in self._roomy(demand) if n.name not in busy])):
+            if busy:
                 return Obstacle.BUILD
             self.full.add(demand)
             return self._make_room(cursor)
         if obstacle := self._over_limit(cursor.line, gpus_of(places)):
             return self._make_room_under_limit(cursor, gpus_of(places), obstacle)
+        self.left_to_prepare -= any(place.node.name not in job.preparations for place in places)
         if self._prepare_all(job, places):
             self._start(job, places)
             return None
         cursor.at += 1
         names = [place.node.name for place in places]
         if any(job.preparations[name].slow for name in names):
-            cursor.building.update(names)
+            cursor.building |= {name: cursor.building.get(name, 0) + 1 for name in names}
         else:
             self._keep(job, places)
         return None
@@ -130,12 +134,24 @@ class PlacementPass:
         return None
 
     def _willing(self, demand: Demand) -> list[Node]:
-        return [node for node in self.nodes if demand not in node.refusing]
+        """The nodes that could run this if they were empty, and where Ray has not just refused it."""
+        if demand not in self._willing_for:
+            nodes = self.state.capable_nodes(demand)
+            self._willing_for[demand] = [n for n in nodes if not _refuses(n, demand)]
+        return self._willing_for[demand]
 
-    def _capable_of(self, demand: Demand) -> list[Node]:
-        if demand not in self._capable:
-            self._capable[demand] = [node for node in self.nodes if node.could_run(demand)]
-        return self._capable[demand]
+    def _roomy(self, demand: Demand) -> list[Node]:
+        """The usable nodes where this may fit, and is not refused. What is free only shrinks in a pass."""
+        if demand not in self._roomy_for:
+            nodes = self.state.usable_nodes()
+            if demand.cards:
+                if self._with_free_gpus is None:
+                    self._with_free_gpus = [n for n in nodes if any(self.free[n.name].gpus)]
+                nodes = self._with_free_gpus
+            self._roomy_for[demand] = [
+                n for n in nodes if self.free[n.name].may_fit(demand) and not _refuses(n, demand)
+            ]
+        return self._roomy_for[demand]
 
     def _place(self, job: Job, nodes: list[Node]) -> list[Place]:
         """A place for each of the job's tasks, or none at all."""
@@ -188,7 +204,7 @@ class PlacementPass:
 
     def _make_room(self, cursor: _Cursor) -> Obstacle:
         job, demand = cursor.job, cursor.line.shape.demand
-        if len(self._capable_of(demand)) < demand.nodes:
+        if len(self.state.capable_nodes(demand)) < demand.nodes:
             able = [node for node in self.state.nodes.values() if node.could_run(demand)]
             if sum(not self.state.policy.is_drained(node.name) for node in able) >= demand.nodes:
                 return Obstacle.SICK
@@ -196,10 +212,11 @@ class PlacementPass:
         self.short_of_room.append(job)
         if not self._may_plan(job):
             return Obstacle.ROOM
-        if plan := self._plan_preemption(job, []):
-            return Obstacle.PREEMPTING if self._preempt(cursor, plan) else Obstacle.ROOM
-        nodes = [node for node in self._capable_of(demand) if demand not in node.refusing]
-        places = plan_claim(self.state, job, nodes)
+        if (kind := (demand, self.state.rank(job.shape))) not in self._no_victims:
+            if plan := self._plan_preemption(job, []):
+                return Obstacle.PREEMPTING if self._preempt(cursor, plan) else Obstacle.ROOM
+            self._no_victims.add(kind)
+        places = plan_claim(self.state, job, self._willing(demand))
         job.claim = tuple(place.node.name for place in places)
         if places:
             self._prepare_all(job, places)
@@ -238,8 +255,11 @@ class PlacementPass:
 
     def _plan_preemption(self, job: Job, chosen: list[Allocation]) -> Preemption | None:
         demand, rooms = job.shape.demand, []
-        for node in self._capable_of(demand):
-            if demand not in node.refusing:
+        may_go = *chosen, *self.state.stopping.values(), *self.state.preemptible_by(job.shape)
+        names = {name for each in may_go for name in each.slots}
+        names.update(node.name for node in self._roomy(demand))
+        for node in self._willing(demand) if names else ():
+            if node.name in names:
                 held = self.state.allocations_on[node.name].values()
                 leaving = (
                     each.slots[node.name] for each in held if each.stopping or each in chosen
@@ -263,9 +283,13 @@ class PlacementPass:
         cursors = [c for c in self.blocked if c.line.obstacle is not Obstacle.NO_NODE][:budget]
         for depth in range(budget):
             for cursor in cursors:
-                nodes = self._capable_of(cursor.line.shape.demand)
+                nodes = self.state.capable_nodes(cursor.line.shape.demand)
                 if budget and nodes and cursor.at + depth < len(cursor.line.jobs):
                     budget -= 1
                     job = cursor.line.jobs[cursor.at + depth]
                     for at in range(0 if job.preparations else job.shape.demand.nodes):
                         self._prepare(job, nodes[(job.arrival + at) % len(nodes)])
+
+
+def _refuses(node: Node, demand: Demand) -> bool:
+    return bool(node.refusing) and demand in node.refusing

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from fetchml_ray.scheduling.capacity import Node, Room, Slot
-from fetchml_ray.scheduling.jobs import Allocation, Job
+from fetchml_ray.scheduling.jobs import Allocation, ClaimSearch, Job
 from fetchml_ray.scheduling.packing import Place
 from fetchml_ray.scheduling.policy import scopes_of
 from fetchml_ray.scheduling.state import SchedulerState, Usage
@@ -64,7 +64,7 @@ def victims_under_limits(
     state: SchedulerState, job: Job, gpus: int, usage: Usage
 ) -> list[Allocation] | None:
     """The attempts to stop so that the job fits its queue's and user's limits, or None if none do."""
-    stopping = [each for each in state.allocations.values() if each.stopping]
+    stopping = list(state.stopping.values())
     limits = [(s, state.policy.limit(s)) for s in scopes_of(job.shape.queue, job.shape.user)]
 
     def fits_without(gone: list[Allocation]) -> bool:
@@ -84,7 +84,7 @@ def victims_under_limits(
                 return False
         return True
 
-    return _fewest_victims(state, job, state.allocations.values(), fits_without)
+    return _fewest_victims(state, job, state.preemptible_by(job.shape), fits_without)
 
 
 def _fewest_victims(
@@ -118,21 +118,31 @@ def plan_claim(state: SchedulerState, job: Job, nodes: Collection[Node]) -> list
     """
     if job.passed_at is None:
         return []
-    found: list[tuple[tuple[object, ...], Node, Room]] = []
-    for node in nodes:
-        allocations = state.allocations_on[node.name].values()
-        overtakers = [
-            each.slots[node.name] for each in allocations if each.started_at >= job.passed_at
-        ]
-        room = state.free[node.name].plus(overtakers)
-        if node.slots(job.shape.demand, room):
-            found.append(((node.name not in job.claim, len(overtakers)), node, room))
-    if len(found) < (count := job.shape.demand.nodes):
+    found = _claimable(state, job, job.passed_at)
+    fitting = [node for node in nodes if node.name in found] if found else []
+    if len(fitting) < (count := job.shape.demand.nodes):
         return []
+    fitting.sort(key=lambda node: (node.name not in job.claim, found[node.name][0]))
     return [
-        Place(node, _nearest_to_free(job, node, state.free[node.name], room))
-        for _, node, room in sorted(found, key=lambda each: each[0])[:count]
+        Place(node, _nearest_to_free(job, node, state.free[node.name], found[node.name][1]))
+        for node in fitting[:count]
     ]
+
+
+def _claimable(state: SchedulerState, job: Job, passed_at: int) -> dict[str, tuple[int, Room]]:
+    """The nodes where the job would fit without the jobs that have started since it was passed."""
+    line = state.lines[job.shape]
+    if not (search := line.claim_search) or search.passed_at != passed_at:
+        search = line.claim_search = ClaimSearch(passed_at)
+    for name in state.nodes_changed_since(search.seen_changes):
+        search.found.pop(name, None)
+        if node := state.nodes.get(name):
+            held = state.allocations_on[name].values()
+            overtakers = [each.slots[name] for each in held if each.started_at >= passed_at]
+            if node.slots(job.shape.demand, room := state.free[name].plus(overtakers)):
+                search.found[name] = len(overtakers), room
+    search.seen_changes = state.changes
+    return search.found
 
 
 def _nearest_to_free(job: Job, node: Node, free: Room, room: Room) -> Slot:

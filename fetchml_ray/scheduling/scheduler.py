@@ -1,5 +1,6 @@
 """The state machine: events in, instructions out."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -7,7 +8,7 @@ from fetchml_ray.model.states import LOSSES, OWN_FAILURES, Reason, State
 from fetchml_ray.scheduling import events as ev
 from fetchml_ray.scheduling.instructions import Finalize, Instruction, Launch, Prepare
 from fetchml_ray.scheduling.jobs import Allocation, Job, Phase, Preparation
-from fetchml_ray.scheduling.placement import PlacementPass, usable_nodes
+from fetchml_ray.scheduling.placement import PlacementPass
 from fetchml_ray.scheduling.state import SchedulerState
 
 
@@ -16,42 +17,60 @@ class Scheduler:
         self.state = SchedulerState()
         self._dependents: defaultdict[str, list[Job]] = defaultdict(list)
         self._out: list[Instruction] = []
+        self.has_more = False
+        """The last placement pass stopped at its limit."""
 
     def handle(self, events: Iterable[ev.Event]) -> list[Instruction]:
-        """A report about an attempt that is no longer under way changes nothing."""
+        return self.apply(events) + self.place()
+
+    def apply(self, events: Iterable[ev.Event]) -> list[Instruction]:
+        """Starts no waiting job. A report about an attempt that is no longer under way changes nothing."""
         for event in events:
             self._apply(event)
         instructions, self._out = self._out, []
-        return instructions + PlacementPass(self.state).run()
+        return instructions
+
+    def place(self, limit: float = math.inf) -> list[Instruction]:
+        """Goes through the waiting jobs, until it has begun to prepare `limit` of them for a free slot."""
+        placement = PlacementPass(self.state, limit)
+        instructions = placement.run()
+        self.has_more = placement.was_cut_short
+        return instructions
 
     def _apply(self, event: ev.Event) -> None:
         state = self.state
         match event:
             case ev.Configured(policy):
-                state.policy = policy
+                state.configure(policy)
             case ev.NodeUp(node):
                 state.add_node(node)
             case ev.NodeDown(name) if name in state.nodes:
                 del state.nodes[name], state.free[name]
+                state.node_changed(name)
                 self._forget_preparations(name)
             case ev.NodeHealthChanged(name, problem) if name in state.nodes:
                 state.nodes[name].problem = problem
+                state.node_changed(name)
                 if problem:
                     self._forget_preparations(name)
             case ev.RefusalExpired(name) if name in state.nodes:
                 state.nodes[name].refusing.clear()
+                state.node_changed(name)
             case ev.CardsOccupied(name, cards) if name in state.nodes:
                 state.nodes[name].occupied = cards
+                state.node_changed(name)
             case ev.CardsFailed(name, faults) if name in state.nodes:
                 state.nodes[name].failed = faults
+                state.node_changed(name)
             case ev.FeaturesChanged(name, features) if name in state.nodes:
                 state.nodes[name].features = features
+                state.node_changed(name)
             case ev.Submitted(new, failed_dependency):
                 self._submit(new, failed_dependency)
             case ev.Adopted(new, slots, stopping):
                 state.jobs[new.id] = new
                 new.phase = Phase.RUNNING
-                state.book(new, slots).stopping = stopping
+                state.book(new, slots, stopping)
             case ev.Changed(id) if id in state.jobs:
                 self._change(state.jobs[id], event)
             case ev.UseCounted(recent):
@@ -108,7 +127,7 @@ class Scheduler:
         is_failing = any(each.failing for each in job.preparations.values())
         if job.phase is not Phase.WAITING or job.has_enough_nodes or not is_failing:
             return
-        for node in usable_nodes(self.state):
+        for node in self.state.usable_nodes():
             if node.name not in job.preparations and node.could_run(job.shape.demand):
                 job.preparations[node.name] = Preparation()
                 self._out.append(Prepare(job.id, job.attempt, node.name))
@@ -207,6 +226,7 @@ class Scheduler:
     def _refused(self, allocation: Allocation, names: Iterable[str]) -> None:
         for node in filter(None, map(self.state.nodes.get, names)):
             node.refusing.add(allocation.job.shape.demand)
+            self.state.node_changed(node.name)
         self._out += self.state.stop(allocation, Reason.PREEMPTED)
 
     def _reopen(self, job: Job, was: Reason | None, reason: Reason | None) -> None:

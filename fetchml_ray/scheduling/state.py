@@ -1,15 +1,19 @@
 """The scheduler's state: waiting jobs, allocations and free capacity."""
 
+import heapq
+from bisect import bisect_left, insort
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from fetchml_ray.model.states import Reason
-from fetchml_ray.scheduling.capacity import Node, Room, Slot
+from fetchml_ray.scheduling.capacity import Demand, Node, Room, Slot
 from fetchml_ray.scheduling.instructions import Stop, Withdraw
 from fetchml_ray.scheduling.jobs import Allocation, Job, Line, Phase, Shape
 from fetchml_ray.scheduling.packing import Packer
 from fetchml_ray.scheduling.policy import Policy, Scope, scopes_of
+
+_MAX_CACHED_DEMANDS = 1024
 
 
 @dataclass
@@ -47,9 +51,71 @@ class SchedulerState:
         self.last_served: dict[str, int] = {}
         self.recent_use: dict[str, tuple[int, int]] = {}
 
+        # Indexes and caches of the above, so that no decision or question goes through all of it.
+        self.tasks = 0
+        """The slots that are held."""
+        self.stopping: dict[str, Allocation] = {}
+        self.arrivals: dict[tuple[str, int], list[int]] = {}
+        """Those of the jobs in the lines, in order, by queue and priority."""
+        self.changes = 0
+        """How often a node or its allocations have changed."""
+        self.lack_of_room: dict[Demand, str] = {}
+        """What `explain` has worked out since the last such change."""
+        self._preemptible: dict[tuple[str, int], dict[str, Allocation]] = {}
+        self._changed_at: dict[str, int] = {}
+        self._usable: list[Node] | None = None
+        self._capable: dict[Demand, list[Node]] = {}
+
     def rank(self, shape: Shape) -> tuple[int, int]:
         """Returns (queue priority, job priority). A higher rank goes first, and may preempt."""
         return self.policy.queue(shape.queue).priority, shape.priority
+
+    def in_order(self, lines: Iterable[Line]) -> Iterator[Job]:
+        """The jobs of these lines, by rank and arrival."""
+
+        def order(job: Job) -> tuple[int, int, int]:
+            queue, priority = self.rank(job.shape)
+            return -queue, -priority, job.arrival
+
+        return heapq.merge(*(line.jobs for line in lines), key=order)
+
+    def usable_nodes(self) -> list[Node]:
+        """The nodes on which a job may start."""
+        if self._usable is None:
+            well = (node for node in self.nodes.values() if not node.problem)
+            self._usable = [node for node in well if not self.policy.is_drained(node.name)]
+        return self._usable
+
+    def capable_nodes(self, demand: Demand) -> list[Node]:
+        """The usable nodes that could run this if they were empty."""
+        if demand not in self._capable:
+            if len(self._capable) >= _MAX_CACHED_DEMANDS:
+                self._capable.clear()
+            self._capable[demand] = [node for node in self.usable_nodes() if node.could_run(demand)]
+        return self._capable[demand]
+
+    def preemptible_by(self, shape: Shape) -> Iterator[Allocation]:
+        """The attempts that may be preempted for such a job, and are not stopping yet."""
+        rank = self.rank(shape)
+        for (queue, priority), held in self._preemptible.items():
+            if (self.policy.queue(queue).priority, priority) < rank:
+                yield from (each for each in held.values() if not each.stopping)
+
+    def nodes_changed_since(self, changes: int) -> Iterator[str]:
+        """Takes an earlier value of `changes`. Nodes that have left are among them."""
+        for name in reversed(self._changed_at):
+            if self._changed_at[name] <= changes:
+                return
+            yield name
+
+    def configure(self, policy: Policy) -> None:
+        self.policy = policy
+        self._drop_caches()
+
+    def node_changed(self, name: str) -> None:
+        """Must follow every change to one of `nodes`."""
+        self._note_change(name)
+        self._drop_caches()
 
     def enqueue(self, job: Job) -> None:
         if job.shape not in self.lines:
@@ -58,12 +124,17 @@ class SchedulerState:
         job.shape = line.shape  # The jobs of a line share one Shape object.
         job.phase = Phase.WAITING
         line.add(job)
+        insort(self.arrivals.setdefault((job.shape.queue, job.shape.priority), []), job.arrival)
 
     def dequeue(self, job: Job) -> None:
         line = self.lines[job.shape]
         line.remove(job)
         if not line.jobs:
             del self.lines[job.shape]
+        arrivals = self.arrivals[key := (job.shape.queue, job.shape.priority)]
+        del arrivals[bisect_left(arrivals, job.arrival)]
+        if not arrivals:
+            del self.arrivals[key]
 
     def add_node(self, node: Node) -> None:
         """Adds or replaces a node, subtracting its existing allocations from its free capacity."""
@@ -72,12 +143,15 @@ class SchedulerState:
         for allocation in self.allocations_on[node.name].values():
             room = room.minus(allocation.slots[node.name])
         self.free[node.name] = room
+        self.node_changed(node.name)
 
-    def book(self, job: Job, slots: dict[str, Slot]) -> Allocation:
+    def book(self, job: Job, slots: dict[str, Slot], stopping: bool = False) -> Allocation:
         """Allocates a slot on each of these nodes to a job."""
         self.starts += 1
         self.last_served[job.shape.user] = self.starts
-        allocation = self.allocations[job.id] = Allocation(job, slots, self.starts)
+        allocation = self.allocations[job.id] = Allocation(job, slots, self.starts, stopping)
+        if stopping:
+            self.stopping[job.id] = allocation
         self._account(allocation, 1)
         return allocation
 
@@ -94,6 +168,7 @@ class SchedulerState:
 
     def release(self, allocation: Allocation) -> None:
         del self.allocations[allocation.job.id]
+        self.stopping.pop(allocation.job.id, None)
         self._account(allocation, -1)
 
     def stop(self, allocation: Allocation, reason: Reason) -> list[Stop | Withdraw]:
@@ -101,18 +176,36 @@ class SchedulerState:
         job = allocation.job
         if allocation.stopping:
             return []
-        allocation.stopping = True
+        allocation.stopping, self.stopping[job.id] = True, allocation
         if job.phase is Phase.RUNNING:
             return [Stop(job.id, job.attempt, reason)]
         job.phase = Phase.WITHDRAWING
         return [Withdraw(job.id, job.attempt)]
 
     def _account(self, allocation: Allocation, sign: int) -> None:
-        self.usage.add(allocation.job.shape, allocation.slots.values(), sign)
+        job, key = allocation.job, (allocation.job.shape.queue, allocation.job.shape.priority)
+        self.usage.add(job.shape, allocation.slots.values(), sign)
+        self.tasks += sign * len(allocation.slots)
+        if job.preemptible and sign > 0:
+            self._preemptible.setdefault(key, {})[job.id] = allocation
+        elif job.preemptible:
+            del self._preemptible[key][job.id]
+            if not self._preemptible[key]:
+                del self._preemptible[key]
         for node, slot in allocation.slots.items():
+            self._note_change(node)
             if sign > 0:
-                self.allocations_on[node][allocation.job.id] = allocation
+                self.allocations_on[node][job.id] = allocation
             else:
-                del self.allocations_on[node][allocation.job.id]
+                del self.allocations_on[node][job.id]
             if node in self.free:
                 self.free[node] = self.free[node].minus(slot, sign)
+
+    def _note_change(self, node: str) -> None:
+        self.changes += 1
+        self._changed_at.pop(node, None)  # The latest goes last.
+        self._changed_at[node] = self.changes
+        self.lack_of_room.clear()
+
+    def _drop_caches(self) -> None:
+        self._usable, self._capable, self.lack_of_room = None, {}, {}

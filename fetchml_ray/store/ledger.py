@@ -6,7 +6,6 @@ import sqlite3
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,6 @@ from pydantic import ValidationError
 from fetchml_ray.model.errors import Refused, unknown
 from fetchml_ray.model.manifest import JobEvent
 from fetchml_ray.model.states import State, is_sweep
-from fetchml_ray.model.wording import moment
 from fetchml_ray.store.audit import AuditTable
 from fetchml_ray.store.damage import DamagedRows, describe_damage
 from fetchml_ray.store.migrations import migrate
@@ -199,14 +197,6 @@ class Ledger:
 
     def running(self) -> list[str]:
         return [id for (id,) in self.db.execute("SELECT id FROM jobs WHERE state = 'running'")]
-
-    def attempt_starts(self) -> dict[str, datetime]:
-        """When the last attempt of each running job started."""
-        query = """
-            SELECT id, json_extract(record, '$.manifest.attempts[#-1].started_at') FROM jobs
-            WHERE state = 'running' AND json_valid(record)
-        """
-        return {id: moment(at) for id, at in self.db.execute(query) if at}
 
     def reruns_of(self, id: str) -> list[str]:
         """Oldest first."""

@@ -19,6 +19,10 @@ from fetchml_ray.system.text import cell
 MAX_NAMES = 1000
 MAX_POINTS = 1_000_000
 """Past this, only each metric's last value is kept up to date."""
+_PADDING = 512
+"""The state's file is filled with spaces to a multiple of this, so that its size seldom changes."""
+_WRITTEN_AT_ONCE = 4096
+"""A process that is killed has written all of one page, or none of it."""
 
 
 class Reading(NamedTuple):
@@ -27,6 +31,12 @@ class Reading(NamedTuple):
     value: float | None
     """None stands for NaN and the infinities, which JSON lacks."""
     at: float
+
+
+def _line(name: str, step: int, value: float | None, at: float) -> str:
+    """A reading as JSON, in a third of the time that `json.dumps` takes."""
+    number = "null" if value is None else value
+    return f'{{"name": {json.dumps(name)}, "step": {step}, "value": {number}, "at": {at}}}\n'
 
 
 class _State(Stored):
@@ -68,28 +78,35 @@ class MetricLog:
     ) -> None:
         """A point with no step gets its number among those of its name, from 1."""
         self.state.cursor = cursor or self.state.cursor
-        state, readings, at = self.state, [], round(time.time(), 3)
-        room = MAX_POINTS - sum(state.counts.values())
+        state, lines, at = self.state, [], round(time.time(), 3)
+        counts, latest = state.counts, state.latest
+        room = MAX_POINTS - sum(counts.values())
         for given, value, step in points:
-            name = given if given in state.counts else cell(given)[:200]
-            if name and (name in state.counts or len(state.counts) < MAX_NAMES):
-                count = state.counts[name] = state.counts.get(name, 0) + 1
-                state.latest[name] = value if math.isfinite(value) else None
-                readings.append(
-                    Reading(name, count if step is None else step, state.latest[name], at)
-                )
-        if readings:
+            name = given if given in counts else cell(given)[:200]
+            if name and (name in counts or len(counts) < MAX_NAMES):
+                count = counts[name] = counts.get(name, 0) + 1
+                latest[name] = value if math.isfinite(value) else None
+                lines.append(_line(name, count if step is None else step, latest[name], at))
+        if lines:
             with os.fdopen(os.open(self._points, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as stream:
-                stream.seek(state.size)
-                stream.writelines(
-                    json.dumps(each._asdict()).encode() + b"\n" for each in readings[: max(0, room)]
-                )
-                state.size = stream.truncate()
+                if stream.seek(0, os.SEEK_END) != state.size:
+                    stream.truncate(stream.seek(state.size))
+                written = stream.write("".join(lines[: max(0, room)]).encode())
+            state.size += written
             self.save()
 
     def save(self) -> None:
         # The cursor names files, and unlike pydantic's encoder this one takes names that are not UTF-8.
-        write_whole(self._file, json.dumps(self.state.model_dump()), durable=False)
+        data = json.dumps(self.state.model_dump()).encode()
+        data = data.ljust(len(data) + -len(data) % _PADDING)
+        # Replacing a file costs ten times as much, and on ext4 a write to the disk each time.
+        with suppress(FileNotFoundError), self._file.open("r+b", buffering=0) as stream:
+            old = os.fstat(stream.fileno())
+            # A backup holds the file still by giving it a second name.
+            if old.st_nlink == 1 and len(data) == old.st_size <= _WRITTEN_AT_ONCE:
+                stream.write(data)
+                return
+        write_whole(self._file, data, durable=False)
 
     def read(self, offset: int = 0) -> Iterator[tuple[Reading, int]]:
         """Each reading, with the offset that follows it."""

@@ -29,6 +29,18 @@ def test_a_new_driver_adopts_running_jobs_and_their_slots(lab):
 
 
 @pytest.mark.slow
+def test_the_driver_restarts_itself_while_jobs_run_on(tmp_path):
+    with Lab(tmp_path).up("--cpus", 2) as lab:
+        pid, running = lab.client.status()["driver_pid"], lab.hold()
+        lab.configure(restart_driver_after=3)
+        jobs = [lab.submit("true") for _ in range(2)]
+        until(lambda: lab.client.status()["driver_pid"] != pid)
+        for job in (lab.release(running), *jobs):
+            assert len(lab.succeeded(job).manifest().attempts) == 1
+        assert "restarts to free memory" in (lab.home.path / "driver.log").read_text()
+
+
+@pytest.mark.slow
 def test_history_queue_and_logs_survive_a_restart_of_ray(tmp_path):
     with Lab(tmp_path).up("--cpus", 1) as lab:
         finished = lab.run("echo old")

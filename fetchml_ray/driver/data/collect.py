@@ -44,6 +44,8 @@ class Synced:
     held: dict[str, str]
     """By path, why a change was left out."""
     new_checkpoint: bool
+    stored: int | None
+    """Stands for what the nodes listed, if the run folder now has all of that."""
 
 
 @dataclass(frozen=True)
@@ -61,12 +63,19 @@ class Collector:
     hashes: dict[Version, str]
     """Of files that several ranks may have the same of. They last from one sync to the next."""
 
-    async def sync(self, min_free_disk: int, wait_for_new: bool) -> Synced | None:
-        """Copies what the running job has finished writing. Returns None if it is ending."""
+    async def sync(
+        self, min_free_disk: int, wait_for_new: bool, stored: int | None
+    ) -> Synced | None:
+        """Copies what the running job has finished writing. Returns None if it is ending.
+
+        `stored` is from the last sync. If the nodes list the same again, there is nothing to do.
+        """
         listings = await together(partial(each.listing, False) for each in self.sources)
         # A file that it has closed may be cut short, which only `collect` can tell.
         if any(each.listing.ending for each in listings):
             return None
+        if (listed := _fingerprint(listings)) == stored:
+            return Synced({}, False, stored)
         changes, incoming, receiver = await self._compare(listings)
         await run_sync(changes.hold_unfinished, wait_for_new)
         logs, others = await run_sync(changes.logs_and_others)
@@ -85,9 +94,8 @@ class Collector:
         for source in self.sources if copied else ():
             await source.node.call(calls.FillOutbox(source.folder, {}, 0))
         held = changes.listing.problems | changes.held | receiver.failed
-        return Synced(
-            held, any(path not in held and changes.names.is_checkpoint(path) for path in copied)
-        )
+        is_new = any(path not in held and changes.names.is_checkpoint(path) for path in copied)
+        return Synced(held, is_new, None if held else listed)
 
     async def collect(self) -> Collected:
         """Brings in all that the ended attempt has left, durably."""
@@ -263,6 +271,19 @@ class Collector:
             f"attempt {self.number} may have left {printable(path)}{more} half-written ({why}), so "
             f"that is in recovered/attempt-{self.number}, and the last whole version stands, if any"
         )
+
+
+def _fingerprint(listings: list[RankListing]) -> int:
+    """A hash takes no memory, however many files a job has."""
+    return hash(
+        tuple(
+            (
+                *(each.rank, each.succeeded, each.listing.unstarted, bool(each.listing.problems)),
+                *map(frozenset, (each.listing.found.items(), each.listing.writing)),
+            )
+            for each in listings
+        )
+    )
 
 
 def _present(incoming: Incoming) -> Outputs:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import anyio
@@ -46,6 +46,8 @@ class Attempts:
     tasks: Tasks
     metrics: Metrics
     settings: Callable[[], Settings]
+    supervisors: set[str] = field(default_factory=set)
+    """The names of all that this driver was granted."""
 
     def record_start(self, start: instructions.Start, prepared: list[Prepared]) -> None:
         tasks = [
@@ -106,6 +108,7 @@ class Attempts:
 
         with suppress(ClusterError):
             grants = await together(partial(ask, task, nodes[task.rank]) for task in attempt.tasks)
+            self.supervisors.update(grant.name for grant in grants)
             refusals |= {n.name: NodeLost("its node was lost") for n in nodes if n.agent.lost}
         if not refusals:
             self.transitions.granted(job, grants)

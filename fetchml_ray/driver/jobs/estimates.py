@@ -7,10 +7,11 @@ import anyio
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.model.manifest import now
 from fetchml_ray.scheduling.forecast import forecast
+from fetchml_ray.scheduling.jobs import Allocation, Phase
 from fetchml_ray.store.ledger import Ledger
 
 _FRESH_FOR_S = 30
-_SHARE_OF_TIME = 0.02
+_SHARE_OF_TIME = 0.01
 """On a busy cluster, the most that is spent on them."""
 
 
@@ -18,6 +19,7 @@ class Estimates:
     def __init__(self, ledger: Ledger, engine: Engine) -> None:
         self._ledger, self._engine = ledger, engine
         self._starts: dict[str, datetime] = {}
+        self._began: dict[Allocation, datetime] = {}
         self._decisions, self._not_before, self._stale_at = -1, 0.0, 0.0
 
     def start_of(self, job: str) -> datetime | None:
@@ -31,11 +33,15 @@ class Estimates:
         return self._starts.get(job)
 
     def _work_out(self) -> None:
-        state, moment, started = self._engine.state, now(), self._ledger.attempt_starts()
+        state, moment = self._engine.state, now()
+        limits = {each: limit for each in state.allocations.values() if (limit := each.job.timeout)}
+        began = self._began = {each: at for each, at in self._began.items() if each in limits}
+        for new in (each for each in limits.keys() - began if each.job.phase is Phase.RUNNING):
+            for attempt in self._ledger.get(new.job.id).manifest.attempts[-1:]:
+                began[new] = attempt.started_at or moment
         left_s = {
-            id: held.job.timeout - (moment - started.get(id, moment)).total_seconds()
-            for id, held in state.allocations.items()
-            if held.job.timeout
+            each.job.id: limit - (moment - began.get(each, moment)).total_seconds()
+            for each, limit in limits.items()
         }
         waits = forecast(state, left_s) if left_s else {}
         self._starts = {id: moment + timedelta(seconds=wait) for id, wait in waits.items() if wait}

@@ -1,7 +1,7 @@
 """Taking in a node's reports on one task: its log, its usage and its end."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,14 +29,16 @@ class TaskFollower:
         log: Path,
         reader: MetricReader | None,
         merge_log: Callable[[bool], bool],
+        stretched: Callable[[float], float],
         on_error: Callable[[str, Exception], None],
     ) -> None:
         """Only rank 0 has a `reader`. `merge_log` is told whether the log is whole, and says if it lags."""
         self._folder_on, self._log, self._reader = folder_on, log, reader
-        self._merge_log, self._on_error = merge_log, on_error
+        self._merge_log, self._stretched, self._on_error = merge_log, stretched, on_error
         self._log_size, self._cursor = size_of(log), Cursor()
         self._log_linked = self._more = self._drained = False
-        self._node: Node | None = None
+        self._folder: Path | None = None
+        self._on_head = False
         self.log_error: OSError | None = None
         self.has_unread_metrics = False
         self.usage: dict[str, Any] = {}
@@ -44,12 +46,13 @@ class TaskFollower:
 
     async def follow(self, node: Node) -> None:
         """Returns once the keeper is gone. Raises NodeLost."""
-        self._node = node
+        self._look_on(node)
         await node.reports.follow(self)
 
     async def drain(self, node: Node) -> None:
         """Brings in the rest of the ended task's log and metrics."""
-        self._node, self._drained = node, self._drained and not self.log_error
+        self._look_on(node)
+        self._drained &= not self.log_error
         while not self._drained:
             (report,) = (await node.call(calls.Report(node.facts.work, [self.query()]))).tasks
             self.take(report)
@@ -60,20 +63,20 @@ class TaskFollower:
         if self._more:
             return 0
         if self._reader and self._reader.is_urgent():
-            return _EARLY_STOPPING_INTERVAL_S
-        return _INTERVAL_S if self._log_linked else _LOG_INTERVAL_S
+            return self._stretched(_EARLY_STOPPING_INTERVAL_S)
+        return self._stretched(_INTERVAL_S if self._log_linked else _LOG_INTERVAL_S)
 
     def query(self) -> TaskQuery:
-        assert self._node
-        query = TaskQuery(
-            self._folder_on(self._node),
-            self._cursor,
-            patterns={},
-            search=False,
+        assert self._folder
+        query = partial(
+            TaskQuery,
+            self._folder,
             log_offset=None if self._log_linked else self._log_size,
-            link_log_to=self._log if self._node.machine.is_head and not self._log_linked else None,
+            link_log_to=self._log if self._on_head and not self._log_linked else None,
         )
-        return self._reader.asking(query) if self._reader else replace(query, every_point=False)
+        if self._reader:
+            return self._reader.asking(query)
+        return query(self._cursor, patterns={}, search=False, every_point=False)
 
     def take(self, report: TaskReport) -> None:
         self.outcome, self._more, self.log_error = report.outcome, False, None
@@ -90,17 +93,20 @@ class TaskFollower:
         was_read = bool(report.readings or report.error)
         self._drained = report.keeper_gone and was_read and not self._more
 
+    def _look_on(self, node: Node) -> None:
+        self._folder, self._on_head = self._folder_on(node), node.machine.is_head
+
     def _take_log(self, report: TaskReport) -> None:
         self._log_linked |= report.log_linked
         try:
             if report.log and not self._log_linked:
                 with self._log.open("ab") as stream:
                     stream.write(report.log)
+                    self._log_size = stream.tell()
                 self._more = report.more_log
             is_whole = report.keeper_gone and bool(report.readings) and not self._more
             self._more |= self._merge_log(is_whole)
         except OSError as error:
             self.log_error, self._more = error, False
             self._on_error("storing its log", error)
-        if report.log:
             self._log_size = size_of(self._log)

@@ -5,6 +5,7 @@ lease from that. The head counts from when the answer came, which is later. So h
 renewal is on its way, it cannot last past the moment for which the head waits.
 """
 
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -15,7 +16,7 @@ from fetchml_ray.driver.tasks import Task, Tasks, deadline
 from fetchml_ray.model.errors import TryAgain
 from fetchml_ray.protocol.cluster import Cluster, ClusterError, SupervisorLost
 
-_LONGEST_INTERVAL_S = 5
+_RETRY_S, _LONGEST_INTERVAL_S = 5, 30
 _CALL_TIMEOUT_S = 10
 _KILL_S = 10
 """For a job to be gone after its grace period."""
@@ -29,7 +30,7 @@ class Lease:
         """With 0 seconds the task has no lease, and nothing is waited for."""
         self._cluster, self._supervisor, self._folder = cluster, supervisor, folder
         self._seconds, self._grace = seconds, grace
-        self._interval = min(_LONGEST_INTERVAL_S, seconds / 10)
+        self._interval = _interval_for(seconds)
         self._renewing: Task[None] | None = None
         self._node_time: float | None = None
         self._heard_at = anyio.current_time()  # An earlier driver may have renewed it until now.
@@ -61,6 +62,8 @@ class Lease:
     async def _keep_renewing(
         self, setting: Callable[[], float], store: Callable[[float], None]
     ) -> None:
+        # After a restart, all tasks would otherwise keep in step.
+        pause = self._interval * zlib.crc32(self._supervisor.encode()) / 2**32
         while True:
             with suppress(TryAgain):
                 if (seconds := setting()) > self._seconds:
@@ -72,11 +75,12 @@ class Lease:
             except SupervisorLost:
                 return
             except ClusterError:
-                await anyio.sleep(self._interval)
+                await anyio.sleep(min(self._interval, _RETRY_S))
                 continue
             # After a gap the renewal counted from an old time, so another follows at once.
             if was_known and self._heard_at - last < 2 * self._interval:
-                await anyio.sleep(self._interval)
+                await anyio.sleep(pause)
+                pause = self._interval
 
     async def _renew(self) -> None:
         with deadline("renewing its lease", _CALL_TIMEOUT_S):
@@ -88,4 +92,9 @@ class Lease:
 
     def _length(self) -> float:
         """When a cut begins, the time that the lease counts from is up to two intervals old."""
-        return self._seconds + 2 * min(_LONGEST_INTERVAL_S, self._seconds / 10)
+        return self._seconds + 2 * _interval_for(self._seconds)
+
+
+def _interval_for(seconds: float) -> float:
+    """The time between renewals: a fortieth of a long lease, and up to a tenth of a short one."""
+    return min(seconds / 10, max(_RETRY_S, seconds / 40), _LONGEST_INTERVAL_S)

@@ -72,6 +72,8 @@ class Leftovers:
 
     def _is_in_use(self, job: str, number: int) -> bool:
         """A job that the ledger lacks, or whose row is damaged, may have no other copy."""
+        if (held := self.engine.state.allocations.get(job)) and held.job.attempt == number:
+            return True
         if not self.ledger.state(job):
             return self.artifacts.run_folder(job).path.exists()
         record = self.ledger.get(job)

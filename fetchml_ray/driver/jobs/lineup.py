@@ -1,6 +1,6 @@
 """Which jobs hold which slots, and which are at the front of the queue."""
 
-import heapq
+from itertools import islice
 
 from fetchml_ray.protocol import http
 from fetchml_ray.scheduling.explain import place_of
@@ -16,11 +16,7 @@ def lineup(state: SchedulerState, asked: http.QueueFilter) -> http.Lineup:
         return asked.user in (None, shape.user) and asked.queue in (None, shape.queue)
 
     lines = [line for shape, line in state.lines.items() if is_asked(shape)]
-    first = heapq.nsmallest(
-        asked.limit,
-        (job for line in lines for job in line.jobs[: asked.limit]),
-        key=lambda job: (*(-each for each in state.rank(job.shape)), job.arrival),
-    )
+    first = list(islice(state.in_order(lines), asked.limit))
     in_line = Phase.WAITING  # Looking up a member of an enum costs more than the test.
     others = [j for j in state.jobs.values() if j.phase is not in_line and is_asked(j.shape)]
     aside = [job for job in others if job.phase.is_idle]

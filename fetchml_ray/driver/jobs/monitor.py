@@ -17,6 +17,7 @@ from fetchml_ray.driver.jobs.readings import MetricReader
 from fetchml_ray.driver.jobs.syncing import Syncer
 from fetchml_ray.driver.nodes.node import Node
 from fetchml_ray.driver.nodes.registry import NodeRegistry
+from fetchml_ray.driver.pace import Pace
 from fetchml_ray.driver.tasks import Task, Tasks, deadline, together
 from fetchml_ray.driver.trackers.runs import Trackers
 from fetchml_ray.model.manifest import Attempt, Manifest
@@ -27,6 +28,7 @@ from fetchml_ray.store.gang_log import GangLog
 from fetchml_ray.store.metrics import MetricLog
 
 _TRACKER_INTERVAL_S = 2
+_WATCHED_INTERVAL_S, _WATCHED_FOR_S = 1, 5
 _DRAIN_TIMEOUT_S = 3600
 
 
@@ -39,6 +41,7 @@ class Monitors:
     trackers: Trackers
     tasks: Tasks
     settings: Callable[[], Settings]
+    pace: Pace
     may_stop_early: Callable[[str], bool]
     on_metrics: Callable[[str, MetricLog], None]
 
@@ -71,6 +74,7 @@ class Monitor:
                 run.attempt_log(self.number, task.rank if self._gang_log else None),
                 None if task.rank else self._reader,
                 partial(self._merge_log, task.rank),
+                self._stretched,
                 on_error,
             )
             for task in self._tasks
@@ -79,6 +83,7 @@ class Monitor:
         self.succeeded: set[int] = set()
         """The ranks that have, while others run on."""
         self._hashes: dict[Version, str] = {}
+        self._watched_until = 0.0
         self._following, self._loops = 0, list[Task[None]]()
         self.syncer: Syncer | None = None
         """While any task is followed."""
@@ -97,10 +102,10 @@ class Monitor:
         """Returns once the task's keeper is gone. Raises NodeLost."""
         if not self.syncer:
             self.syncer = Syncer(self._running_collector, self._shared.settings, self._on_error)
-            exchanging = [self._keep_exchanging] if self._manifest.tracking else []
-            self._loops = list(
-                map(self._shared.tasks.spawn, (self.syncer.keep_syncing, *exchanging))
-            )
+            syncing = partial(self.syncer.keep_syncing, self._shared.pace)
+            self._loops = [self._shared.tasks.spawn(syncing)]
+            if self._manifest.tracking:
+                self._loops.append(self._shared.tasks.spawn(self._keep_exchanging))
         syncer, self._following = self.syncer, self._following + 1
         try:
             await self.followers[rank].follow(node)
@@ -133,6 +138,15 @@ class Monitor:
         unread = any(each.has_unread_metrics for each in self.followers)
         return self._reader.notices(final) + ["only the metrics of rank 0 are recorded"] * unread
 
+    def note_watcher(self) -> None:
+        """A user follows its log, so for a while it is read often, however large the cluster."""
+        self._watched_until = anyio.current_time() + _WATCHED_FOR_S
+
+    def _stretched(self, interval_s: float) -> float:
+        stretched = self._shared.pace.stretched(interval_s)
+        is_watched = stretched > _WATCHED_INTERVAL_S and anyio.current_time() < self._watched_until
+        return _WATCHED_INTERVAL_S if is_watched else stretched
+
     def _folder_on(self, node: Node) -> Path:
         return node.folder(self._job, self.number)
 
@@ -155,7 +169,7 @@ class Monitor:
     async def _keep_exchanging(self) -> None:
         """A point that the job has logged to its tracker also shows that it has not stalled."""
         while True:
-            await anyio.sleep(_TRACKER_INTERVAL_S)
+            await anyio.sleep(self._shared.pace.stretched(_TRACKER_INTERVAL_S))
             before, tracking = self.metrics.state.size, self._manifest.tracking
             try:
                 with suppress(ClusterError):

@@ -115,6 +115,8 @@ class JobQueries:
             )
 
         def if_new() -> http.News | None:
+            if monitor := self.jobs.monitor(job):
+                monitor.note_watcher()
             news = current()
             same = all(
                 getattr(news, key) == getattr(seen, key)

@@ -1,7 +1,7 @@
 """Asking for an attempt's metrics, storing them, and saying which could not be read."""
 
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import fields, replace
 
 import anyio
 
@@ -12,6 +12,7 @@ from fetchml_ray.system.units import counted
 _FIRST_SEARCH_S = 1
 _SEARCH_INTERVAL_S = 5
 _PATTERN_WARNING_AFTER_S = 300
+_CURSOR_FIELDS = {each.name for each in fields(Cursor)}
 
 
 class MetricReader:
@@ -31,14 +32,13 @@ class MetricReader:
         self._too_slow: set[str] = set()
         self._unreadable = 0
 
-    def asking(self, query: TaskQuery) -> TaskQuery:
-        """The query, asking also for the metrics that are not stored yet."""
+    def asking(self, query: Callable[..., TaskQuery]) -> TaskQuery:
+        """Completes the query, so that it asks for the metrics that are not stored yet."""
         state = self._metrics.state
-        stored = {key: state.cursor[key] for key in state.cursor.keys() & asdict(Cursor()).keys()}
+        stored = {key: state.cursor[key] for key in state.cursor.keys() & _CURSOR_FIELDS}
         if (cursor := Cursor(**stored)).attempt != self._number:
             cursor = replace(cursor, attempt=self._number, log=0, file=0)
-        return replace(
-            query,
+        return query(
             cursor=cursor,
             patterns={n: text for n, text in self._patterns.items() if n not in self._too_slow},
             search=anyio.current_time() >= self._search_at,
@@ -53,7 +53,7 @@ class MetricReader:
         self._too_slow.update(found.too_slow)
         more = False
         try:
-            self._metrics.add(found.points, asdict(found.cursor))
+            self._metrics.add(found.points, vars(found.cursor))
             more = found.more
             self._on_stored()
         except Exception as error:

@@ -7,6 +7,7 @@ import anyio
 
 from fetchml_ray.driver.data.artifacts import first_few
 from fetchml_ray.driver.data.collect import Collector, Synced
+from fetchml_ray.driver.pace import Pace
 from fetchml_ray.driver.tasks import backoff_s
 from fetchml_ray.model.errors import StorageError
 from fetchml_ray.model.manifest import Sync, now
@@ -31,21 +32,23 @@ class Syncer:
         self._last, self._error = Sync(), ""
         self._began: float | None = None
         self._held_since: dict[str, float] = {}
+        self._stored: int | None = None
         self._scope = anyio.CancelScope()
         self._lock = anyio.Lock()
         self._stopped = False
 
-    async def keep_syncing(self) -> None:
+    async def keep_syncing(self, pace: Pace) -> None:
         """What is held is looked at again soon, or a job that saves at our pace would never be caught."""
+        await anyio.sleep(pace.staggered(self._settings().sync_interval))
         misses = 0
         while True:
+            await self.sync()
+            misses = misses + 1 if self._held_since else 0
             pause = self._settings().sync_interval
             if misses:
                 soon = backoff_s(misses, pause * random.Random(misses).uniform(0.5, 1))
                 pause = min(pause, soon + (self._last.seconds or 0))
             await anyio.sleep(pause)
-            await self.sync()
-            misses = misses + 1 if self._held_since else 0
 
     async def sync(self) -> None:
         async with self._lock:
@@ -56,7 +59,9 @@ class Syncer:
                 with anyio.CancelScope() as self._scope:
                     # A job that saves again and again must not be waited for twice.
                     least, wait = self._settings().min_free_disk, not self._held_since
-                    if synced := await self._collector().sync(least, wait):
+                    stored, self._stored = self._stored, None
+                    if synced := await self._collector().sync(least, wait, stored):
+                        self._stored = synced.stored
                         took, self._error = round(anyio.current_time() - began, 3), ""
                         self._last = Sync(at=at, seconds=took, held=first_few(synced.held))
                         self._note_held(synced, began)

@@ -152,8 +152,9 @@ class Autoscaling:
 
     def offers(self) -> list[Offer]:
         """The types that the autoscaler can add, as far as they are known."""
-        growth = self._nodes.growth
-        offers = [Offer.of(type) for type in growth.types] if growth else []
+        if not ((growth := self._nodes.growth) and growth.types):
+            return []
+        offers = [Offer.of(type) for type in growth.types]
         for node in self._workers():
             if len(alike := [each for each in offers if each.is_like(node)]) == 1:
                 name = alike[0].type.name

@@ -56,6 +56,8 @@ class Feasibility:
             raise Refused("; ".join(unanswered) or problem)
 
     def _first_problem(self, demands: set[Demand]) -> str | None:
+        if all(len(self._engine.state.capable_nodes(each)) >= each.nodes for each in demands):
+            return None
         # While no node has joined, nothing is known that could rule a job out.
         if not (nodes := self.known_nodes()):
             return None

@@ -1,10 +1,10 @@
 """Which nodes there are: joining them, losing them, and telling the scheduler."""
 
-import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from weakref import WeakValueDictionary
 
 import anyio
 
@@ -36,6 +36,8 @@ from fetchml_ray.scheduling import events
 from fetchml_ray.system.text import cell
 
 _JOIN_TRIES_AWAITED = 3
+_GPU_CHECK_S, _BOOKED_GPU_CHECK_S = 2, 20
+"""The second is for a worker on which no card has room for another job."""
 
 
 @dataclass
@@ -64,6 +66,8 @@ class NodeRegistry:
         self._home, self._cluster, self._engine, self._tasks = home, cluster, engine, tasks
         self._settings, self._jobs_with_files = settings, jobs_with_files
         self._listing = anyio.Lock()
+        self._joined: WeakValueDictionary[str, anyio.Event] = WeakValueDictionary()
+        """By name, for nodes that are waited for."""
         self._listed, self._head_address = False, "127.0.0.1"
         self._replaced: set[str] = set()
         """The ids of nodes that have come back under another. The cluster may still list them."""
@@ -157,13 +161,20 @@ class NodeRegistry:
         """
 
         def is_decided() -> bool:
-            answering = {id: each for id, each in self.joining.items() if not each.silent}
-            trying = any(each.failures < _JOIN_TRIES_AWAITED for each in answering.values())
-            may_join = not self._listed or trying or task.node_id in answering
-            may_run = wait_s() > 0 and not self.known.is_off(task.node)
-            return task.node in self.nodes or not (may_join or may_run)
+            if task.node in self.nodes:
+                return True
+            if not self._listed or (wait_s() > 0 and not self.known.is_off(task.node)):
+                return False
+            return not any(
+                not each.silent and (id == task.node_id or each.failures < _JOIN_TRIES_AWAITED)
+                for id, each in self.joining.items()
+            )
 
-        await self._engine.until(is_decided, math.inf)
+        # Thousands wait here after a restart, so they are not woken by every decision.
+        while not is_decided():
+            joined = self._joined.setdefault(task.node, anyio.Event())
+            with anyio.move_on_after(1):
+                await joined.wait()
         return self.nodes.get(task.node)
 
     def named(self, word: str) -> str:
@@ -230,11 +241,14 @@ class NodeRegistry:
                 self._tell(node, events.CardsOccupied(node.name, found))
 
     async def _watch_gpus(self, node: Node) -> None:
+        checked_at = anyio.current_time()
         while not node.agent.lost:
-            await anyio.sleep(2)
-            if node.machine.is_head or any(
-                shape.demand.cards for shape in self._engine.state.lines
-            ):
+            await anyio.sleep(_GPU_CHECK_S)
+            state = self._engine.state
+            is_booked = node.name in state.free and not any(state.free[node.name].gpus)
+            is_due = not is_booked or anyio.current_time() >= checked_at + _BOOKED_GPU_CHECK_S
+            if node.machine.is_head or (is_due and any(each.demand.cards for each in state.lines)):
+                checked_at = anyio.current_time()
                 await self.check_gpus(node)
 
     async def _keep_joining(self, machine: Machine, joining: Joining, live: list[str]) -> None:
@@ -295,6 +309,8 @@ class NodeRegistry:
         with suppress(TryAgain), self._engine.deciding() as decision:
             self.known.remember([KnownNode.of(node)])
             decision.events.append(events.NodeUp(node.capacity()))
+        if joined := self._joined.pop(node.name, None):
+            joined.set()
         self._tasks.spawn(node.reports.run)
         self._tasks.spawn(partial(node.health.watch, lambda: self._may_go(node)))
         self._tasks.spawn(partial(self._watch_gpus, node))

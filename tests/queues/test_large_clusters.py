@@ -1,0 +1,124 @@
+"""What the driver does differently on a large cluster, with its thresholds lowered to a few jobs."""
+
+import asyncio
+import os
+import time
+
+import pytest
+
+from fetchml_ray.driver import engine, pace
+from fetchml_ray.scheduling.scheduler import Scheduler
+from fetchml_ray.store.incoming import Incoming
+from fetchml_ray.store.metrics import MetricLog
+from fetchml_ray.store.runs import RunFolder
+from tests.simulation.storm import storm
+from tests.simulation.world import simulated
+
+
+def slow_down_placing(patches, seconds):
+    """Each pass takes this long on the virtual clock. Returns the list of when they began."""
+    place, passes = Scheduler.place, []
+
+    def slow(self, limit):
+        loop = asyncio.get_running_loop()
+        passes.append(loop.time())
+        loop._selector.now += seconds
+        return place(self, limit)
+
+    patches.setattr(Scheduler, "place", slow)
+    patches.setattr(time, "thread_time", lambda: asyncio.get_running_loop().time())
+    return passes
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_promise_is_broken_at_a_large_clusters_pace(monkeypatch, seed):
+    monkeypatch.setattr(pace, "_TASKS_AT_FULL_PACE", 0.5)
+    monkeypatch.setattr(engine, "_JOBS_PER_PASS", 1)
+    slow_down_placing(monkeypatch, 0.01)
+    world = storm(seed)
+    assert world.promises.violations == []
+    assert world.promises.final
+
+
+@simulated()
+async def test_many_free_slots_are_filled_a_few_at_a_time_and_in_order(world, monkeypatch):
+    monkeypatch.setattr(engine, "_JOBS_PER_PASS", 2)
+    ids = await world.submit_many(6, resources={"cpus": 0.5})
+    assert sum((world.home.runs / id).exists() for id in ids) <= 2
+    await world.waits_for(ids[-1], "the jobs ahead of it to be prepared")
+    starts = [job.started_at for job in await world.ended(*ids)]
+    assert max(starts[:2]) < min(starts[2:4]) <= max(starts[2:4]) < min(starts[4:])
+    assert (max(starts) - min(starts)).total_seconds() < 1
+
+
+@simulated()
+async def test_one_slow_placement_pass_serves_many_events(world, monkeypatch):
+    passes = slow_down_placing(monkeypatch, 0.05)
+    ids = [await world.submit() for _ in range(4)]
+    assert len(passes) == 1
+    assert {job.state for job in await world.ended(*ids)} == {"succeeded"}
+
+
+@simulated("head", "worker")
+async def test_tasks_are_asked_about_less_often_unless_a_user_follows_one(world, monkeypatch):
+    async def reports_in_a_minute():
+        before = world.cluster.calls["Report"]
+        await asyncio.sleep(60)
+        return world.cluster.calls["Report"] - before
+
+    await world.running(id := await world.submit(seconds=600, only_nodes=["worker"]))
+    assert await reports_in_a_minute() > 100
+    monkeypatch.setattr(pace, "_TASKS_AT_FULL_PACE", 1 / 8)
+    assert await reports_in_a_minute() < 20
+    news = await world.get(f"jobs/{id}/watch", timeout=0)
+    seen = {key: news[key] for key in ("mark", "log_bytes", "build_bytes")}
+    watching = asyncio.ensure_future(world.get(f"jobs/{id}/watch", timeout=60, **seen))
+    assert await reports_in_a_minute() > 50
+    await watching
+    await world.cancel(id)
+    asked_at = world.now()
+    await world.ended(id)
+    assert world.now() - asked_at < 1
+
+
+@simulated("head", "worker", sync_interval=5)
+async def test_a_sync_that_finds_nothing_new_writes_nothing(world, monkeypatch):
+    process = await world.running(id := await world.submit(seconds=600, only_nodes=["worker"]))
+    results, commits, commit = world.home.runs / id / "results", [], Incoming.commit
+    await world.until((results / "started-1").exists)
+    monkeypatch.setattr(Incoming, "commit", lambda *given: commits.append(1) or commit(*given))
+    await asyncio.sleep(30)
+    assert not commits
+    (process.folder.results / "later").touch()
+    await world.until((results / "later").exists, 10)
+
+
+def test_metrics_are_stored_in_place_but_not_under_a_backup(tmp_path):
+    log, state = MetricLog(RunFolder(tmp_path)), tmp_path / "metrics-state.json"
+    log.add([("loss", 1.0, None)])
+    with state.open("rb", buffering=0) as opened:
+        log.add([('a "name"', float("nan"), 7)])
+        assert opened.read() == (before := state.read_bytes())
+    os.link(state, tmp_path / "held still")
+    with (tmp_path / "metrics.jsonl").open("a") as points:
+        points.write("what a driver wrote just before it was killed " * 9)
+    log.add([("loss", 1e-7, None)])
+    assert (tmp_path / "held still").read_bytes() == before
+    assert (tmp_path / "metrics.jsonl").stat().st_size == log.state.size
+    history = MetricLog(RunFolder(tmp_path)).history(9)
+    assert history == {"loss": [(1, 1), (2, 1e-7)], 'a "name"': [(7, None)]}
+
+
+@simulated(restart_driver_after=4)
+async def test_the_driver_asks_for_its_restart_when_that_cuts_nothing_off(world):
+    async def is_due_after(jobs):
+        await world.ended(*await world.submit_many(jobs))
+        due = asyncio.ensure_future(world.services.restarting.until_due())
+        await asyncio.wait([due], timeout=10)
+        return not due.cancel()
+
+    assert not await is_due_after(3)
+    assert await is_due_after(1)
+    world.services.restarting.provisioner.jobs.append("one that is being built for")
+    assert not await is_due_after(1)
+    assert await is_due_after(1)
