@@ -21,6 +21,8 @@ NAMES = (
     "long_queue",
     "mass_cancel",
     "endurance",
+    "scale",
+    "real_nodes",
     "packing",
 )
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import psutil
 
 from benchmarks.measuring import Figure, new_lab, ratio
-from fetchml_ray.system.units import KB
-from tests.lab import Lab
+from fetchml_ray.system.units import KB, MB
+from tests.lab import Lab, until
 
 COUNT, PART = 1000, 200
 
@@ -32,9 +32,16 @@ def measure() -> Iterator[Figure]:
 
         first, before = run(PART), held(lab)
         last, after = run(COUNT - PART)[-PART:], held(lab)
+        pid = lab.client.status()["driver_pid"]
+        lab.configure(restart_driver_after=COUNT)
+        until(lambda: lab.client.status()["driver_pid"] != pid)
+        run(10)
+        sizes = [each["driver"] / MB for each in (held(lab), before)]
     spans = [times[-1] - times[0] for times in (last, first)]
     yield ratio(f"the last {PART} of {COUNT} jobs, time over the first", *spans, at_most=1.2)
     added = {name: after[name] - before[name] for name in before}
     yield Figure("KB added to the driver by each job", added["driver"] / KB / (COUNT - PART))
     yield Figure("KB added to Ray's own processes by each job", added["ray"] / KB / (COUNT - PART))
     yield Figure("open files added to the driver in all", added["files"], at_most=20)
+    what = f"the driver's memory once it has restarted itself, over that after {PART} jobs"
+    yield ratio(what, *sizes, "MB", at_most=1)
