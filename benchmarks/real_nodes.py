@@ -58,7 +58,8 @@ def on_ray() -> tuple[list[Use], str]:
 
         options = "--join", status["ray_address"], "--cpus", JOBS_PER_NODE, "--gpus", simulated.GPUS
         list(pool.map(lambda worker: worker.up(*options), workers))
-        until(lambda: len(lab.client.status()["nodes"]) == NODES + 1)
+        log = (lab.home.path / "driver.log").read_text
+        until(lambda: len(lab.client.status()["nodes"]) == NODES + 1, what=log)
         uses.append(watch(driver, _WINDOWS_S[1]))
 
         spec = lab.spec(["bash", "-c", _TRAINING], runtime="process")

@@ -76,7 +76,7 @@ async def _grow(site: Site, nodes: int) -> None:
     async def is_full() -> bool:
         """A few GPUs stay free, since they are kept for large jobs."""
         counts.append(len(await site.nodes.call("running")))
-        return len(counts) > 3 and jobs["running"] < counts[-1] <= counts[-4]
+        return len(counts) > 3 and nodes * GPUS * 0.75 < counts[-1] <= counts[-4]
 
     await until(is_full, 1)
 

@@ -14,8 +14,9 @@ def tune_process() -> None:
     """Call it on the event loop, once the driver's modules are imported."""
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     anyio.to_thread.current_default_thread_limiter().total_tokens = _THREADS
-    # A large submit makes millions of objects, and by default each 700 set off a collection.
+    # A collection stops every request. Those of young objects are kept short. A full one takes half
+    # a second with 100,000 jobs, so it is made rare: about once in ten minutes on a busy cluster.
     gc.freeze()
-    gc.set_threshold(200_000)
+    gc.set_threshold(2000, 1, 2000)
     # While the loop is busy, a request's thread waits this long after each system call.
     sys.setswitchinterval(0.001)

@@ -42,7 +42,7 @@ class ContentStore:
         """By tree, where it was last put."""
         self._publishing: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
         self._read_tree = lru_cache(maxsize=8)(partial(read_tree, self.blobs))
-        self._collecting = anyio.Lock()
+        self._collecting = anyio.Lock(fast_acquire=True)
         self._leases: list[tuple[Collection[str], Collection[str]]] = []
         self._uploads: TTLCache[str, set[str]] = TTLCache(_MAX_UPLOADS, _UPLOAD_TIMEOUT_S)
         """By tree, what a client has asked about and not yet submitted."""

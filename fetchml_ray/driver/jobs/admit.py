@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,9 @@ from fetchml_ray.store.record import Record, Row
 from fetchml_ray.store.secrets import Secrets
 from fetchml_ray.system.units import counted, format_size
 
+_ROWS_ON_THE_LOOP = 10
+"""So few are made sooner than a busy event loop would hear back from a thread."""
+
 
 @dataclass(frozen=True)
 class Admission:
@@ -58,7 +62,9 @@ class Admission:
             return ids
         self.content.require_room()
         async with self.checked(submission, caller) as records:
-            jobs = await run_sync(_rows, self.runs, submission, records)
+            rows = partial(_rows, self.runs, submission, records)
+            is_small = len(submission.jobs or submission.entries) <= _ROWS_ON_THE_LOOP
+            jobs = rows() if is_small else await run_sync(rows)
             # The same request may have arrived a second time meanwhile.
             if (ids := self.ledger.submission(user, key)) is not None:
                 return ids

@@ -199,6 +199,8 @@ class NodeRegistry:
         paths = sorted(
             {name.removeprefix("mount:") for name in features if name.startswith("mount:")}
         )
+        if not paths:
+            return []
         problems = []
 
         async def check(node: Node, path: str) -> None:
