@@ -293,6 +293,8 @@ def _connect(path: Path) -> sqlite3.Connection:
     db.execute("PRAGMA synchronous = FULL")
     # The default of 2 MB would write the pages of a large submission several times over.
     db.execute("PRAGMA cache_size = -16384")
+    # The commit that fills the journal copies it to the file, while every request waits.
+    db.execute("PRAGMA wal_autocheckpoint = 200")
     return db
 
 

@@ -65,6 +65,7 @@ class Cluster:
             self.storage = stack.enter_context(
                 S3Server(write(self.folder / "storage", {}), f"192.0.2.{_OFFICE + 1}")
             )
+            stack.callback(self._unmount_stores)
             self.hosts = stack.enter_context(Hosts(self.network, self.folder))
             self.labs = dict(zip(NAMES, self.hosts.labs, strict=True))
             stack.callback(lambda: [self.keep_logs(name) for name in NAMES])
@@ -171,6 +172,13 @@ class Cluster:
         finally:
             subprocess.run(["umount", "--lazy", home], check=True)
 
+    def _unmount_stores(self):
+        """podman leaves its store mounted, and a power cut the layers of the containers."""
+        stores = tuple(f"{self.folder / name}/store/" for name in NAMES)
+        mounted = [each.mountpoint for each in psutil.disk_partitions(all=True)]
+        for path in reversed([each for each in mounted if each.startswith(stores)]):
+            subprocess.run(["umount", "--lazy", path], check=True)
+
     def _start(self):
         head = self.hosts.head
         self.devices = {str(lab.home.path.stat().st_dev): name for name, lab in self.labs.items()}
@@ -206,7 +214,7 @@ class Cluster:
 
 
 def _own_podman(folder):
-    store = f'graphroot = "{folder}/store"\nrunroot = "{folder}/run"\ndriver = "vfs"'
+    store = f'graphroot = "{folder}/store"\nrunroot = "{folder}/run"\ndriver = "overlay"'
     engine = f'tmp_dir = "{folder}/libpod"\nlock_type = "file"\nevents_logger = "none"'
     files = {"storage.conf": f"[storage]\n{store}\n", "containers.conf": f"[engine]\n{engine}\n"}
     write(folder, files)
