@@ -247,12 +247,15 @@ class _Job:
             yield f"MLflow lacks what it was told: {lacking}"
 
     def _slots(self):
-        """While storage is out no result can be moved, so a slot that waited for that would stay taken."""
-        holds_slot = False
+        """While storage is out no result can be moved, so a slot that waited for that would stay taken.
+
+        Until a slot is granted, other nodes go on preparing the job. No slot waits for those.
+        """
+        held_on = ""
         for event in self.events:
             if event["kind"] in ("placed", "ended", "withdrawn"):
-                holds_slot = event["kind"] == "placed"
-            elif event["kind"] == "preparing" and holds_slot:
+                held_on = f"{event['node']} {event['message']}" * (event["kind"] == "placed")
+            elif event["kind"] == "preparing" and event["node"] in held_on:
                 yield f"it held a slot while {event['message']}"
         freed = {e["attempt"]: e["at"] for e in self.events if e["kind"] == "ended"}
         for run in self.runs if self.asked["nodes"] == 1 else ():

@@ -22,7 +22,8 @@ class Audit:
         """For a change that has been made. `user` is the name in a request with the home's token."""
         token = caller.via if caller.via != "token" else "account" if caller.role else "home"
         change = Change(time.time(), caller.user or user, token, action, detail)
-        log.info("%s: %.500s, by %s (%s token)", action, detail, change.user or "an admin", token)
+        what = f"{action}: {detail:.500}" if detail else action
+        log.info("%s, by %s (%s token)", what, change.user or "an admin", token)
         # The change stands also if the disk is too full for this.
         with suppress(TryAgain), self.engine.deciding():
             self.ledger.audit.add(change)
