@@ -91,6 +91,7 @@ class Node:
         return {
             calls.Probe: self.facts,
             calls.Ping: bool(self.tasks),
+            calls.ListUnlaunched: [],
             calls.CheckDisk: 1024 * GB,
             calls.CheckGpus: ({}, frozenset()),
             calls.FindCached: {},

@@ -8,7 +8,11 @@ from contextlib import suppress
 from typing import Any
 
 from fetchml_ray.agent.attempt import outputs, restoring, sending
-from fetchml_ray.agent.attempt.leftovers import clear_builds_and_containers, discard
+from fetchml_ray.agent.attempt.leftovers import (
+    clear_builds_and_containers,
+    discard,
+    unlaunched_attempts,
+)
 from fetchml_ray.agent.attempt.ordering import Ordering, Superseded
 from fetchml_ray.agent.attempt.ports import claim_port
 from fetchml_ray.agent.attempt.reports import Reporter
@@ -125,6 +129,8 @@ def _on_node(call: calls.Call[Any]) -> Any:
     match call:
         case calls.Ping(work):
             return bool(work and any(work.attempts.glob("*")))
+        case calls.ListUnlaunched(work):
+            return unlaunched_attempts(work)
         case calls.CheckDisk(work):
             return check_disk(work)
         case calls.TrySandbox(facts):

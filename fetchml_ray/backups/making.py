@@ -88,7 +88,7 @@ class _Maker:
                 }
             jobs = ledger.ids()
             self._note_missing_content(*ledger.content_in_use(), stored)
-        if (home.path / "mlflow/mlflow.db").exists():
+        if home.has_mlflow_database():
             folders["mlflow"] = self._save_mlflow()
         backup = Backup(
             home=str(home.path),

@@ -76,6 +76,14 @@ class Home:
             ) from None
 
     @property
+    def mlflow_creating(self) -> Path:
+        """Exists from the shared MLflow server's first launch until it first answers."""
+        return self.path / "mlflow/creating"
+
+    def has_mlflow_database(self) -> bool:
+        return (self.path / "mlflow/mlflow.db").exists() and not self.mlflow_creating.exists()
+
+    @property
     def id(self) -> str:
         return token_in(self.path / "id", size=4)
 

@@ -45,7 +45,7 @@ class Listing:
     now_ns: int = 0
     """The node's time as it answered."""
     unstarted: bool = False
-    """This gang task never started, so its folder still holds every rank's earlier files."""
+    """The task never started, so its folder holds only what it was given: in a gang, of every rank."""
 
 
 def of_rank(rank: int, path: str) -> str:

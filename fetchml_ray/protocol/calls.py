@@ -141,6 +141,13 @@ class ClearLeftovers(Call[list[tuple[str, int]]]):
     builds_too: bool
 
 
+@dataclass(frozen=True)
+class ListUnlaunched(Call[list[tuple[str, int]]]):
+    """Returns the job and number of each attempt that has a folder there, and has not been launched."""
+
+    work: WorkFolder
+
+
 # One attempt
 
 

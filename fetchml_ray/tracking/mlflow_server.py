@@ -11,7 +11,7 @@ from pathlib import Path
 import aiohttp
 
 from fetchml_ray.model.home import Home
-from fetchml_ray.system.files import read_end, read_range, token_in, write_whole
+from fetchml_ray.system.files import make_durable, read_end, read_range, token_in, write_whole
 from fetchml_ray.system.ports import listen_again
 from fetchml_ray.system.processes import MARK, end_all, signal_all
 from fetchml_ray.system.text import last_lines
@@ -43,6 +43,7 @@ class SharedServer:
         self._home, self._folder, self._must_lock = home, home.path / "mlflow", must_lock
         self._starting = asyncio.Lock()
         self._uri: str | None = None
+        self._failure: TrackerDown | None = None
 
     def invalidate(self) -> None:
         """Forgets the server's address, so that the next use checks whether it still runs."""
@@ -66,10 +67,20 @@ class SharedServer:
             write_whole(self._host_file, os.urandom(24).hex() * must_lock, 0o600)
 
     async def uri(self, http: aiohttp.ClientSession) -> str:
-        """Returns the server's address, starting the server if necessary."""
+        """Returns the server's address, starting the server if necessary.
+
+        All who wait for one start share its failure, so that nobody waits for many starts in a row.
+        """
+        earlier = self._failure
         async with self._starting:
+            if self._failure is not earlier and not self._uri:
+                raise TrackerDown(str(self._failure))
             await self._stop_if_lock_differs()
-            self._uri = self._uri or await self._ensure_running(http)
+            try:
+                self._uri = self._uri or await self._ensure_running(http)
+            except TrackerDown as error:
+                self._failure = error
+                raise
             return self._uri
 
     async def _ensure_running(self, http: aiohttp.ClientSession) -> str:
@@ -82,6 +93,7 @@ class SharedServer:
             if await asyncio.to_thread(signal_all, _mark(self._home), 0, False):
                 uri = f"http://127.0.0.1:{self._port_file.read_text()}"
                 if await _is_healthy(http, uri):
+                    await asyncio.to_thread(self._mark_created)
                     return uri
             elif launched:
                 break
@@ -101,8 +113,17 @@ class SharedServer:
     def _host_file(self) -> Path:
         return self._folder / "host"
 
+    def _mark_created(self) -> None:
+        self._home.mlflow_creating.unlink(missing_ok=True)
+        make_durable([self._folder])
+
     def _launch(self, log: Path) -> None:
         """Starts the server, on its previous port if possible so that old links keep working."""
+        # MLflow cannot open a half-made database. That was never served, so it holds no run.
+        if not self._home.has_mlflow_database():
+            write_whole(self._home.mlflow_creating, "")
+            for ending in ("", "-journal", "-wal", "-shm"):
+                (self._folder / f"mlflow.db{ending}").unlink(missing_ok=True)
         with listen_again("127.0.0.1", int(read_range(self._port_file, 0, 9) or 0)) as probe:
             write_whole(self._port_file, port := str(probe.getsockname()[1]))
         command = [

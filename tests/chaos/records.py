@@ -84,5 +84,7 @@ def _mlflow_runs(client, jobs):
         return []
     search = json.dumps({"experiment_ids": experiments, "max_results": 50_000}).encode()
     route = "mlflow/api/2.0/mlflow/runs/search"
-    with closing(patiently(lambda: client.connection.raw_response("POST", route, search))) as answer:
+    with closing(
+        patiently(lambda: client.connection.raw_response("POST", route, search))
+    ) as answer:
         return json.loads(answer.read())["runs"]

@@ -123,7 +123,10 @@ class Promises:
         world = self._world
         self._check_states(whole=True)
         for job in sorted(self.final.keys() - self.excused):
-            self._check_record(Manifest.model_validate(await world.get(f"jobs/{job}")))
+            self._check_record(manifest := Manifest.model_validate(await world.get(f"jobs/{job}")))
+            owing = {task.node for each in manifest.attempts for task in each.tasks if task.owed}
+            if back := [name for name in owing if not world.cluster.nodes[name].lost]:
+                self.broken(3, f"job {job} still waits for files from {back}, which is there")
             problems = (await world.get(f"jobs/{job}/verify"))["problems"]
             was_cut_off = self.final[job] == "cancelled" and "unreachable" in await world.events(
                 job

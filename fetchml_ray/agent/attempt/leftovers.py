@@ -7,6 +7,7 @@ from fetchml_ray.launch.container import LABEL, remove_command
 from fetchml_ray.protocol.attempt_folder import AttemptFolder
 from fetchml_ray.protocol.cluster import NodeError
 from fetchml_ray.protocol.facts import NodeFacts
+from fetchml_ray.protocol.work_folder import WorkFolder
 from fetchml_ray.runner.reaper import has_keeper
 from fetchml_ray.runner.removal import remove_container
 from fetchml_ray.system.files import remove_tree
@@ -17,6 +18,12 @@ def discard(folder: AttemptFolder) -> None:
     if has_keeper(folder):
         raise NodeError(f"the attempt {folder.path.name} is still running")
     remove_tree(folder.path)
+
+
+def unlaunched_attempts(work: WorkFolder) -> list[tuple[str, int]]:
+    folders = map(AttemptFolder, work.attempts.glob("*"))
+    names = (each.path.name.partition(".") for each in folders if not each.launch.exists())
+    return [(job, int(number)) for job, _, number in names if number.isdecimal()]
 
 
 def clear_builds_and_containers(facts: NodeFacts) -> None:

@@ -45,8 +45,7 @@ def scan_outputs(folder: AttemptFolder, ended: bool) -> Scan:
 def list_outputs(folder: AttemptFolder, ended: bool) -> Listing:
     if not folder.path.exists():
         return Listing(problems={"results/": "its folder is gone from the node"})
-    unstarted = folder.inherited.exists() and not folder.launch.exists()
-    scan = scan_outputs(folder, ended)
+    scan, unstarted = scan_outputs(folder, ended), not folder.launch.exists()
     listing = Listing(scan.found, scan.problems, at_ns=time.time_ns(), unstarted=unstarted)
     files = {path: output for path, output in scan.found.items() if output.kind == FILE}
     if ended:

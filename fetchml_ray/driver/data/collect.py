@@ -144,7 +144,8 @@ class Collector:
         Returns the number of files, and whether all have arrived that can.
         """
         (source,) = self.sources
-        own = (await source.listing(ended=True)).own()
+        listed = await source.listing(ended=True)
+        own = {} if listed.listing.unstarted else listed.own()
         index = await run_sync(self.run.read_index)
         known = {
             split_rank(path)[1]: info

@@ -87,7 +87,8 @@ class Leftovers:
         manifest = self.ledger.get(job).manifest if self.ledger.state(job) else None
         for attempt in manifest.attempts[number - 1 : number] if manifest else ():
             if manifest and (task := attempt.owing_task(node.name)):
-                return manifest, task.rank
+                ran_elsewhere = task.node != node.name and (job, number) in node.unlaunched
+                return None if ran_elsewhere else (manifest, task.rank)
         return None
 
     async def _settle(self, node: Node, job: str, number: int) -> None:

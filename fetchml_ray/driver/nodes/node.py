@@ -41,6 +41,8 @@ class Node:
     """The way that was proven for each engine and image."""
     leftovers: set[tuple[str, int]] = field(default_factory=set)
     """Attempts, by job and number, whose folders it keeps until the driver lets them go."""
+    unlaunched: set[tuple[str, int]] = field(default_factory=set)
+    """Those that were only prepared when it joined. They may have run elsewhere, or nowhere."""
 
     @property
     def name(self) -> str:

@@ -277,10 +277,11 @@ class NodeRegistry:
         probe = calls.Probe(base, self._home.id, machine.id, live, hardware, machine.gpus)
         facts = await agent.call(probe)
         try:
+            unlaunched = set(await agent.call(calls.ListUnlaunched(facts.work)))
             ran = await agent.call(calls.ClearLeftovers(facts, self._jobs_with_files(), True))
         except NodeError as error:
             about(node=facts.name).warning("what earlier jobs left could not be removed: %s", error)
-            ran = []
+            ran, unlaunched = [], set()
 
         def on_health(problem: str | None) -> None:
             if not agent.lost:
@@ -296,7 +297,8 @@ class NodeRegistry:
         health = Health(agent, facts, machine.is_head, self._settings, on_health)
         reports = Reports(agent, facts)
         node = Node(machine, facts, content, agent, health, reports, self._head_address)
-        node.leftovers.update(ran)
+        node.leftovers.update(ran, unlaunched)
+        node.unlaunched.update(unlaunched)
         await self.check_gpus(node)
         return node
 
