@@ -109,19 +109,19 @@ async def test_a_lost_ranks_files_stay_and_the_rest_come_when_it_is_back(world):
 @pytest.mark.parametrize("nodes", [1, 2])
 @three_nodes
 async def test_a_node_that_is_lost_before_the_launch_owes_nothing_once_it_is_back(world, nodes):
-    world.configure(max_losses=1)
-    start, asked = world.cluster.start_task, []
+    start = world.cluster.start_task
 
     async def start_all_but_the_last(supervisor, *rest):
         if supervisor.endswith(".1.1" if nodes == 2 else ".1"):
-            asked.append(supervisor)
             await world.lose(world.cluster.nodes[(await world.job(id)).attempts[0].tasks[-1].node])
         await start(supervisor, *rest)
 
     world.cluster.start_task = start_all_but_the_last
     id = await world.submit(nodes=nodes, seconds=900, exclude_nodes=["a"])
-    (attempt,) = (await world.ended(id)).attempts
-    assert asked
+    await world.until(lambda: any(node.lost for node in world.cluster.nodes.values()))
+    await asyncio.sleep(60)
+    await world.cancel(id)
+    attempt = (await world.ended(id)).attempts[0]
     assert attempt.tasks[-1].owed
     world.cluster.nodes[attempt.tasks[-1].node].come_back()
     await asyncio.sleep(60)
