@@ -106,6 +106,19 @@ async def test_a_lost_ranks_files_stay_and_the_rest_come_when_it_is_back(world):
     await world.until((world.home.runs / id / "recovered/attempt-1/ranks/1/results/late").exists)
 
 
+@three_nodes
+async def test_a_first_save_is_not_resumed_from_if_a_lost_rank_may_have_a_part(world):
+    id = await world.submit(nodes=2, seconds=900, ranks={0: {"seconds": 5}})
+    first, second = await running(world, id)
+    await world.until(lambda: not first.alive)
+    for each in (first, second):
+        write(each.folder.results, {f"step-1/rank{each.rank}.pt": "part"})
+    await world.lose(second.node)
+    await world.until(lambda: len(world.processes_of(id)) == 4)
+    assert not [each for each in world.processes_of(id)[2:] if "step-1" in each.found]
+    assert (world.home.runs / id / "recovered/attempt-1/results/step-1/rank0.pt").exists()
+
+
 @pytest.mark.parametrize("nodes", [1, 2])
 @three_nodes
 async def test_a_node_that_is_lost_before_the_launch_owes_nothing_once_it_is_back(world, nodes):

@@ -132,7 +132,14 @@ class Promises:
                 job
             )
             ran = self._processes_of(job)
-            if was_cut_off or any(each.lost and each.attempt == ran[-1].attempt for each in ran):
+            was_lost = any(each.lost and each.attempt == ran[-1].attempt for each in ran)
+            # A gang's task may have been stopped before its node was lost.
+            came_later = len(manifest.attempts) in {
+                event["attempt"]
+                for event in await world.get(f"jobs/{job}/events")
+                if event["kind"] == "recovered"
+            }
+            if was_cut_off or was_lost or came_later:
                 problems.pop("results/", None)
             if problems:
                 self.broken(3, f"the results of job {job} are not as recorded: {problems}")

@@ -124,7 +124,9 @@ class GangChanges(Changes):
             expected = self._writers[family]
             # Only a save that has been kept shows which ranks have a part.
             is_unproven = len(expected) == 1 or family not in kept
-            if is_unproven and self._age_ns(changed) < _FIRST_SAVE_NS:
+            # A rank whose node is lost may have its part, however old the save is.
+            is_unknown = family not in kept and len(self._listings) < len(ranks)
+            if is_unknown or (is_unproven and self._age_ns(changed) < _FIRST_SAVE_NS):
                 expected = set(ranks)
             if why := self._why_partial(parts, changed, expected - finished):
                 reasons[changed[0]] = why
