@@ -13,7 +13,7 @@ def test_the_tutorial_runs_and_prints_what_it_says(tmp_path):
     text = (ROOT / "docs/tutorial.md").read_text()
     commands = "".join(re.findall(r"^```sh\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
     promised = re.findall(
-        r"(?:ends with|first, with|That prints) `([^`]+)`", " ".join(text.split())
+        r"(?:ends with|first, with|That prints) `([^`]+)`", text.replace("\n", " ")
     )
     with Lab(tmp_path, dict.fromkeys(("BROWSER", "DISPLAY", "WAYLAND_DISPLAY"), "")) as lab:
         done = lab.cli("-ec", commands, program="bash", cwd=write(tmp_path / "work", {}))
