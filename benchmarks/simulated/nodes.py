@@ -65,12 +65,14 @@ class Node:
 
     async def answer(self, call: calls.Call[Any]) -> Any:
         match call:
-            case calls.Report(_, queries, wait_s):
+            case calls.Report(_, queries, wait_s, folders):
                 tasks = [self.tasks[query.folder] for query in queries]
-                if wait_s and not any(task.outcome for task in tasks):
+                others = [self.tasks[folder] for folder in folders]
+                if wait_s and not any(task.outcome for task in tasks + others):
                     with suppress(asyncio.TimeoutError):
                         await asyncio.wait_for(self._ended.wait(), wait_s)
-                return NodeReport(list(map(Training.report, tasks, queries)))
+                reports = list(map(Training.report, tasks, queries))
+                return NodeReport(reports, any(task.outcome for task in others))
             case calls.ListOutputs(folder):
                 now = time.time_ns()
                 return Listing(self.tasks[folder].outputs(), at_ns=now, now_ns=now)

@@ -126,6 +126,8 @@ class Report(Call[NodeReport]):
     work: WorkFolder
     queries: list[TaskQuery]
     wait_s: float = 0
+    others: tuple[Path, ...] = ()
+    """The folders of running tasks that are not asked about. The end of one ends the wait too."""
 
 
 @dataclass(frozen=True)

@@ -72,3 +72,4 @@ class TaskReport:
 class NodeReport:
     tasks: list[TaskReport]
     """In the order of the queries."""
+    others_ended: bool = False

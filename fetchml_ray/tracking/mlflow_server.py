@@ -114,8 +114,9 @@ class SharedServer:
         return self._folder / "host"
 
     def _mark_created(self) -> None:
-        self._home.mlflow_creating.unlink(missing_ok=True)
-        make_durable([self._folder])
+        if self._home.mlflow_creating.exists():
+            self._home.mlflow_creating.unlink()
+            make_durable([self._folder])
 
     def _launch(self, log: Path) -> None:
         """Starts the server, on its previous port if possible so that old links keep working."""

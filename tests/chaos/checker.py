@@ -251,10 +251,11 @@ class _Job:
 
         Until a slot is granted, other nodes go on preparing the job. No slot waits for those.
         """
-        held_on = ""
+        held_on = []
         for event in self.events:
             if event["kind"] in ("placed", "ended", "withdrawn"):
-                held_on = f"{event['node']} {event['message']}" * (event["kind"] == "placed")
+                words = re.findall(r"[\w-]+", f"{event['node']} {event['message']}")
+                held_on = words if event["kind"] == "placed" else []
             elif event["kind"] == "preparing" and event["node"] in held_on:
                 yield f"it held a slot while {event['message']}"
         freed = {e["attempt"]: e["at"] for e in self.events if e["kind"] == "ended"}

@@ -144,6 +144,32 @@ async def test_a_node_that_is_lost_before_the_launch_owes_nothing_once_it_is_bac
 
 
 @three_nodes
+async def test_a_node_that_only_prepared_an_attempt_does_not_settle_what_another_owes(world):
+    world.configure(max_losses=1)
+    create, prepared_on = world.cluster.create_supervisor, []
+
+    async def lose_the_first_node(request):
+        if not prepared_on:
+            prepared_on.append(world.cluster.nodes[request.node_id.removeprefix("id-of-")])
+            await world.lose(prepared_on[0])
+        return await create(request)
+
+    world.cluster.create_supervisor = lose_the_first_node
+    process = await world.running(id := await world.submit(seconds=9000, exclude_nodes=["a"]))
+    ran_on = world.cluster.nodes[(await world.job(id)).attempts[0].node]
+    assert ran_on is not prepared_on[0]
+    write(process.folder.results, {"late": "1"})
+    await world.lose(ran_on)
+    await world.ended(id)
+
+    prepared_on[0].come_back()
+    await world.until(lambda: not prepared_on[0].facts.work.attempt(id, 1).path.exists())
+    assert (await world.job(id)).attempts[0].owed
+    ran_on.come_back()
+    await world.until((world.home.runs / id / "recovered/attempt-1/results/late").exists)
+
+
+@three_nodes
 async def test_results_are_owed_while_a_finished_ranks_node_is_away(world):
     id = await world.submit(nodes=2, seconds=30, ranks={1: {"seconds": 1}}, exclude_nodes=["a"])
     _, second = await running(world, id)

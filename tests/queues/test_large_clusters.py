@@ -1,12 +1,21 @@
 """What the driver does differently on a large cluster, with its thresholds lowered to a few jobs."""
 
 import asyncio
+import fcntl
 import os
 import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 
 import pytest
 
+from fetchml_ray.agent.attempt.reports import Reporter
 from fetchml_ray.driver import engine, pace
+from fetchml_ray.driver.jobs.follower import TaskFollower
+from fetchml_ray.protocol.attempt_folder import AttemptFolder
+from fetchml_ray.protocol.calls import Report
+from fetchml_ray.protocol.work_folder import WorkFolder
 from fetchml_ray.scheduling.scheduler import Scheduler
 from fetchml_ray.store.incoming import Incoming
 from fetchml_ray.store.metrics import MetricLog
@@ -79,6 +88,51 @@ async def test_tasks_are_asked_about_less_often_unless_a_user_follows_one(world,
     asked_at = world.now()
     await world.ended(id)
     assert world.now() - asked_at < 1
+
+
+@simulated("head", "worker")
+async def test_following_one_task_does_not_speed_up_the_others_on_its_node(world, monkeypatch):
+    monkeypatch.setattr(pace, "_TASKS_AT_FULL_PACE", 1 / 8)
+    reports, take = Counter(), TaskFollower.take
+
+    def counted(self, report):
+        reports[self.query().folder.stem] += 1
+        take(self, report)
+
+    monkeypatch.setattr(TaskFollower, "take", counted)
+    followed, other = await world.submit_many(2, seconds=600, only_nodes=["worker"])
+    await world.running(followed)
+    await world.running(other)
+    await world.until(lambda: reports[followed])
+    reports.clear()
+    news = await world.get(f"jobs/{followed}/watch", timeout=0)
+    seen = {key: news[key] for key in ("mark", "log_bytes", "build_bytes")}
+    watching = asyncio.ensure_future(world.get(f"jobs/{followed}/watch", timeout=60, **seen))
+    await asyncio.sleep(50)
+    assert reports[followed] > 40
+    assert 5 <= reports[other] < 10
+
+    before = reports[other]
+    await world.until(lambda: reports[other] > before)
+    await world.cancel(other)
+    asked_at = world.now()
+    await world.ended(other)
+    assert world.now() - asked_at < 0.5
+    await world.cancel(followed)
+    await watching
+
+
+def test_a_report_is_answered_when_a_task_that_was_not_asked_about_ends(tmp_path):
+    other = AttemptFolder(tmp_path)
+    call = Report(WorkFolder(tmp_path, "home"), [], wait_s=600, others=(other.path,))
+    with ThreadPoolExecutor() as threads, other.lock.open("w") as keeper:
+        fcntl.flock(keeper, fcntl.LOCK_EX)
+        reporter = Reporter(threads)
+        assert not reporter.report(replace(call, wait_s=0.01)).others_ended
+        answer = threads.submit(reporter.report, call)
+        assert wait([answer], 0.1).not_done
+        keeper.close()
+        assert answer.result(60).others_ended
 
 
 @simulated("head", "worker", sync_interval=5)

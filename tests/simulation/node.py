@@ -402,7 +402,8 @@ class SimulatedNode:
         agent, fields = self._agent, request["fields"]
         match request["call"]:
             case "Report":
-                folders = [AttemptFolder(query["folder"]) for query in fields["queries"]]
+                asked = [query["folder"] for query in fields["queries"]]
+                folders = list(map(AttemptFolder, [*asked, *fields.get("others", ())]))
                 await self._until(
                     lambda: not all(map(has_keeper, folders)), fields.get("wait_s", 0)
                 )

@@ -128,16 +128,15 @@ class Promises:
             if back := [name for name in owing if not world.cluster.nodes[name].lost]:
                 self.broken(3, f"job {job} still waits for files from {back}, which is there")
             problems = (await world.get(f"jobs/{job}/verify"))["problems"]
-            was_cut_off = self.final[job] == "cancelled" and "unreachable" in await world.events(
-                job
+            events = await world.get(f"jobs/{job}/events")
+            was_cut_off = self.final[job] == "cancelled" and any(
+                event["kind"] == "unreachable" for event in events
             )
             ran = self._processes_of(job)
             was_lost = any(each.lost and each.attempt == ran[-1].attempt for each in ran)
             # A gang's task may have been stopped before its node was lost.
             came_later = len(manifest.attempts) in {
-                event["attempt"]
-                for event in await world.get(f"jobs/{job}/events")
-                if event["kind"] == "recovered"
+                event["attempt"] for event in events if event["kind"] == "recovered"
             }
             if was_cut_off or was_lost or came_later:
                 problems.pop("results/", None)

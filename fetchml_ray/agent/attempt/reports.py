@@ -34,12 +34,13 @@ class Reporter:
             if query.link_log_to:
                 with suppress(OSError):
                     os.link(AttemptFolder(query.folder).log, query.link_log_to)
-        self._wait_for_an_end([AttemptFolder(q.folder) for q in call.queries], call.wait_s)
+        others = list(map(AttemptFolder, call.others))
+        self._wait_for_an_end([AttemptFolder(q.folder) for q in call.queries] + others, call.wait_s)
         log_size = CHUNK // max(1, len(call.queries))
         readings = [self._start_reading(query, log_size) for query in call.queries]
         wait(readings, _READ_TIMEOUT_S)
         tasks = [self._finish(*each) for each in zip(call.queries, readings, strict=True)]
-        return NodeReport(tasks)
+        return NodeReport(tasks, any(_task_state(folder).keeper_gone for folder in others))
 
     def _wait_for_an_end(self, folders: list[AttemptFolder], timeout: float) -> None:
         if timeout <= 0:

@@ -47,7 +47,7 @@ class TaskFollower:
     async def follow(self, node: Node) -> None:
         """Returns once the keeper is gone. Raises NodeLost."""
         self._look_on(node)
-        await node.reports.follow(self)
+        await node.reports.follow(self, self._folder_on(node))
 
     async def drain(self, node: Node) -> None:
         """Brings in the rest of the ended task's log and metrics."""

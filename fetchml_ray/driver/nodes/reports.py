@@ -1,5 +1,8 @@
-"""Asking a node for one report on all of its running tasks, again and again."""
+"""Asking a node for one report on the running tasks that are due, again and again."""
 
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 import anyio
@@ -24,23 +27,30 @@ class Follower(Protocol):
     def take(self, report: TaskReport) -> None: ...
 
 
+@dataclass
+class _Following:
+    folder: Path
+    reported_at: float
+    ended: anyio.Event = field(default_factory=anyio.Event)
+
+
 class Reports:
     def __init__(self, agent: AgentClient, facts: NodeFacts) -> None:
         self._agent, self._facts = agent, facts
-        self._followers: dict[Follower, anyio.Event] = {}
+        self._followers: dict[Follower, _Following] = {}
         self._wake = anyio.Event()
         self._call, self._due = anyio.CancelScope(), 0.0
 
-    async def follow(self, follower: Follower) -> None:
+    async def follow(self, follower: Follower, folder: Path) -> None:
         """Hands it the reports on its task, and returns once the task's keeper is gone."""
         if not self._agent.lost:
-            ended = self._followers[follower] = anyio.Event()
+            following = self._followers[follower] = _Following(folder, anyio.current_time())
             self._wake.set()
             # The call under way knows nothing of this task, and would not answer when it ends.
             if anyio.current_time() < self._due:
                 self._call.cancel()
             try:
-                await ended.wait()
+                await following.ended.wait()
             finally:
                 del self._followers[follower]
         if self._agent.lost:
@@ -48,34 +58,44 @@ class Reports:
 
     def close(self) -> None:
         """Wakes everyone, once the node is lost."""
-        for event in (self._wake, *self._followers.values()):
+        for event in (self._wake, *(each.ended for each in self._followers.values())):
             event.set()
 
     async def run(self) -> None:
-        failures, last = 0, 0.0
+        failures = 0
         while not self._agent.lost:
-            followers = [each for each, ended in self._followers.items() if not ended.is_set()]
-            if not followers:
+            running = {key: at for key, at in self._followers.items() if not at.ended.is_set()}
+            if not running:
                 self._wake = anyio.Event()
                 await self._wake.wait()
-                last = anyio.current_time()
                 continue
-            self._due = last + min(each.interval_s() for each in followers)
             try:
                 with anyio.CancelScope() as self._call:
-                    await self._ask(followers, max(0, self._due - anyio.current_time()))
-                    failures, last = 0, anyio.current_time()
+                    await self._ask(running)
+                    failures = 0
             except Exception as error:
                 failures += 1
                 if failures == 1:
                     about(node=self._facts.name).warning("its report failed: %s", error)
                 await anyio.sleep(backoff_s(failures, longest=10))
 
-    async def _ask(self, followers: list[Follower], wait_s: float) -> None:
-        queries = [each.query() for each in followers]
-        answer = await self._agent.call(Report(self._facts.work, queries, wait_s))
-        for follower, report in zip(followers, answer.tasks, strict=True):
-            if ended := self._followers.get(follower):
+    async def _ask(self, running: dict[Follower, _Following]) -> None:
+        """Asks about the tasks that cannot wait for the report after this one."""
+        now, intervals = anyio.current_time(), {each: each.interval_s() for each in running}
+        due = {each: running[each].reported_at + intervals[each] for each in running}
+        self._due = max(now, min(due.values()))
+        next_due = self._due + min(intervals.values())
+        asked = {each: each.query() for each in running if due[each] <= next_due}
+        others = tuple(running[each].folder for each in running if each not in asked)
+        call = Report(self._facts.work, list(asked.values()), self._due - now, others)
+        answer = await self._agent.call(call)
+        now = anyio.current_time()
+        for follower, report in zip(asked, answer.tasks, strict=True):
+            if following := self._followers.get(follower):
+                following.reported_at = now
                 follower.take(report)
                 if report.keeper_gone:
-                    ended.set()
+                    following.ended.set()
+        if answer.others_ended:
+            for following in running.values():
+                following.reported_at = -math.inf
