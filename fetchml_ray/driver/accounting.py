@@ -17,7 +17,7 @@ from fetchml_ray.store.usage import Held, UsageTable, held_by
 from fetchml_ray.system.units import to_units
 
 _GROUPS = ("user", "queue", "tag")
-_JOBS_AT_ONCE = 20
+_JOBS_AT_ONCE = 5
 
 
 @dataclass(frozen=True)

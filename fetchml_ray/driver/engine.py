@@ -18,7 +18,7 @@ from fetchml_ray.scheduling.scheduler import Scheduler
 from fetchml_ray.scheduling.state import SchedulerState
 from fetchml_ray.store.ledger import Ledger, LedgerError
 
-_SLOWED_CHECK_S = 0.5
+_SLOWED_CHECK_S = 1
 _SLOW_PLACEMENT_S = 0.001
 _PAUSE_FACTOR, _LONGEST_PAUSE_S = 20, 2
 """After a slow placement pass, the next waits this many times as long as that one took."""
@@ -136,6 +136,7 @@ class Engine:
         while not (answer := check()) and (left := end - anyio.current_time()) > 0:
             if self.pace.is_slowed:  # Decisions then come all the time, and many wait here.
                 await anyio.sleep(min(left, _SLOWED_CHECK_S))
+                await self.pace.give_way()
             else:
                 with anyio.move_on_after(min(left, interval)):
                     await self._changed.wait()

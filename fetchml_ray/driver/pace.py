@@ -2,18 +2,22 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import anyio
 
-_TASKS_AT_FULL_PACE = 250
+_TASKS_AT_FULL_PACE = 125
 _LONGEST_INTERVAL_S = 10
+_REST_S, _ON_TIME_S = 0.002, 0.004
+"""If a sleep of the first length ends within the second, the event loop had little else to do."""
+_LONGEST_GIVING_WAY_S = 0.02
 
 
 @dataclass(frozen=True)
 class Pace:
     tasks: Callable[[], int]
     """How many run on the whole cluster."""
+    _line: anyio.Lock = field(default_factory=lambda: anyio.Lock(fast_acquire=True))
 
     @property
     def is_slowed(self) -> bool:
@@ -27,6 +31,22 @@ class Pace:
     def staggered(self, interval_s: float) -> float:
         """The first pause of a regular step. After a restart, all tasks would otherwise keep in step."""
         return random.uniform(0, interval_s) if self.is_slowed else interval_s
+
+    async def give_way(self) -> None:
+        """Call it before a piece of routine work. On a large cluster, such pieces go one at a time.
+
+        Each waits briefly for the loop to be idle. So a driver that is short of CPU has older news,
+        and still answers commands quickly.
+        """
+        if not self.is_slowed:
+            return
+        async with self._line:
+            began = now = anyio.current_time()
+            while now - began < _LONGEST_GIVING_WAY_S:
+                await anyio.sleep(_REST_S)
+                before, now = now, anyio.current_time()
+                if now - before < _ON_TIME_S:
+                    return
 
 
 async def let_others_run() -> None:

@@ -122,6 +122,26 @@ async def test_following_one_task_does_not_speed_up_the_others_on_its_node(world
     await watching
 
 
+@pytest.mark.parametrize(
+    ("tasks", "busy", "least_s", "most_s"),
+    [(1, True, 0, 0.1), (1000, False, 0.01, 0.1), (1000, True, 0.4, 1)],
+)
+@simulated()
+async def test_routine_work_gives_way_to_other_work_but_not_for_ever(
+    world, tasks, busy, least_s, most_s
+):
+    async def keep_busy():
+        while busy:
+            asyncio.get_running_loop()._selector.now += 0.005
+            await asyncio.sleep(0)
+
+    line, began = pace.Pace(lambda: tasks), world.now()
+    other_work = asyncio.ensure_future(keep_busy())
+    await asyncio.gather(*(line.give_way() for _ in range(20)))
+    other_work.cancel()
+    assert least_s <= world.now() - began < most_s
+
+
 def test_a_report_is_answered_when_a_task_that_was_not_asked_about_ends(tmp_path):
     other = AttemptFolder(tmp_path)
     call = Report(WorkFolder(tmp_path, "home"), [], wait_s=600, others=(other.path,))

@@ -96,5 +96,5 @@ class Lease:
 
 
 def _interval_for(seconds: float) -> float:
-    """The time between renewals: a fortieth of a long lease, and up to a tenth of a short one."""
-    return min(seconds / 10, max(_RETRY_S, seconds / 40), _LONGEST_INTERVAL_S)
+    """The time between renewals: a twentieth of a long lease, and up to a tenth of a short one."""
+    return min(seconds / 10, max(_RETRY_S, seconds / 20), _LONGEST_INTERVAL_S)

@@ -295,7 +295,7 @@ class NodeRegistry:
             else facts.work.content
         )
         health = Health(agent, facts, machine.is_head, self._settings, on_health)
-        reports = Reports(agent, facts)
+        reports = Reports(agent, facts, self._engine.pace)
         node = Node(machine, facts, content, agent, health, reports, self._head_address)
         node.leftovers.update(ran, unlaunched)
         node.unlaunched.update(unlaunched)

@@ -9,6 +9,7 @@ import anyio
 
 from fetchml_ray.driver.log import about
 from fetchml_ray.driver.nodes.client import AgentClient
+from fetchml_ray.driver.pace import Pace
 from fetchml_ray.driver.tasks import backoff_s
 from fetchml_ray.protocol.calls import Report
 from fetchml_ray.protocol.cluster import NodeLost
@@ -35,8 +36,8 @@ class _Following:
 
 
 class Reports:
-    def __init__(self, agent: AgentClient, facts: NodeFacts) -> None:
-        self._agent, self._facts = agent, facts
+    def __init__(self, agent: AgentClient, facts: NodeFacts, pace: Pace) -> None:
+        self._agent, self._facts, self._pace = agent, facts, pace
         self._followers: dict[Follower, _Following] = {}
         self._wake = anyio.Event()
         self._call, self._due = anyio.CancelScope(), 0.0
@@ -89,6 +90,8 @@ class Reports:
         others = tuple(running[each].folder for each in running if each not in asked)
         call = Report(self._facts.work, list(asked.values()), self._due - now, others)
         answer = await self._agent.call(call)
+        if not (answer.others_ended or any(each.keeper_gone for each in answer.tasks)):
+            await self._pace.give_way()
         now = anyio.current_time()
         for follower, report in zip(asked, answer.tasks, strict=True):
             if following := self._followers.get(follower):
