@@ -66,7 +66,9 @@ def start_ray(hosts, version):
         "RAY_FAKE_CLUSTER": "1",
         "AUTOSCALER_UPDATE_INTERVAL_S": "1",
         "RAY_enable_autoscaler_v2": str(version - 1),
+        # `ray up` sets both. Without the type, version 2 fails whenever the head registers first.
         "RAY_CLOUD_INSTANCE_ID": HEAD_ID,
+        "RAY_NODE_TYPE_NAME": config["head_node_type"],
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
     }
