@@ -6,9 +6,9 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 IMAGE := localhost/fetchml-test:latest
 DOCKER := /var/tmp/fetchml-docker
 SLURM := /var/tmp/fetchml-slurm
-TORCH := $(abspath $(VENV))/torch
+FRAMEWORKS ?= /var/tmp/fetchml-frameworks
 
-.PHONY: demo test test-slow test-image test-docker test-slurm vm gpu-check outages training slurm differential simulate fuzz chaos upgrade lint bench docs site
+.PHONY: demo test test-slow test-image test-docker test-slurm test-frameworks vm gpu-check outages training slurm differential simulate fuzz chaos upgrade lint bench docs site
 
 demo: $(VENV)/ready
 	rm -rf demo-output
@@ -31,11 +31,9 @@ outages: $(VENV)/ready
 	$(BIN)/pytest --numprocesses 2 -m outage $(ARGS)
 
 # PyTorch, Accelerate and Lightning on several hosts in network namespaces. It needs root.
-training: $(VENV)/ready
-	[ -d $(TORCH) ] || { $(BIN)/python -m pip install --quiet --target $(TORCH).part \
-	  torch==2.13.0 numpy accelerate lightning && mv $(TORCH).part $(TORCH); }
+training: $(VENV)/ready test-frameworks
 	$(BIN)/python -m compileall -q fetchml_ray
-	FETCH_ML_TEST_TORCH="$(TORCH)" $(BIN)/pytest -m training tests/gangs $(ARGS)
+	FETCH_ML_TEST_TORCH="$(FRAMEWORKS)" $(BIN)/pytest -m training tests/gangs $(ARGS)
 
 # Every layout of project, beside its own tool.
 differential: $(VENV)/ready
@@ -67,6 +65,12 @@ test-slurm:
 	  apt-get download -qq libhwloc15 liblua5.1-0 libmunge2 slurm-wlm-basic-plugins slurm-client slurmctld slurmd && \
 	  for package in *.deb; do dpkg -x "$$package" $(SLURM); done && \
 	  for name in slurmctld slurmstepd slurmd; do ln -sf $$name-wlm $(SLURM)/usr/sbin/$$name; done; }
+
+# Kept apart from the project's own packages. Delete the folder after changing a version.
+test-frameworks: $(VENV)/ready
+	[ -d $(FRAMEWORKS) ] || { rm -rf $(FRAMEWORKS).part && \
+	  $(BIN)/python -m pip install --quiet --no-warn-conflicts --target $(FRAMEWORKS).part \
+	    --requirement tests/frameworks/requirements.txt && mv $(FRAMEWORKS).part $(FRAMEWORKS); }
 
 # cgroup v2, crun and systemd, in a virtual machine.
 vm: $(VENV)/ready

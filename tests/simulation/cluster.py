@@ -33,6 +33,8 @@ class SimulatedCluster:
         self.fault_rate = 0
         self.rule = lambda name, node: None
         """Picks a fault for a call by its name and node, in place of chance."""
+        self.start_process = Process
+        """A test may put another kind of process in its place."""
         self.calls, self.faults = Counter(), Counter()
         self.frozen = True
         """While no driver lives, what a dead one still tries has no effect."""
@@ -133,7 +135,7 @@ class SimulatedCluster:
                 problem = found.node.engine_problem
                 found.failure = Outcome(Reason.START_FAILED, detail=problem, engine_failed=True)
             else:
-                found.process = Process(found.node, decoded, slot.cpus, slot.share)
+                found.process = self.start_process(found.node, decoded, slot.cpus, slot.share)
                 found.node.processes.append(found.process)
 
         await self._call("start_task", start, self._node_of(supervisor))

@@ -119,7 +119,7 @@ class Process:
         self._lock = self.folder.lock.open("a")
         fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         self.folder.launch.write_text(self.launch.encode())
-        self._reason = None
+        self._reason, self._signals = None, []
         self._timer = asyncio.get_running_loop().call_later(self.plan["seconds"], self._exit)
         self._write(f"started-{self.attempt}", "score {score}")
         for name in self.plan["files"]:
@@ -241,10 +241,18 @@ class Process:
         gang = [each for each in self.node.processes_of(self.job) if each.attempt == self.attempt]
         return any(each.writing or each.saves != self.saves for each in gang)
 
+    def open_for_writing(self):
+        """Returns the inodes."""
+        return {self.writing.stat().st_ino} if self.writing else set()
+
+    def _note_open_files(self):
+        """Does what the keeper does whenever it sends the job a signal."""
+        self._signals.append((time.time_ns(), list(self.open_for_writing())))
+        self.folder.interrupted.write_text(json.dumps(self._signals))
+
     def _end(self):
         if self.exit_code is None and not self.node.disk_full:
-            inodes = [self.writing.stat().st_ino] if self.writing else []
-            self.folder.interrupted.write_text(json.dumps([(time.time_ns(), inodes)]))
+            self._note_open_files()
         self.alive = problem = self.node.removal_problem
         self.outcome = Outcome(
             self._reason,
@@ -385,9 +393,7 @@ class SimulatedNode:
         self.restart_agent()
 
     def open_for_writing(self):
-        return {
-            each.writing.stat().st_ino for each in self.processes if each.alive and each.writing
-        }
+        return {inode for each in self.processes if each.alive for inode in each.open_for_writing()}
 
     def remove_container(self, command):
         for process in self.processes:
