@@ -7,7 +7,6 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from fetchml_ray.agent.attempt import outputs, restoring, sending
 from fetchml_ray.agent.attempt.leftovers import (
     clear_builds_and_containers,
     discard,
@@ -28,6 +27,7 @@ from fetchml_ray.agent.cache.entry import CacheEntry
 from fetchml_ray.agent.cache.eviction import trim_caches
 from fetchml_ray.agent.cache.receiving import fetch_blobs, forget_trees, receive_pieces
 from fetchml_ray.agent.cache.snapshots import find_snapshot, lay_out_snapshot
+from fetchml_ray.agent.outputs import restore, scan, upload
 from fetchml_ray.agent.probe.cards import failed_cards, occupied_cards
 from fetchml_ray.agent.probe.check_job import CHECK_PREFIX, try_sandbox
 from fetchml_ray.agent.probe.disk import check_disk, require_free
@@ -182,30 +182,30 @@ def _on_attempt(call: calls.AttemptCall[Any]) -> Any:
             return read_end(folder.log, 64 * KB), time.time()
         case calls.RestoreLayout():
             if call.ranks is not None:
-                restoring.note_inherited(folder, call.outputs, call.ranks)
-            return restoring.restore_layout(folder, call.outputs, call.copy_from)
+                restore.note_inherited(folder, call.outputs, call.ranks)
+            return restore.restore_layout(folder, call.outputs, call.copy_from)
         case calls.RestoreBytes():
-            return restoring.restore_bytes(folder, call.parts)
+            return restore.restore_bytes(folder, call.parts)
         case calls.DownloadOutputs():
-            return restoring.download(folder, call.files, call.bucket)
+            return restore.download(folder, call.files, call.bucket)
         case calls.UploadOutputs():
-            return sending.upload_outputs(folder, call.files, call.from_outbox, call.bucket)
+            return upload.upload_outputs(folder, call.files, call.from_outbox, call.bucket)
         case calls.HandOver():
             return hand_over(call.request, call.facts)
         case calls.ConfirmGone():
             return confirm_gone(folder)
         case calls.ListOutputs():
-            return outputs.list_outputs(folder, call.ended)
+            return scan.list_outputs(folder, call.ended)
         case calls.FillOutbox():
-            return sending.fill_outbox(folder, call.files, call.min_free_disk)
+            return upload.fill_outbox(folder, call.files, call.min_free_disk)
         case calls.ReadOutputs():
-            return sending.read_outputs(folder, call.spans, call.from_outbox)
+            return upload.read_outputs(folder, call.spans, call.from_outbox)
         case calls.StreamOutputs():
-            return sending.stream_outputs(folder, call)
+            return upload.stream_outputs(folder, call)
         case calls.HashOutputs():
-            return sending.hash_outputs(folder, call.files, call.from_outbox)
+            return upload.hash_outputs(folder, call.files, call.from_outbox)
         case calls.LinkOutputs():
-            return sending.link_outputs(folder, call.files, call.from_outbox, call.into)
+            return upload.link_outputs(folder, call.files, call.from_outbox, call.into)
         case calls.MarkActive():
             return folder.sign_of_life.touch()
         case calls.ReadAddress():

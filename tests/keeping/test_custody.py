@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
-from fetchml_ray.agent.attempt import sending
+from fetchml_ray.agent.outputs import upload
 from fetchml_ray.content.blobs import digest_of
 from fetchml_ray.driver.data import receive
 from fetchml_ray.driver.data.streaming import stream_files
@@ -122,7 +122,7 @@ async def test_only_a_forced_rm_gives_up_owed_results_and_it_frees_the_node(worl
 
 @simulated("head", "worker")
 async def test_a_file_that_arrives_changed_is_fetched_again(world, monkeypatch):
-    real, changed = sending.read_outputs, []
+    real, changed = upload.read_outputs, []
 
     def change_once(*arguments):
         answers = real(*arguments)
@@ -131,7 +131,7 @@ async def test_a_file_that_arrives_changed_is_fetched_again(world, monkeypatch):
             answers[0] = answers[0].upper()
         return answers
 
-    monkeypatch.setattr(sending, "read_outputs", change_once)
+    monkeypatch.setattr(upload, "read_outputs", change_once)
     id, _ = await on_the_worker(world)
     await world.ended(id)
     assert (world.home.runs / id / "results/finished-1").read_bytes() == changed[0] == b"exit 0\n"
@@ -189,7 +189,7 @@ def test_a_stream_goes_on_from_a_draft_and_vouches_only_for_whole_files(tmp_path
     async def call(asked):
         if fault == "unreachable":
             raise NodeError("timed out")
-        await anyio.to_thread.run_sync(sending.stream_outputs, folder, asked)
+        await anyio.to_thread.run_sync(upload.stream_outputs, folder, asked)
 
     node = SimpleNamespace(name="worker", head_address="127.0.0.1", call=call)
     hashes = anyio.run(

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from fetchml_ray import Refused, StorageError
-from fetchml_ray.agent.attempt import sending
+from fetchml_ray.agent.outputs import upload
 from fetchml_ray.content.blobs import BlobStore, digest_of
 from fetchml_ray.content.bucket import Storage
 from fetchml_ray.content.capture_bucket import capture_bucket
@@ -210,14 +210,14 @@ def test_a_bad_snapshot_address_is_explained(s3, address, limit, error, words):
 
 @in_storage
 async def test_a_file_that_cannot_be_read_for_its_upload_stays_on_the_node(s3, world, monkeypatch):
-    real = sending.file_beneath
+    real = upload.file_beneath
 
     def fail_for_the_model(root, path):
         if path.endswith("model"):
             raise OSError(5, "Input/output error")
         return real(root, path)
 
-    monkeypatch.setattr(sending, "file_beneath", fail_for_the_model)
+    monkeypatch.setattr(upload, "file_beneath", fail_for_the_model)
     id, process = await on_the_worker(world, files=["model"], seconds=1)
     job = await world.ended(id)
     assert job.results.partial == {"results/model": "Input/output error"}

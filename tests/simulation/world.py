@@ -15,7 +15,7 @@ from unittest import mock
 import anyio
 import httpx
 
-from fetchml_ray.agent.attempt import outputs, sending
+from fetchml_ray.agent.outputs import scan, upload
 from fetchml_ray.api.app import make_app
 from fetchml_ray.content.blobs import BlobStore, digest_of
 from fetchml_ray.content.tree import FILE, Item, Tree
@@ -360,7 +360,7 @@ def simulate(scenario, seed=0, **settings):
                     *(node.open_for_writing() for node in world.cluster.nodes.values())
                 )
 
-            for module in (outputs, sending):
+            for module in (scan, upload):
                 stack.enter_context(mock.patch.object(module, "open_for_writing", open_for_writing))
             stack.enter_context(mock.patch.object(reaper, "remove_container", remove_container))
             stack.enter_context(mock.patch.multiple(log, handlers=[_Log(world)], propagate=False))

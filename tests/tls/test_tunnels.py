@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import anyio
 import pytest
 
-from fetchml_ray.agent.attempt.sending import stream_outputs
+from fetchml_ray.agent.outputs.upload import stream_outputs
 from fetchml_ray.cluster.embedded.certificates import for_head
 from fetchml_ray.content.blobs import digest_of
 from fetchml_ray.driver.data.streaming import stream_files

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import regex
 
-from fetchml_ray.agent.attempt.outputs import in_job, scan_outputs
 from fetchml_ray.agent.attempt.tfevents import scalars
+from fetchml_ray.agent.outputs.scan import in_job, scan_outputs
 from fetchml_ray.protocol.attempt_folder import AttemptFolder
 from fetchml_ray.protocol.report import Readings, TaskQuery
 from fetchml_ray.system.files import read_range

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from fetchml_ray.agent.attempt.outputs import in_job
+from fetchml_ray.agent.outputs.scan import in_job
 from fetchml_ray.content.blobs import WrongHash, checked, digest_of_chunks
 from fetchml_ray.content.bucket import Bucket, for_each_object
 from fetchml_ray.model.errors import StorageError

@@ -6,7 +6,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from fetchml_ray.agent.attempt.outputs import in_job
+from fetchml_ray.agent.outputs.scan import in_job
 from fetchml_ray.content.blobs import WrongHash, digest_of_file
 from fetchml_ray.content.bucket import Bucket
 from fetchml_ray.model.outputs import RANKS, Outputs, set_metadata, split_rank, write_part
