@@ -102,7 +102,7 @@ def commit(folder):
 
 
 @contextmanager
-def serving(folder, login=None):
+def serving(folder, login=None, port=0):
     class Handler(SimpleHTTPRequestHandler):
         def send_head(self):
             if (
@@ -119,7 +119,7 @@ def serving(folder, login=None):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
+    with ThreadingHTTPServer(("127.0.0.1", port), partial(Handler, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         try:
             yield f"127.0.0.1:{server.server_port}"

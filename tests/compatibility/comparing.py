@@ -41,3 +41,13 @@ def broken_calls(then, now, at=""):
     for old, new in zip_longest(*places):
         if old in now and old != new:
             yield f"{at}: {old} has moved"
+
+
+def broken_requests(then, now, at=""):
+    """Both give `required` or `optional` by path. A new optional object may require its own fields."""
+    kept = {}
+    for path, need in now.items():
+        parent = path.rpartition(".")[0].replace("[]", "")
+        if parent in ("", "$") or parent in (each.replace("[]", "") for each in then):
+            kept[path] = need
+    return broken_calls(then, kept, at)

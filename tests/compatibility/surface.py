@@ -3,6 +3,7 @@
 import enum
 import inspect
 import json
+import re
 from functools import cached_property
 from typing import Literal, get_args, get_origin
 
@@ -11,8 +12,11 @@ import typer
 from pydantic import BaseModel
 
 import fetchml_ray
+from fetchml_ray.api.app import make_app
 from fetchml_ray.cli.main import app
-from fetchml_ray.model.settings import Settings  # The only inner name that this package uses.
+from fetchml_ray.client.job_list import JobList
+from fetchml_ray.client.users import Users
+from fetchml_ray.model.settings import Settings
 from tests.compatibility.asking import USER, ask
 from tests.lab import GATE, until, write
 from tests.projects import serving
@@ -20,12 +24,14 @@ from tests.projects import serving
 _TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
 _KEYED_BY_MACHINE = {"packages", "nodes", "usage", "variables"}
 """Objects whose keys are data, and differ from one machine or moment to the next."""
+_OUR_VARIABLES = ("FETCH_ML_", "MASTER_", "NODE_RANK", "PET_")
 _TRAIN = {
     "fetchml.yaml": """\
         command: sh train.sh {lr}
         params: {lr: 0.5}
         snapshot: ./data
         runtime: process
+        nodes: 1
         resources: {gpus: 0.5, memory: 1GB}
         metrics: {patterns: {loss: 'loss: (\\S+)'}}
         """,
@@ -64,6 +70,7 @@ def python_api():
     """What each name is, and the arguments of each that can be called."""
     names, calls = {}, {}
     exported = {name: getattr(fetchml_ray, name) for name in fetchml_ray.__all__}
+    exported |= {"Client.users": Users, "Client.jobs()": JobList}
     for name, thing in exported.items():
         if not inspect.isclass(thing):
             names[name], calls[name] = "function", arguments(thing)
@@ -85,6 +92,8 @@ def commands(command=None, name="fetchml"):
     """The arguments and flags of each command."""
     command, own = command or typer.main.get_command(app), {}
     for each in command.params:
+        if getattr(each, "hidden", False):
+            continue
         many = "-many" * (each.multiple or each.nargs == -1)
         if each.param_type_name == "argument":
             own[each.name] = f"positional{many} {_need(each.required)}"
@@ -110,13 +119,50 @@ def _keys(annotation, at=""):
             yield from _keys(field.annotation, key)
 
 
+def _schema_fields(schema, named, at):
+    """Yields the path of each field in a JSON schema, and whether it is required."""
+    if "$ref" in schema:
+        schema = named[schema["$ref"].rpartition("/")[2]]
+    for choice in schema.get("anyOf", ()):
+        yield from _schema_fields(choice, named, at)
+    for key in ("items", "additionalProperties"):
+        if isinstance(schema.get(key), dict):
+            yield from _schema_fields(schema[key], named, f"{at}[]")
+    for name, inner in schema.get("properties", {}).items():
+        yield f"{at}.{name}", name in schema.get("required", ())
+        # A job's keys are listed once, and not again for each route that takes them.
+        if name != "spec":
+            yield from _schema_fields(inner, named, f"{at}.{name}")
+
+
+def http_api():
+    """By route, the fields that it takes and those that it answers, as `openapi.json` has them."""
+    document, takes, answers = make_app(None).openapi(), {}, {}
+
+    def fields_of(message):
+        schema = message.get("content", {}).get("application/json", {}).get("schema", {})
+        return dict(_schema_fields(schema, document["components"]["schemas"], "$"))
+
+    for path, methods in document["paths"].items():
+        for method, operation in methods.items():
+            route = f"{method.upper()} {path}"
+            taken = {each["name"]: each["required"] for each in operation.get("parameters", ())}
+            taken |= fields_of(operation.get("requestBody", {}))
+            takes[route] = {name: _need(required) for name, required in taken.items()}
+            answers[route] = sorted(fields_of(operation["responses"]["200"]))
+    return takes, answers
+
+
 def declared():
     """The parts of the surface that need no cluster."""
     names, calls = python_api()
+    takes, answers = http_api()
     return {
         "python names": names,
         "python arguments": calls,
         "commands": commands(),
+        "http requests": takes,
+        "http answers": answers,
         "job file keys": sorted(set(_keys(fetchml_ray.JobSpec))),
         "settings keys": sorted(set(_keys(Settings))),
         "manifest attributes": sorted(set(_keys(fetchml_ray.Manifest))),
@@ -291,14 +337,20 @@ def observed(lab, folder):
         "gc": ask(lab, "gc", "--json"),
         "top": ask(lab, "top", "--json"),
         "status": ask(lab, "status", "--json"),
+        "events": ask(lab, "events", job["id"], "--json"),
+        "usage": ask(lab, "usage", "--json"),
+        "audit": ask(lab, "audit", "--json"),
+        "user me": ask(lab, "user", "me", "--json"),
     }
     routes, printed["jupyter ls"] = _routes(lab, job, sweep["id"], running.id)
     lab.succeeded(lab.release(running))
     variables = lab.client.get_job(job["id"]).read("results/variables").decode().splitlines()
-    names = {line.partition("=")[0] for line in variables if line.startswith("FETCH_ML_")}
+    names = {line.partition("=")[0] for line in variables if line.startswith(_OUR_VARIABLES)}
+    exported = Wire(lab).send("GET /metrics")
     return {
         # The mark is undocumented: by it the `process` runtime finds a job's processes.
         "job variables": sorted(names - {"FETCH_ML_ATTEMPT_MARK"}),
+        "prometheus metrics": sorted(re.findall(r"^# TYPE (\S+)", exported, re.MULTILINE)),
         "exit codes": _exit_codes(lab, job),
         "json fields": {command: fields(value) for command, value in printed.items()},
         "routes": routes,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.compatibility.comparing import broken_calls, lost_fields, lost_values
+from tests.compatibility.comparing import broken_calls, broken_requests, lost_fields, lost_values
 from tests.compatibility.surface import arguments, fields
 
 
@@ -46,3 +46,17 @@ def test_fields(now, breaks):
 def test_calls(now, word):
     breaks = list(broken_calls(arguments(lambda a, b=1, *, c=2: None), arguments(now)))
     assert word in breaks[0] if word else breaks == []
+
+
+@pytest.mark.parametrize(
+    ("added", "breaks"),
+    [
+        ({"$.new": "optional", "$.new[].inner": "required"}, []),
+        ({"$.new": "required"}, [": $.new is new and required"]),
+        ({"$.a[].new": "required"}, [": $.a[].new is new and required"]),
+        ({"$.a": "required"}, [": $.a was optional, and is required"]),
+    ],
+)
+def test_requests(added, breaks):
+    then = {"$.a": "optional", "$.a[].b": "required"}
+    assert list(broken_requests(then, then | added)) == breaks

@@ -1,4 +1,4 @@
-"""A job that the release's driver left halfway gets the phase that it was in."""
+"""A job that a driver of 4f9fc53 left halfway gets the phase that it was in."""
 
 import json
 import sqlite3
@@ -25,7 +25,7 @@ SLOT = [10_000, 0, [1], 5_000]
     ],
 )
 def test_each_state_of_format_1_has_its_phase(tmp_path, state, fields, phase):
-    old_home.restore(tmp_path)
+    old_home.restore("4f9fc53", tmp_path)
     path, owed = tmp_path / "home/ledger.sqlite", fields.get("owed", False)
     with closing(sqlite3.connect(path)) as db, db:
         id, text = db.execute("SELECT id, record FROM jobs WHERE arrival = 1").fetchone()

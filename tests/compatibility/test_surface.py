@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tests.compatibility import RECORDED, surface
-from tests.compatibility.comparing import broken_calls, lost_fields, lost_values
+from tests.compatibility import RELEASE, recording, surface
+from tests.compatibility.comparing import broken_calls, broken_requests, lost_fields, lost_values
 
-THEN = json.loads((RECORDED / "surface.json").read_text())
+THEN = json.loads((recording(RELEASE) / "surface.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -40,8 +40,24 @@ def test_keys(declared, part):
     assert set(THEN[part]) - set(declared[part]) == set()
 
 
-def test_a_jobs_variables(observed):
-    assert set(THEN["job variables"]) - set(observed["job variables"]) == set()
+def test_old_requests_still_fit(declared):
+    then, now = THEN["http requests"], declared["http requests"]
+    assert then.keys() - now.keys() == set()
+    assert [
+        line for route in then for line in broken_requests(then[route], now[route], route)
+    ] == []
+
+
+def test_answers_keep_their_fields(declared):
+    then, now = THEN["http answers"], declared["http answers"]
+    assert [
+        (route, field) for route in then for field in then[route] if field not in now[route]
+    ] == []
+
+
+@pytest.mark.parametrize("part", ["job variables", "prometheus metrics"])
+def test_names_that_only_a_cluster_shows(observed, part):
+    assert set(THEN[part]) - set(observed[part]) == set()
 
 
 def test_exit_codes(observed):

@@ -16,7 +16,7 @@ from fetchml_ray.model.manifest import now
 from fetchml_ray.store.ledger import Ledger
 from fetchml_ray.store.runs import RunFolders
 from fetchml_ray.store.search import Search, find
-from tests.compatibility import old_home
+from tests.compatibility import RELEASES, old_home
 from tests.managing.asking import SCORED, refusal, update
 from tests.simulation.world import simulated
 
@@ -182,8 +182,8 @@ def test_a_bad_condition_is_told_what_is_wrong(text, words):
     assert words in str(caught.value)
 
 
-def test_a_ledger_of_the_last_release_is_searchable_and_counted(tmp_path):
-    old_home.restore(tmp_path)
+def test_a_ledger_of_the_first_release_is_searchable_and_counted(tmp_path):
+    old_home.restore(RELEASES[0], tmp_path)
     with closing(
         Ledger(tmp_path / "home/ledger.sqlite", RunFolders(tmp_path / "home/runs"))
     ) as new:

@@ -1,0 +1,1 @@
+{"pull": "never", "queues": {"default": {}, "paused": {"max_running": 0}}, "storage": "s3://lab/fetchml"}
