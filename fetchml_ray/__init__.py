@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Every supervisor and keeper imports this package, so its public names load on first use.
 _EXPORTS = {

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from fetchml_ray.content.capture_bucket import capture_bucket
 from fetchml_ray.content.pack import Source, open_source, pack
 from fetchml_ray.content.repository import repository_for
 from fetchml_ray.model.addresses import S3_SCHEME
-from fetchml_ray.model.errors import NotFound, Refused, StorageError
+from fetchml_ray.model.errors import Refused, StorageError
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.secrets import secrets_of
 from fetchml_ray.model.settings import hardware_overrides
@@ -103,8 +102,7 @@ class Outbox:
             sizes = {digest: open_source(source)[0] for digest, source in missing.items()}
             arrived: dict[str, int] = {}
             if large := [digest for digest, size in sizes.items() if size > CHUNK]:
-                with suppress(NotFound):  # The driver is of a release that cannot tell.
-                    arrived = connection.post("content/partial", digests=large)
+                arrived = connection.post("content/partial", digests=large)
             sent, total = sum(arrived.values()), sum(sizes.values())
             for chunk in pack(missing.items(), arrived):
                 if sent:

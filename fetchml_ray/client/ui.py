@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 
 from fetchml_ray.client.connection import Connection, user_name, with_scheme
 from fetchml_ray.client.following import job_path, sweep_path
-from fetchml_ray.model.errors import NotFound, Refused, Unreachable
+from fetchml_ray.model.errors import Unreachable
 from fetchml_ray.model.states import is_sweep
 
 
@@ -17,13 +17,7 @@ def sign_in_address(connection: Connection, id: str | None = None) -> str:
     if id is not None:
         whole = connection.get(sweep_path(id) if is_sweep(id) else job_path(id))["id"]
         page["page"] = f"{'sweeps' if is_sweep(id) else 'jobs'}/{whole}"
-    try:
-        ticket = connection.post(f"tickets?{urlencode({'user': user_name()})}")["ticket"]
-    except NotFound:
-        raise Refused(
-            "this driver is of a release without the pages; upgrade the head, "
-            "and run `fetchml restart` there"
-        ) from None
+    ticket = connection.post(f"tickets?{urlencode({'user': user_name()})}")["ticket"]
     return f"{_driver_address(connection)}/ui/#{urlencode({'ticket': ticket, **page}, safe='/')}"
 
 

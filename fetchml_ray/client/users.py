@@ -1,18 +1,14 @@
 """Accounts, and the log of changes."""
 
-from contextlib import suppress
 from typing import Any
 
 from fetchml_ray.client.connection import Connection, user_name
 from fetchml_ray.client.finding import Since, moment_of
-from fetchml_ray.model.errors import NotFound
 
 
 def whoami(connection: Connection) -> dict[str, Any]:
     """`user`, `admin`, and `account`, which is false for the home's token."""
-    found = {"user": None, "admin": True, "account": False}
-    with suppress(NotFound):  # The driver is of a release without accounts.
-        found = connection.get("me")
+    found = connection.get("me")
     return {**found, "user": found["user"] or user_name()}
 
 

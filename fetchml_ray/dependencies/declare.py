@@ -55,7 +55,7 @@ class Declaration:
     project: str | None = None
     """The folder of the project itself, if that is a package."""
     project_is_optional: bool = False
-    """Release 0.1.0 did not install it, so a job runs on without it if its build fails."""
+    """It may not be meant as a package, so a job runs on without it if its build fails."""
     no_build_isolation: list[str] = field(default_factory=list)
     logins: dict[str, str] = field(default_factory=dict)
     hosts: list[str] = field(default_factory=list)
@@ -72,7 +72,7 @@ def declare(store: BlobStore, tree: Tree, spec: JobSpec, chosen: str | None = No
     except Refused as error:
         if spec.workdir == ".":
             raise
-        try:  # Release 0.1.0 took paths to packages from the top of the code.
+        try:  # Stored jobs may give paths to packages from the top of the code.
             return _declare(Inputs(store, tree), spec, chosen, from_workdir=False)
         except Refused:
             raise error from None

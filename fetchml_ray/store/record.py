@@ -31,7 +31,7 @@ class RunningTask(Stored):
     slot: tuple[int, int, tuple[int, ...], int]
     launch: str
     lease_s: float = 0
-    """The longest lease that it may have been given. 0 on the head, and from release 0.1.0."""
+    """The longest lease that it may have been given. 0 on the head."""
     outcome: str | None = None
     """Once it is gone, while others of its gang may still run. Its time is by the head's clock."""
     error: str | None = None

@@ -1,1 +1,0 @@
-"""Nothing else in this package may import these."""
