@@ -19,11 +19,6 @@ def spirals(count: int, seed: int) -> TensorDataset:
     return TensorDataset(points + 0.1 * torch.randn(count, 2, generator=generator), label)
 
 
-def ignore_sigterm(_worker: int) -> None:
-    """The signal reaches every process of a job, and a loader's worker would die of it."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=60)
@@ -46,14 +41,7 @@ def main() -> None:
         done = saved["epoch"]
         print(f"resuming after epoch {done}")
 
-    loader = DataLoader(
-        spirals(4000, 0),
-        64,
-        shuffle=True,
-        num_workers=2,
-        persistent_workers=True,
-        worker_init_fn=ignore_sigterm,
-    )
+    loader = DataLoader(spirals(4000, 0), 64, shuffle=True, num_workers=2, persistent_workers=True)
     test_points, test_labels = (each.to(device) for each in spirals(1000, 1).tensors)
     args.out.mkdir(parents=True, exist_ok=True)
     for epoch in range(done + 1, args.epochs + 1):

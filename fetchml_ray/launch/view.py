@@ -155,6 +155,8 @@ def job_variables(request: LaunchRequest, facts: NodeFacts, view: View) -> dict[
         "LOGNAME": facts.login,
         "LANG": "C.UTF-8",
         "PYTHONUNBUFFERED": "1",
+        # Otherwise torchrun kills its workers 30 s after it has passed a signal on.
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(spec.stop.grace)),
     }
     if view.path is not None:
         python = posixpath.dirname(facts.python.executable)

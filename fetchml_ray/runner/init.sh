@@ -1,5 +1,6 @@
-# Process 1 of a job's container. It runs the job, passes the keeper's signals to every process,
-# and kills them all when the lifeline closes. init_process.py does the same without a container.
+# Process 1 of a job's container. It runs the job, sends the signals that the keeper asks for,
+# and kills every process when the lifeline closes. init_process.py does the same without a container.
+# A line on the lifeline is a signal's name and the pids to send it to. With no pid it goes to all.
 #
 # Its variables start with _fetchml so that they cannot overwrite one of the job's.
 
@@ -12,7 +13,9 @@ exec 4<>"$_fetchml/lifeline" 3<"$_fetchml/lifeline" 4<>"$_fetchml/status" 5<>"$_
 
 (
     trap '' TERM INT HUP QUIT USR1 USR2
-    while read -r _fetchml_signal <&3; do kill "-$_fetchml_signal" -1; done
+    while read -r _fetchml_signal _fetchml_pids <&3; do
+        kill "-$_fetchml_signal" ${_fetchml_pids:--1}
+    done
     while :; do kill -KILL -1; done
 ) 2>/dev/null &
 

@@ -16,11 +16,16 @@ from fetchml_ray.system.subreaper import adopt_orphans, exit_code
 
 
 def _relay_signals(lifeline: int) -> None:
-    """Sends the job each signal that the keeper names, and kills it when the pipe closes."""
+    """Sends each signal that the keeper asks for, and kills the job when the pipe closes."""
     mark = os.environ[MARK]
     with os.fdopen(lifeline) as lines:
-        for name in lines:
-            signal_all(mark, signal.Signals[f"SIG{name.strip()}"])
+        for name, *pids in map(str.split, lines):
+            number = signal.Signals[f"SIG{name}"]
+            if not pids:
+                signal_all(mark, number)
+            for pid in pids:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.kill(int(pid), number)
     end_all(mark)
 
 

@@ -14,6 +14,7 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +25,7 @@ from fetchml_ray.protocol.launch import LEASE_OVER, TAKEN_AWAY, Launch, Outcome
 from fetchml_ray.runner.lease import LeaseEnd
 from fetchml_ray.runner.logsink import LogSink
 from fetchml_ray.runner.removal import remove_container
+from fetchml_ray.runner.stop_sequence import StopSequence
 from fetchml_ray.system.files import read_range, write_whole
 from fetchml_ray.system.open_files import open_for_writing
 from fetchml_ray.system.subreaper import adopt_orphans
@@ -69,12 +71,14 @@ class Keeper:
         self.decided_at: float | None = None
         self.watchdog_problem: str | None = None
         self.signals: list[tuple[int, list[int]]] = []
+        self.signalling = threading.RLock()
+        """Guards `signals` and the lifeline, which the stop sequence uses from its own thread."""
+        self.lifeline_is_open = True
 
     def run(self) -> Outcome:
         while not self.ending and (self.client is None or self._client_runs()):
             self._step()
-        self._note_open_files()
-        os.close(self.lifeline)
+        self._kill_job()
         self.deadline = time.monotonic() + (_EXIT_TIMEOUT_S if self.started else 0)
         while self._client_runs() and time.monotonic() < self.deadline:
             self._step()
@@ -220,13 +224,28 @@ class Keeper:
             self.ending = True
         elif not self.stopping and not self.ending:
             self.stopping, self.deadline = True, time.monotonic() + self.launch.grace
-            self._note_open_files()
-            os.write(self.lifeline, self.launch.stop_signal.removeprefix("SIG").encode() + b"\n")
+            assert self.client
+            stop = StopSequence(self.launch, self.folder, self._tell_init, self._note_open_files)
+            threading.Thread(target=stop.run, args=(self.client.pid,), daemon=True).start()
+
+    def _tell_init(self, line: str) -> None:
+        with self.signalling, suppress(BlockingIOError):
+            if self.lifeline_is_open:
+                os.write(self.lifeline, f"{line}\n".encode())
+
+    def _kill_job(self) -> None:
+        """Closes the lifeline, which has init kill whatever is left."""
+        with self.signalling:
+            # The command's exit code may be that of a shell, whose script is still saving.
+            if self.exit_code is None or (self.stopping and self._client_runs()):
+                self._note_open_files()
+            self.lifeline_is_open = False
+            os.close(self.lifeline)
 
     def _note_open_files(self) -> None:
         """A file that the job is writing as it gets a signal may be left half-written."""
-        if self.started and self.exit_code is None:
-            with suppress(OSError):
+        with self.signalling, suppress(OSError):
+            if self.started and self.lifeline_is_open:
                 inodes = list(open_for_writing(self.folder.path, JOB_MARK))
                 self.signals.append((time.time_ns(), inodes))
                 write_whole(self.folder.interrupted, json.dumps(self.signals))

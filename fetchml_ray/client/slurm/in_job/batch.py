@@ -16,7 +16,7 @@ from typing import BinaryIO
 from . import nodes
 from .parsing import file_name
 from .plan import ADDED, TASK_PARAM, Plan, node_names, state_folder
-from .tasks import remember_variables, shell_code
+from .tasks import remember_variables, shell_code, start_thread
 
 _COMMANDS = "srun scontrol module sbatch squeue scancel sacct sinfo".split()
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
@@ -25,7 +25,7 @@ _FOLLOW_S = 0.1
 
 def run_batch(_: list[str]) -> int:
     plan, rank = Plan.load(), int(os.environ["FETCH_ML_NODE_RANK"])
-    for number in _STOP_SIGNALS:  # Every process gets them, and the script decides.
+    for number in _STOP_SIGNALS:  # The script gets them too, and decides.
         signal.signal(number, lambda *_: None)
     if len(plan.tasks) > 1:
         os.environ["FETCH_ML_SLURM_PORT"] = os.environ["MASTER_PORT"]
@@ -94,18 +94,23 @@ def _run_script(plan: Plan) -> int:
             raise ValueError(f"the job has no such program as its script's {first}") from None
     for copy in copies:
         copy.start()
-    try:
-        process.wait(plan.signal_after)
-    except subprocess.TimeoutExpired:
-        steps = [int(path.suffix[1:]) for path in state_folder().glob("running.*")]
-        for pid in [process.pid] if plan.signal_script else steps:
-            with suppress(ProcessLookupError):
-                os.kill(pid, plan.signal)
+    if plan.signal_after is not None:
+        start_thread(_signal_later, plan, process.pid, ended)
+    # A wait with a time limit would poll, and the keeper could not tell that this only waits.
     code = shell_code(process.wait())
     ended.set()
     for copy in copies:
         copy.join()
     return code
+
+
+def _signal_later(plan: Plan, script: int, ended: threading.Event) -> None:
+    """Sends the signal that `--signal` asks for, to the script or to its running steps."""
+    if not ended.wait(plan.signal_after):
+        steps = [int(path.suffix[1:]) for path in state_folder().glob("running.*")]
+        for pid in [script] if plan.signal_script else steps:
+            with suppress(ProcessLookupError):
+                os.kill(pid, plan.signal)
 
 
 def _opened(path: str, append: bool) -> BinaryIO:

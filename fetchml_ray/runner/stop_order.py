@@ -1,0 +1,169 @@
+"""Choosing which of a job's processes get the stop signal next, with no I/O.
+
+A process that handles the signal may be about to save. It gets the signal first, and everything
+that it depends on or that could cut it short is left alone until it has exited. A handler is passed
+over only on evidence that it serves another process, or that it merely started one that handles
+the signal too.
+"""
+
+import signal
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from fetchml_ray.system.process_table import Process, ProcessKey
+
+_RANK_VARIABLES = frozenset({"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_STEP_ID"})
+"""What launchers give the processes that they start, by the conventions of PyTorch, MPI and Slurm."""
+_IGNORED_IN_BACKGROUND = frozenset({signal.SIGINT, signal.SIGQUIT})
+"""A shell has the commands that it starts with `&` ignore these."""
+
+
+class Round(NamedTuple):
+    targets: list[Process]
+    """Those that get the signal, parents before their children."""
+    handlers: list[Process]
+    """The targets that must exit before the next round."""
+    readers: list[Process]
+    """Those that carry the handlers' output away, such as tee. They end when their input does."""
+    pause_now: list[Process]
+    """Shells that would go on to their next command as soon as a handler exits."""
+    pause_on_failure: list[Process]
+    """Launchers, which still serve the handlers, and would kill the others when one fails."""
+
+
+class Progress:
+    """How far the rounds have come."""
+
+    def __init__(self, original: Iterable[Process]) -> None:
+        self.original = {process.id for process in original}
+        """The processes that ran when the job was asked to stop."""
+        self.settled: set[ProcessKey] = set()
+        """Those that have had the signal, or need none."""
+        self.paused: dict[ProcessKey, Process] = {}
+        self.has_had_handlers = False
+
+
+class ProcessTree:
+    def __init__(self, processes: Iterable[Process]) -> None:
+        self._by_pid = {process.id.pid: process for process in processes}
+
+    def __iter__(self) -> Iterator[Process]:
+        """Yields parents before their children."""
+        return iter(sorted(self._by_pid.values(), key=lambda each: len(self.ancestors(each))))
+
+    def parent(self, process: Process) -> Process | None:
+        return self._by_pid.get(process.parent)
+
+    def ancestors(self, process: Process) -> list[Process]:
+        found: list[Process] = []
+        while (parent := self.parent(process)) and len(found) < len(self._by_pid):
+            found.append(parent)
+            process = parent
+        return found
+
+    def lineage(self, process: Process) -> list[Process]:
+        """Returns the process, and then its ancestors."""
+        return [process, *self.ancestors(process)]
+
+
+def next_round(tree: ProcessTree, progress: Progress, number: int) -> Round:
+    """Chooses among the processes that are still to get the signal `number`."""
+    ordered = [process for process in tree if process.id not in progress.settled]
+    if progress.has_had_handlers:  # One may have left an upload running in the background.
+        ordered = [each for each in ordered if tree.lineage(each)[-1].id in progress.original]
+    helpers = {process for process in tree if _is_helper(tree, process, number)}
+    candidates = [
+        process
+        for process in ordered
+        # A script that restarts its children would otherwise never have its turn.
+        if process.id in progress.original
+        and number in process.handles
+        and helpers.isdisjoint(tree.lineage(process))
+    ]
+    wrappers = {
+        ancestor
+        for process in candidates
+        for ancestor in tree.ancestors(process)
+        if ancestor.waits_for_child or _gave_rank(ancestor, process) or _relays(ancestor, process)
+    }
+    handlers = [process for process in candidates if process not in wrappers]
+    if not handlers:
+        return Round(ordered, [], [], [], [])
+
+    readers = _readers(ordered, handlers)
+    ancestors = {ancestor for process in handlers for ancestor in tree.ancestors(process)}
+    waiting = {process for process in handlers if process.waits_for_child}
+    # A handler may wait for a paused shell, which could not even die of a signal.
+    paused = [process for process in tree if process.id in progress.paused]
+    finished = {
+        step for each in paused for step in tree.lineage(each) if number not in step.handles
+    }
+    held_up = {process for process in ordered if _holds_up(tree, process, waiting, helpers)}
+    others = (finished | held_up).difference(readers)
+    targets = [process for process in ordered if process in handlers or process in others]
+    direct_parents = {tree.parent(process) for process in handlers}
+    parents = [
+        process
+        for process in ordered
+        if process in direct_parents and process not in targets and process not in readers
+    ]
+    shells = [process for process in parents if process.waits_for_child and process.threads == 1]
+    return Round(
+        targets=targets,
+        handlers=handlers,
+        readers=[process for process in readers if process not in ancestors],
+        pause_now=shells,
+        pause_on_failure=[process for process in parents if process not in shells],
+    )
+
+
+def _is_helper(tree: ProcessTree, process: Process, number: int) -> bool:
+    """Whether a process works for another, so that a handler in it is no sign that it would save."""
+    parent = tree.parent(process)
+    if parent is None:
+        return False
+    # A worker shares a queue for tasks and one for results with a script, which keeps both ends of
+    # each. A data loader's worker catches SIGTERM only to die of it, and that raises in the script.
+    for ancestor in tree.ancestors(process):
+        queues = ancestor.reads & ancestor.writes
+        if len(queues & (process.reads | process.writes)) >= 2:
+            return True
+    if parent.waits_for_child:
+        return False
+    has_inherited_handler = process.is_fork and number in parent.handles & process.handles
+    # Go's runtime and Abseil's crash reporter catch every fatal signal, as in wandb's and Ray's servers.
+    catches_everything = signal.SIGTRAP in process.handles and not _gave_rank(parent, process)
+    return has_inherited_handler or catches_everything
+
+
+def _gave_rank(launcher: Process, process: Process) -> bool:
+    """torchrun passes a signal to each rank's whole group, loaders included, and kills it 30 s later."""
+    return bool((process.variables - launcher.variables) & _RANK_VARIABLES)
+
+
+def _relays(wrapper: Process, process: Process) -> bool:
+    """Whether it only copies the process's errors, as `accelerate launch` does with one process."""
+    return wrapper.waits_for_pipe and process.error_pipe in wrapper.reads
+
+
+def _readers(processes: list[Process], handlers: list[Process]) -> list[Process]:
+    """Returns those that read the handlers' output, at any distance along a pipeline."""
+    found: list[Process] = []
+    writers = handlers
+    while writers:
+        pipes = {pipe for writer in writers for pipe in writer.prints_to}
+        writers = [each for each in processes if each.reads & pipes and each not in found]
+        found += writers
+    return found
+
+
+def _holds_up(
+    tree: ProcessTree, process: Process, waiting: set[Process], helpers: set[Process]
+) -> bool:
+    """Whether a handler is waiting for it. A shell runs a trap only once its command has ended."""
+    for step in tree.lineage(process):
+        if step in helpers or step.ignores >= _IGNORED_IN_BACKGROUND:
+            return False
+        if tree.parent(step) in waiting:
+            return True
+    return False
