@@ -26,6 +26,8 @@ class SweepRecord(Stored):
     again: list[int] = []
     """Trials that are to be run once more."""
     halt: Verdict | None = None
+    first_since_reopening: list[int] = []
+    """If it has gone on after an end, the trials that decide whether it gives up."""
 
     @property
     def manifest(self) -> Manifest:

@@ -101,7 +101,7 @@ class SweepRunner:
             self._changed = anyio.Event()
             sweep = self._ledger.sweeps.get(self._id)
             self._spec.trials = sweep.options["trials"]
-            if not sweep.halt and (why := self._why_hopeless()):
+            if not sweep.halt and (why := self._why_hopeless(sweep)):
                 self.halt(Verdict(state=State.FAILED, message=why), "its sweep")
             elif numbers := self._due(sweep):
                 await self._add(numbers)
@@ -191,11 +191,16 @@ class SweepRunner:
             reuse=self._spec.reuse_supervisors,
         )
 
-    def _why_hopeless(self) -> str | None:
-        """Why to give up, if the first trials all failed or none reported the metric."""
+    def _why_hopeless(self, sweep: SweepRecord) -> str | None:
+        """Why to give up, if the first trials all failed or none reported the metric.
+
+        After `rerun` or `extend`, the cause may have been mended, so only new trials count as first.
+        """
         metric, trials = self._spec.metric, self._trials.values()
-        count = min(self._spec.give_up_after, self._spec.trials or 0)
-        first = [trial for number in range(1, count + 1) if (trial := self._trials.get(number))]
+        from_start = range(1, min(self._spec.give_up_after, self._spec.trials or 0) + 1)
+        numbers = sweep.first_since_reopening or from_start
+        count, to_repeat = len(numbers), set(sweep.again)
+        first = [self._trials[n] for n in numbers if n in self._trials and n not in to_repeat]
         decided = all(trial.state in (State.FAILED, State.SUCCEEDED) for trial in first)
         if not count or len(first) < count or not decided:
             return None
@@ -203,9 +208,12 @@ class SweepRunner:
         reporting = [monitor.metrics.state.latest for monitor in monitors if monitor]
         reporting += [t.metrics for t in trials if t.state.final and t.state is not State.FAILED]
         subject = f"its first {counted(count, 'trial')}"
+        if sweep.first_since_reopening:
+            subject += " since it went on"
         if all(trial.state is State.FAILED for trial in first):
             if not any(reporting) and not any(t.state is State.SUCCEEDED for t in trials):
-                return f"{subject} failed. Trial 1, job {first[0].id}: {first[0].message}"
+                trial = first[0]
+                return f"{subject} failed. Trial {trial.trial}, job {trial.id}: {trial.message}"
         elif metric and not any(metric in names for names in reporting):
             seen = ", ".join(sorted({name for names in reporting for name in names})[:10]) or "none"
             return f"{subject} never reported {metric!r} (seen: {seen}); check that name and metrics.patterns"

@@ -112,7 +112,8 @@ class SweepService:
                     for t in found
                     if t.state is State.FAILED or t.reason == Reason.CANCELLED
                 ]
-                if not sweep.again and not sweep.halt:
+                has_unmade_trials = sweep.halt and sweep.created < sweep.options["trials"]
+                if not sweep.again and not has_unmade_trials:
                     raise Refused(f"sweep {id} has no failed trial to run again")
             else:
                 sweep.options["trials"] = max(trials, sweep.options["trials"])
@@ -123,6 +124,8 @@ class SweepService:
             values = _secrets_for_reopening(own, self._secrets.get(id), secrets)
             if caller.is_member:
                 bounds.check_job(self._admission.settings(), own.user, own.job_spec(), values)
+            if own.state.final and (first := _next_trials(sweep)):
+                sweep.first_since_reopening = first
             own.state, own.message, own.finished_at, sweep.halt = State.RUNNING, None, None, None
             self._ledger.sweeps.save(sweep)
             self._admission.require_room_in_queue(caller)
@@ -223,6 +226,13 @@ class SweepService:
         finally:
             del self._runners[id]
         await self._trackers.close_sweep(id)
+
+
+def _next_trials(sweep: SweepRecord) -> list[int]:
+    """Returns the numbers of the next `give_up_after` trials that the sweep will run."""
+    count = sweep.spec().give_up_after
+    unmade = range(sweep.created + 1, sweep.options["trials"] + 1)
+    return [*sweep.again, *unmade[:count]][:count]
 
 
 def _secrets_to_ask(sweep: Manifest) -> list[str]:
