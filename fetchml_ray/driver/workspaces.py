@@ -7,6 +7,7 @@ from typing import Any
 
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.admit import Admission
+from fetchml_ray.driver.jobs.resume_chain import chain_to_files
 from fetchml_ray.driver.jobs.service import JobService
 from fetchml_ray.driver.nodes.registry import NodeRegistry
 from fetchml_ray.model.caller import Caller
@@ -62,11 +63,22 @@ class WorkspaceService:
                     f"the workspace {name} was started meanwhile; see `fetchml jupyter ls`"
                 )
             source = self.ledger.get(ids[0]).manifest.resumed_from
-            spare.extend(id for id in workspace["jobs"] if id != source)
-            self._store(user, name, {"jobs": [*filter(None, [source]), ids[0]], "trashed": False})
+            needed = [job.id for job in chain_to_files(self.ledger, source)] if source else []
+            for id in workspace["jobs"]:
+                if id in needed:
+                    continue
+                if self._has_last_copies(id):
+                    notice = (
+                        f"job {id} is kept, since it may have files that this workspace lacks: in its "
+                        f"folder recovered/, or on a node that is away; `fetchml rm {id}` removes it"
+                    )
+                    self.admission.transitions.told(ids[0], [notice])
+                else:
+                    spare.append(id)
+            self._store(user, name, {"jobs": [*reversed(needed), ids[0]], "trashed": False})
 
         (id,) = await self.admission.submit(submission, caller, store_with_job)
-        # Each job holds all of the workspace, so only the one that this starts from is still needed.
+        # Each job holds all of the workspace, so those before the last with files are not needed.
         with suppress(Refused):
             await self.jobs.remove(spare, user, force=True)
         return id
@@ -86,6 +98,12 @@ class WorkspaceService:
 
     def restore(self, user: str, name: str) -> None:
         self._store(user, name, {**self._named(user, name), "trashed": False})
+
+    def _has_last_copies(self, id: str) -> bool:
+        """Whether the job has files that no later job was given, or its lost node may have."""
+        job = self.ledger.get(id).manifest
+        is_owed = any(attempt.owed for attempt in job.attempts) or self.ledger.owes_results(id)
+        return is_owed or (self.admission.runs / id / "recovered").exists()
 
     async def _url(self, job: Manifest, token: str) -> str | None:
         if node := self.nodes.nodes.get(job.attempts[-1].node):

@@ -127,6 +127,12 @@ class Ledger:
             WHERE state IN ('queued', 'running')
             UNION ALL SELECT id, json_extract(record, '$.manifest.resumed_from') FROM jobs
             WHERE state IN ('queued', 'running')
+            -- The job that it resumes may never deliver its files, and then the one before stands in.
+            UNION ALL SELECT waiting.id, json_extract(resumed.record, '$.manifest.resumed_from')
+            FROM jobs AS waiting JOIN jobs AS resumed
+                ON resumed.id = json_extract(waiting.record, '$.manifest.resumed_from')
+            WHERE waiting.state = 'queued' AND json_valid(resumed.record)
+                AND json_extract(resumed.record, '$.manifest.results.files') = 0
         """
         needed = {other: f"job {id}" for id, other in self.db.execute(query) if other}
         for sweep in self.sweeps.all(running=True):

@@ -1,5 +1,6 @@
 """Tying a new job to earlier ones: those that it waits for or reads, and the one that it reruns."""
 
+from fetchml_ray.driver.jobs.resume_chain import find_source
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.states import Reason, State, is_sweep
@@ -13,6 +14,8 @@ def link(ledger: Ledger, new: Manifest, entry: Entry) -> None:
     after, after_any = list(entry.spec.after), list(entry.spec.after_any)
     if old:
         _inherit(new, old, entry)
+    if old and entry.resume:
+        _resume(ledger, new, old, entry)
     # One that has run was released by its parents.
     if old and entry.keeps_parents and not old.attempts:
         for id in old.spec.get("after", ()):
@@ -86,14 +89,21 @@ def _inherit(new: Manifest, old: Manifest, entry: Entry) -> None:
         new.environment.lock = old.environment.lock
     frozen = {(each.job, each.at): each for each in old.inputs if each.id}
     new.inputs = [frozen.get((each.job, each.at), each) for each in new.inputs]
-    if entry.resume:
-        if not (entry.spec.resume or entry.spec.jupyter or entry.spec.interactive):
-            new.notice(
-                "it starts with the earlier job's files, and no argument was added to its command; "
-                "unless the script finds its checkpoint by itself, give `resume` with `if_exists` and `args`"
-            )
-        if not old.state.final:
-            raise Refused(
-                f"job {old.id} is {old.state}; cancel it or let it end before resuming it"
-            )
-        new.resumed_from = old.id if old.attempts else old.resumed_from
+
+
+def _resume(ledger: Ledger, new: Manifest, old: Manifest, entry: Entry) -> None:
+    """Chooses the job whose files the new one starts with."""
+    if not old.state.final:
+        raise Refused(f"job {old.id} is {old.state}; cancel it or let it end before resuming it")
+    source = find_source(ledger, old.id)
+    # A workspace has no other way to start.
+    if source.was_removed and not entry.spec.jupyter:
+        raise Refused(f"{source.notice}; to start from the beginning, rerun it without --resume")
+    new.resumed_from = source.job
+    if source.notice:
+        new.notice(source.notice)
+    if new.resumed_from and not (entry.spec.resume or entry.spec.jupyter or entry.spec.interactive):
+        new.notice(
+            "it starts with the earlier job's files, and no argument was added to its command; "
+            "unless the script finds its checkpoint by itself, give `resume` with `if_exists` and `args`"
+        )

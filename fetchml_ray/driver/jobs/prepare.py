@@ -14,6 +14,7 @@ from fetchml_ray.driver.data.checkpoints import newest_checkpoint
 from fetchml_ray.driver.data.content import ContentStore
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.launch_plan import launch_request
+from fetchml_ray.driver.jobs.resume_chain import find_source
 from fetchml_ray.driver.jobs.scripts import starts_workers
 from fetchml_ray.driver.jobs.transitions import Transitions
 from fetchml_ray.driver.log import about
@@ -113,6 +114,12 @@ class Preparer:
             provisioned.relay = await self.relay.for_job(job)
         if spec.jupyter:
             provisioned.driver = self._way_to_driver(job, node, bool(provisioned.relay))
+        if manifest.resumed_from and not manifest.attempts:
+            # The results that it waited for may have been given up.
+            source = find_source(self.ledger, manifest.resumed_from)
+            if source.notice:
+                manifest.resumed_from = source.job
+                self.transitions.source_changed(job, source.job, source.notice)
         earlier, index = await self.artifacts.to_resume_from(manifest)
         outputs = index.outputs
         if number == 1 and (hidden := await self._hidden_edits(manifest, outputs)):

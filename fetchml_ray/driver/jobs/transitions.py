@@ -88,6 +88,12 @@ class Transitions:
             for notice in notices:
                 record.manifest.notice(printable(notice))
 
+    def source_changed(self, job: str, source: str | None, notice: str) -> None:
+        """Stores that the job is to start with another job's files, or with none."""
+        with self._edit(job) as record:
+            record.manifest.resumed_from = source
+            record.manifest.notice(notice)
+
     def data_frozen(self, found: Manifest) -> None:
         """Stores the snapshot and inputs that `found` has frozen, and its notices about them."""
         with self._edit(found.id) as record:

@@ -1,0 +1,114 @@
+"""Resuming a job that kept no files of its own, on the simulated cluster."""
+
+import pytest
+
+from tests.accounts.people import JUPYTER
+from tests.managing.asking import refusal, rerun
+from tests.simulation.node import script
+from tests.simulation.world import simulated
+
+ON_WORKER = {"only_nodes": ["worker"]}
+ON_HEAD = {"only_nodes": ["head"]}
+
+
+async def lose_before_its_first_sync(world, id):
+    await world.running(id)
+    await world.lose(world.cluster.nodes["worker"])
+    await world.cancel(id)
+    await world.ended(id)
+
+
+async def with_files(world):
+    return (await world.ended(await world.submit(files=["model"], **ON_HEAD))).id
+
+
+async def found_at_start(world, id):
+    return "model" in (await world.running(id)).found
+
+
+async def resumed(world, id, **keys):
+    new = await rerun(world, id, resume=True, command=script(seconds=20), **keys)
+    world.promises.accepted.add(new)
+    return new
+
+
+@simulated("head", "worker")
+async def test_a_rerun_goes_back_to_the_last_job_that_has_files(world):
+    first = await with_files(world)
+    await lose_before_its_first_sync(world, lost := await resumed(world, first, **ON_WORKER))
+    await world.cancel(never_ran := await resumed(world, lost, hold=True, **ON_HEAD))
+    await world.ended(never_ran)
+    for asked in (lost, never_ran):
+        id = await resumed(world, asked, **ON_HEAD)
+        assert await found_at_start(world, id)
+        job = await world.ended(id)
+        assert job.resumed_from == first
+        assert any(asked in notice and first in notice for notice in job.notices)
+
+
+@simulated("head", "worker")
+async def test_it_is_refused_if_that_job_was_removed(world):
+    first = await with_files(world)
+    await lose_before_its_first_sync(world, lost := await resumed(world, first, **ON_WORKER))
+    assert await world.remove(first)
+    assert first in await refusal(resumed(world, lost, **ON_HEAD))
+
+
+@simulated("head", "worker")
+async def test_a_start_from_nothing_is_named(world):
+    await lose_before_its_first_sync(world, lost := await world.submit(seconds=20, **ON_WORKER))
+    job = await world.ended(await resumed(world, lost, **ON_HEAD))
+    assert job.resumed_from is None
+    assert job.notices == [f"job {lost} kept no files, so this job starts from the beginning"]
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+@simulated("head", "worker")
+async def test_results_that_are_owed_are_waited_for_with_the_earlier_job_kept(world, comes_back):
+    first, worker = await with_files(world), world.cluster.nodes["worker"]
+    owing = await resumed(world, first, **ON_WORKER)
+    await world.running(owing)
+    worker.broken_calls = {"ListOutputs"}
+    assert (await world.ended(owing)).results.owed
+    await world.waits_for(id := await resumed(world, owing, **ON_HEAD), owing)
+    assert not await world.remove(first)
+    if comes_back:
+        worker.broken_calls = set()
+    else:
+        await world.lose(worker)
+        await world.post("nodes/remove", node="worker", force=True)
+    assert await found_at_start(world, id)
+    assert (await world.ended(id)).resumed_from == (owing if comes_back else first)
+
+
+async def start_workspace(world, last=None, **keys):
+    submission = await world.uploaded(**JUPYTER, **keys)
+    submission["entries"][0] |= {"rerun_of": last, "resume": bool(last)}
+    id = await world.post("workspaces", name="study", submission=submission)
+    world.promises.accepted.add(id)
+    return id
+
+
+async def change_workspace(world, id, action="stop"):
+    world.promises.cancels_sent.add(id)
+    await world.post("workspaces/change", user="user1", name="study", action=action)
+
+
+@simulated("head", "worker")
+async def test_a_workspace_outlasts_a_node_that_is_lost_before_the_first_sync(world):
+    first = await start_workspace(world, **ON_HEAD)
+    ((await world.running(first)).folder.results / "model").write_text("a week of work")
+    await change_workspace(world, first)
+    await world.running(lost := await start_workspace(world, first, **ON_WORKER))
+    await world.lose(world.cluster.nodes["worker"])
+    await change_workspace(world, lost)
+
+    third = await start_workspace(world, lost, **ON_HEAD)
+    assert await found_at_start(world, third)
+    # The lost node may have the only copy of what was written there.
+    assert any(f"job {lost} is kept" in notice for notice in (await world.job(third)).notices)
+    await change_workspace(world, third)
+    world.promises.removing.add(first)
+    fourth = await start_workspace(world, third, **ON_HEAD)
+    assert await found_at_start(world, fourth)
+    assert [job["id"] for job in await world.get("jobs")] == [fourth, third, lost]
