@@ -27,6 +27,7 @@ from fetchml_ray.agent.cache.entry import CacheEntry
 from fetchml_ray.agent.cache.eviction import trim_caches
 from fetchml_ray.agent.cache.receiving import fetch_blobs, forget_trees, receive_pieces
 from fetchml_ray.agent.cache.snapshots import find_snapshot, lay_out_snapshot
+from fetchml_ray.agent.metrics.search import note_restored
 from fetchml_ray.agent.outputs import restore, scan, upload
 from fetchml_ray.agent.probe.cards import failed_cards, occupied_cards
 from fetchml_ray.agent.probe.check_job import CHECK_PREFIX, try_sandbox
@@ -181,6 +182,7 @@ def _on_attempt(call: calls.AttemptCall[Any]) -> Any:
         case calls.ReadLogEnd():
             return read_end(folder.log, 64 * KB), time.time()
         case calls.RestoreLayout():
+            note_restored(folder, call.outputs)
             if call.ranks is not None:
                 restore.note_inherited(folder, call.outputs, call.ranks)
             return restore.restore_layout(folder, call.outputs, call.copy_from)

@@ -18,12 +18,17 @@ def _params(arguments: list[str]) -> dict[str, Any]:
     return {name: text if flag == "-r" else ast.literal_eval(text) for flag, name, text in triples}
 
 
+def _plain(value: Any) -> Any:
+    """Converts an array or tensor that holds one value to that value."""
+    is_scalar = hasattr(value, "item") and set(getattr(value, "shape", [0])) <= {1}
+    return value.item() if is_scalar and hasattr(value, "dtype") else value
+
+
 def _report(value: Any, metric: str | None) -> None:
     """A returned number is the sweep's metric, and the numbers of a returned dict are metrics."""
     found = value if isinstance(value, dict) else {metric: value} if metric else {}
-    numeric = {
-        str(name): float(each) for name, each in found.items() if isinstance(each, numbers.Real)
-    }
+    plain = {str(name): _plain(each) for name, each in found.items()}
+    numeric = {name: float(each) for name, each in plain.items() if isinstance(each, numbers.Real)}
     with Path(os.environ["FETCH_ML_METRICS_FILE"]).open("a") as file:
         file.write(f"{json.dumps(numeric)}\n")
 

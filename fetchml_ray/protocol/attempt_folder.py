@@ -52,6 +52,16 @@ class AttemptFolder(NamedTuple):
         return self.path / "inherited.json"
 
     @property
+    def restored_logs(self) -> Path:
+        """The list of the files with tools' metrics that it was given of an earlier attempt."""
+        return self.path / "restored-logs.json"
+
+    @property
+    def metrics_journal(self) -> Path:
+        """The points that the agent has read from tools' files."""
+        return self.path / "metrics-journal.jsonl"
+
+    @property
     def ranks(self) -> Path:
         """Until it starts, each rank's own versions of files, since its rank is not known yet."""
         return self.job / "ranks"

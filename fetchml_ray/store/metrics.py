@@ -7,15 +7,18 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Container, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from fetchml_ray.model.manifest import Stored
+from fetchml_ray.protocol.report import MAX_PROBLEMS, Logged, Point, Readings
 from fetchml_ray.store.runs import RunFolder
+from fetchml_ray.store.series import Source, series_for
 from fetchml_ray.system.files import size_of, write_whole
 from fetchml_ray.system.text import cell
 
+_FORMAT_VERSION = 2
 MAX_NAMES = 1000
 MAX_POINTS = 1_000_000
 """Past this, only each metric's last value is kept up to date."""
@@ -23,6 +26,8 @@ _PADDING = 512
 """The state's file is filled with spaces to a multiple of this, so that its size seldom changes."""
 _WRITTEN_AT_ONCE = 4096
 """A process that is killed has written all of one page, or none of it."""
+_UNKNOWN_SOURCE = Source("", "", 0)
+"""The next source that reports the name gets it."""
 
 
 class Reading(NamedTuple):
@@ -40,7 +45,7 @@ def _line(name: str, step: int, value: float | None, at: float) -> str:
 
 
 class _State(Stored):
-    format_version: int = 1
+    format_version: int = _FORMAT_VERSION
     size: int = 0
     latest: dict[str, float | None] = {}
     counts: dict[str, int] = {}
@@ -51,17 +56,37 @@ class _State(Stored):
     """For the names that the script logs to its tracker itself, the last step and time seen."""
     rebuilt: bool = False
     """The cursor was lost, so points may have been read twice."""
+    sources: dict[str, Source] = {}
+    """For the names that are read from tools' files."""
+    sent_to_tracker: dict[str, bool] = {}
+    """For those names, whether we send them. False if the script logs them there itself."""
+    problems: dict[str, str] = {}
+    """Notices about what was not recorded, by key."""
+    unreadable: int = 0
+    """Lines of the metrics file that held no JSON object."""
 
 
 class MetricLog:
     def __init__(self, run: RunFolder) -> None:
         self._points, self._file = run.path / "metrics.jsonl", run.path / "metrics-state.json"
+        self._at = 0.0
         try:
             self.state = _State.model_validate(json.loads(self._file.read_bytes()))
         except FileNotFoundError:
             self.state = _State()
         except ValueError:  # The file is not synced, so a power cut can leave it empty.
             self._rebuild_state()
+        if self.state.format_version == 1:
+            self._migrate_state()
+
+    def _migrate_state(self) -> None:
+        """Version 1 has no sources, and read only one tool. Any name may have come from that."""
+        self.state.format_version = _FORMAT_VERSION
+        if self.state.cursor.get("events"):
+            self._assume_sources(self.state.counts.keys() - self.state.from_tracker.keys())
+
+    def _assume_sources(self, names: Iterable[str]) -> None:
+        self.state.sources = dict.fromkeys(names, _UNKNOWN_SOURCE)
 
     def _rebuild_state(self) -> None:
         """Counts the points up to the first that cannot be read."""
@@ -72,28 +97,125 @@ class MetricLog:
                 state.counts[reading.name] = state.counts.get(reading.name, 0) + 1
                 state.latest[reading.name], whole = reading.value, end
         state.size = whole
+        self._assume_sources(state.counts)
 
     def add(
-        self, points: list[tuple[str, float, int | None]], cursor: dict[str, Any] | None = None
+        self, points: list[Point], from_tracker: dict[str, tuple[int, int]] | None = None
     ) -> None:
-        """A point with no step gets its number among those of its name, from 1."""
-        self.state.cursor = cursor or self.state.cursor
-        state, lines, at = self.state, [], round(time.time(), 3)
-        counts, latest = state.counts, state.latest
-        room = MAX_POINTS - sum(counts.values())
-        for given, value, step in points:
-            name = given if given in counts else cell(given)[:200]
-            if name and (name in counts or len(counts) < MAX_NAMES):
-                count = counts[name] = counts.get(name, 0) + 1
-                latest[name] = value if math.isfinite(value) else None
-                lines.append(_line(name, count if step is None else step, latest[name], at))
-        if lines:
-            with os.fdopen(os.open(self._points, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as stream:
-                if stream.seek(0, os.SEEK_END) != state.size:
-                    stream.truncate(stream.seek(state.size))
-                written = stream.write("".join(lines[: max(0, room)]).encode())
-            state.size += written
-            self.save()
+        """Stores points, and how far the tracker has been read, or on an error neither."""
+        with self._changing() as lines:
+            self.state.from_tracker |= from_tracker or {}
+            for name, value, step in points:
+                self._count(self._clean(name), value, step, lines)
+
+    def add_readings(self, readings: Readings, reserved: Container[str]) -> None:
+        """Stores a node's readings and their cursor, or on an error neither.
+
+        Tools' files do not add to the names in `reserved`.
+        """
+        if not (readings.points or readings.logged or readings.problems or readings.unreadable):
+            self.state.cursor = vars(readings.cursor)
+            return
+        with self._changing() as lines:
+            self.state.cursor = vars(readings.cursor)
+            self.state.unreadable += readings.unreadable
+            for key, text in readings.problems.items():
+                self._add_problem(key, text)
+            for given, value, step in readings.points:
+                name = self._clean(given)
+                if name in self.state.sources:
+                    self._take_from_tool(name)
+                self._count(name, value, step, lines)
+            for logged in readings.logged:
+                source = Source(logged.tool.value, logged.run, readings.cursor.attempt)
+                self._count_logged(logged, source, reserved, lines)
+
+    @contextmanager
+    def _changing(self) -> Iterator[list[str]]:
+        """Yields a list for new lines, and stores them. On an error the state stays as it was."""
+        before, lines = self.state, list[str]()
+        copies = {name: dict(value) for name, value in before if isinstance(value, dict)}
+        self.state, self._at = before.model_copy(update=copies), round(time.time(), 3)
+        room = max(0, MAX_POINTS - sum(before.counts.values()))
+        try:
+            yield lines
+            if lines:
+                self._append("".join(lines[:room]).encode())
+            if (
+                lines
+                or self.state.problems != before.problems
+                or self.state.unreadable != before.unreadable
+            ):
+                self.save()
+        except BaseException:
+            self.state = before
+            raise
+
+    def _append(self, data: bytes) -> None:
+        with os.fdopen(os.open(self._points, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as stream:
+            if stream.seek(0, os.SEEK_END) != self.state.size:
+                stream.truncate(stream.seek(self.state.size))
+            stream.write(data)
+        self.state.size += len(data)
+
+    def _clean(self, name: str) -> str:
+        return name if name in self.state.counts else cell(name)[:200]
+
+    def _count(self, name: str, value: float, step: int | None, lines: list[str]) -> None:
+        """Adds a point. One with no step gets its number among those of its name, from 1."""
+        counts, latest = self.state.counts, self.state.latest
+        if name and (name in counts or len(counts) < MAX_NAMES):
+            count = counts[name] = counts.get(name, 0) + 1
+            latest[name] = value if math.isfinite(value) else None
+            lines.append(_line(name, count if step is None else step, latest[name], self._at))
+
+    def _count_logged(
+        self, logged: Logged, source: Source, reserved: Container[str], lines: list[str]
+    ) -> None:
+        chosen: dict[str, str | None] = {}
+        for name, value, step in logged.points:
+            if name not in chosen:
+                chosen[name] = self._choose_series(self._clean(name), source, reserved)
+            if series := chosen[name]:
+                self._count(series, value, step, lines)
+                if series in self.state.counts:
+                    self.state.sources[series] = source
+
+    def _choose_series(self, name: str, source: Source, reserved: Container[str]) -> str | None:
+        state = self.state
+        if name in reserved:
+            series = None
+        elif state.sources.get(name) == _UNKNOWN_SOURCE:
+            series = name
+        else:
+            series = series_for(name, source, state.sources, state.counts)
+        if series is None:
+            self._add_problem(
+                f"second source {source.tool}",
+                f"metrics that it also reports in another way, such as {name!r}, "
+                f"are not read again from the {source.tool} files in {source.run}",
+            )
+        elif series != name:
+            self._add_problem(
+                f"second run {source.tool}",
+                f"several {source.tool} runs log {name!r}: that name is for the one in "
+                f"{state.sources.get(name, source).run}, and the others have names like {series!r}",
+            )
+        return series
+
+    def _take_from_tool(self, name: str) -> None:
+        """What a job reports by itself comes before what is found in its tools' files."""
+        source = self.state.sources.pop(name)
+        if source != _UNKNOWN_SOURCE:
+            self._add_problem(
+                f"taken from {source.tool}",
+                f"the first points of {name!r} are from the {source.tool} files in {source.run}, "
+                "and the rest from the metrics file",
+            )
+
+    def _add_problem(self, key: str, text: str) -> None:
+        if len(self.state.problems) < MAX_PROBLEMS:
+            self.state.problems.setdefault(key, text)
 
     def save(self) -> None:
         # The cursor names files, and unlike pydantic's encoder this one takes names that are not UTF-8.

@@ -14,6 +14,7 @@ from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.model.states import State
 from fetchml_ray.model.wording import pairs
+from fetchml_ray.protocol.report import Point
 from fetchml_ray.store.metrics import MetricLog
 from fetchml_ray.tracking.mlflow_api import Api, Servers
 from fetchml_ray.tracking.tracker import Entry
@@ -86,6 +87,7 @@ class Mlflow:
         while batch := await asyncio.to_thread(
             lambda: list(islice(metrics.read(metrics.state.sent), _BATCH_SIZES["metrics"]))
         ):
+            _note_sending(metrics, {r.name for r, _ in batch})
             points = [
                 {
                     "key": _key(r.name),
@@ -95,6 +97,7 @@ class Mlflow:
                 }
                 for r, _ in batch
                 if r.name not in metrics.state.from_tracker
+                and metrics.state.sent_to_tracker.get(r.name, True)
             ]
             await _log_batches(api, run, "metrics", points)
             metrics.state.sent = batch[-1][1]
@@ -205,10 +208,23 @@ async def _log_batches(api: Api, run: str, kind: str, items: list[dict[str, Any]
             )
 
 
+def _note_sending(metrics: MetricLog, names: set[str]) -> None:
+    """Records which of tools' metrics we send, before MLflow has them and they look like the script's."""
+    if new := (names & metrics.state.sources.keys()) - metrics.state.sent_to_tracker.keys():
+        metrics.state.sent_to_tracker |= dict.fromkeys(new, True)
+        metrics.save()
+
+
 async def _import_metrics(api: Api, run: str, metrics: MetricLog) -> None:
     """Copies new metrics that the script logged directly to MLflow into our metric log."""
     ours = {_key(name) for name in metrics.state.counts.keys() - metrics.state.from_tracker.keys()}
-    for last in (await api.get("runs/get", run_id=run))["run"].get("data", {}).get("metrics", ()):
+    lasts = (await api.get("runs/get", run_id=run))["run"].get("data", {}).get("metrics", ())
+    keys = {last["key"] for last in lasts}
+    for name, source in metrics.state.sources.items():
+        # A tool can log to its own files and to MLflow, which must not get those points twice.
+        if source.tool and _key(name) in keys:
+            metrics.state.sent_to_tracker.setdefault(name, False)
+    for last in lasts:
         name, latest = last["key"], (int(last.get("step", 0)), int(last["timestamp"]))
         if name in ours or metrics.state.from_tracker.get(name) == latest:
             continue
@@ -225,8 +241,9 @@ async def _import_metrics(api: Api, run: str, metrics: MetricLog) -> None:
                 key=lambda m: (int(m["timestamp"]), int(m.get("step", 0))),
             )[seen:]
             new += [last] * bool(answer.get("next_page_token"))
-        metrics.state.from_tracker[name] = latest
-        metrics.add([(name, float(m.get("value", 0)), int(m.get("step", 0))) for m in new])
+        points: list[Point] = [(name, float(m.get("value", 0)), int(m.get("step", 0))) for m in new]
+        if name not in metrics.state.sources:  # A tool's files may have given it meanwhile.
+            metrics.add(points, from_tracker={name: latest})
 
 
 async def _attach_manifest(api: Api, entry: Entry, job: Manifest) -> None:

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from fetchml_ray.agent.attempt import reports
+from fetchml_ray.agent.metrics import reader
 from fetchml_ray.driver.data.artifacts import ArtifactStore
 from fetchml_ray.driver.jobs import attempt, prepare
 from fetchml_ray.driver.jobs.attempt import Attempts
@@ -36,7 +36,7 @@ def break_for(monkeypatch, owner, name, is_victim):
         (Attempts, "acquire", "failed"),
         (TaskSteps, "_last_words", "failed"),
         (ArtifactStore, "summarize", "failed"),
-        (reports, "read_metrics", "succeeded"),
+        (reader, "read_log", "succeeded"),
     ],
 )
 @simulated()
@@ -87,7 +87,7 @@ async def test_a_damaged_index_of_metrics_is_rebuilt_and_the_job_runs_on(world, 
 
 @simulated()
 async def test_an_error_in_storing_metrics_does_not_end_the_job(world, monkeypatch):
-    break_for(monkeypatch, MetricLog, "add", lambda _: True)
+    break_for(monkeypatch, MetricLog, "add_readings", lambda _: True)
     job = await world.ended(await world.submit(**SCORED))
     assert job.state == "succeeded"
     assert "storing its metrics failed" in job.notices[0]

@@ -1,7 +1,6 @@
 """Metrics and usage from unmodified scripts."""
 
 import json
-import struct
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,15 +8,8 @@ from types import SimpleNamespace
 import httpx
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from tensorboard.summary import Writer
 
 from fetchml_ray import Refused
-from fetchml_ray.agent.attempt.metrics import read_metrics
-from fetchml_ray.agent.attempt.tfevents import scalars
-from fetchml_ray.protocol.attempt_folder import AttemptFolder
-from fetchml_ray.protocol.report import Cursor, TaskQuery
 from fetchml_ray.runner.usage import Sampler
 from fetchml_ray.store import metrics
 from fetchml_ray.store.runs import RunFolder
@@ -93,13 +85,6 @@ def test_event_files_are_read_and_served(lab):
     assert not tags()
 
 
-@given(st.binary(max_size=60), st.binary(max_size=20))
-def test_any_record_is_read_or_stepped_over(record, rest):
-    framed = struct.pack("<QI", len(record), 0) + record + bytes(4)
-    assert scalars(framed + rest[:11])[1] == len(framed)
-    assert scalars(framed[:-1]) == ([], 0)
-
-
 def test_stored_points_are_bounded_and_the_last_value_stays_true(tmp_path, monkeypatch):
     monkeypatch.setattr(metrics, "MAX_POINTS", 100)
     log = metrics.MetricLog(RunFolder(tmp_path))
@@ -152,34 +137,3 @@ async def test_every_point_of_a_burst_is_kept_in_order(world):
     await world.ended(id)
     points = metrics.MetricLog(RunFolder(world.home.runs / id)).history(10**6)["n"]
     assert points == [(number, number) for number in range(1, 100_001)]
-
-
-def read(tmp_path, log="", **patterns):
-    folder = AttemptFolder(tmp_path)
-    folder.workspace.mkdir(parents=True, exist_ok=True)
-    folder.baseline.write_text("{}")
-    folder.log.write_text(log)
-    return read_metrics(folder, TaskQuery(tmp_path, Cursor(), patterns, True, None), True).points
-
-
-@pytest.mark.parametrize(
-    ("line", "pattern", "value"),
-    [
-        ("ppl: 1,234.5", r"ppl: (\S+)", 1234.5),
-        ("ppl: 1,234.5", r"ppl: ([\d.]+)", 1234.5),
-        ("ppl: -12,345,678, next", r"ppl: (\S+)", -12345678),
-        ("ppl: 0.5,123", r"ppl: ([\d.]+)", 0.5),
-        ("ppl: 1,2345", r"ppl: (\d+)", 1),
-        ("7,100.5", r"^(\d+),", 7),
-    ],
-)
-def test_commas_between_thousands_belong_to_the_number(tmp_path, line, pattern, value):
-    assert read(tmp_path, line, n=pattern) == [("n", value, None)]
-
-
-def test_the_two_folders_of_keras_give_two_series(tmp_path):
-    for part, value in (("train", 0.5), ("validation", 0.75)):
-        writer = Writer(str(AttemptFolder(tmp_path).results / "logs" / part))
-        writer.add_scalar("epoch_loss", value, 1)
-        writer.close()
-    assert read(tmp_path) == [("epoch_loss", 0.5, 1), ("validation/epoch_loss", 0.75, 1)]

@@ -79,6 +79,22 @@ def test_a_script_with_its_own_experiment_and_autolog_lands_in_the_jobs_run(lab,
     assert run["run_id"] in lab.cli("show", job.id).stdout
 
 
+def test_a_metric_in_a_tools_files_and_in_mlflow_is_in_both_records_once(lab):
+    script = """
+        import json, os, urllib.request as u
+        point = {"run_id": os.environ["MLFLOW_RUN_ID"], "key": "both", "value": 2, "step": 1, "timestamp": 1}
+        address = os.environ["MLFLOW_TRACKING_URI"] + "/api/2.0/mlflow/runs/log-metric"
+        u.urlopen(u.Request(address, json.dumps(point).encode(), {"Content-Type": "application/json"}))
+        json.dump({"log_history": [{"both": 2, "only_here": 3, "step": 1}]}, open("trainer_state.json", "w"))
+    """
+    job = lab.run(python(script), **ON)
+    run = closed(job)["run_id"]
+    assert job.history() == {"both": [(1, 2)], "only_here": [(1, 3)]}
+    for name in job.history():
+        points = ask(job, "api/2.0/mlflow/metrics/get-history", run_id=run, metric_key=name)
+        assert len(points["metrics"]) == 1
+
+
 def test_mlflow_is_reached_from_each_runtime(lab, runtime):
     fetch = "import os, urllib.request as u; print(u.urlopen(os.environ['MLFLOW_TRACKING_URI'] + '/health').status)"
     assert lab.run(python(fetch), **ON, **runtime).logs() == "200\n"

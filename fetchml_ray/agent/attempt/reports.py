@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cachetools import TTLCache
 
-from fetchml_ray.agent.attempt.metrics import read_metrics
+from fetchml_ray.agent.metrics.reader import MetricReaders
 from fetchml_ray.content.blobs import CHUNK
 from fetchml_ray.protocol.attempt_folder import AttemptFolder
 from fetchml_ray.protocol.calls import Report
@@ -25,6 +25,7 @@ _READ_TIMEOUT_S = 0.5
 class Reporter:
     def __init__(self, readers: Executor) -> None:
         self._readers = readers
+        self._metrics = MetricReaders()
         self._changed = threading.Condition()
         self._watched: set[Path] = set()
         self._reading: TTLCache[Path, tuple[TaskQuery, Future[TaskReport]]] = TTLCache(10_000, 3600)
@@ -66,7 +67,7 @@ class Reporter:
         with self._changed:
             earlier, reading = self._reading.get(query.folder, (None, None))
             if reading is None or (earlier != query and reading.done()):
-                reading = self._readers.submit(_read_task, query, log_size)
+                reading = self._readers.submit(_read_task, query, log_size, self._metrics)
                 self._reading[query.folder] = query, reading
             return reading
 
@@ -88,7 +89,7 @@ def _task_state(folder: AttemptFolder) -> TaskReport:
     return report
 
 
-def _read_task(query: TaskQuery, log_size: int) -> TaskReport:
+def _read_task(query: TaskQuery, log_size: int, metrics: MetricReaders) -> TaskReport:
     """Reads what is new of one task. An error stays in that task's part of the report."""
     folder, began = AttemptFolder(query.folder), time.monotonic()
     report = _task_state(folder)
@@ -98,7 +99,7 @@ def _read_task(query: TaskQuery, log_size: int) -> TaskReport:
         if query.log_offset is not None and not report.log_linked:
             report.log = read_range(folder.log, query.log_offset, log_size)
             report.more_log = len(report.log) == log_size
-        report.readings = read_metrics(folder, query, report.keeper_gone)
+        report.readings = metrics.read(query, report.keeper_gone)
     except Exception as error:
         report.error = repr(error)
     report.seconds = time.monotonic() - began

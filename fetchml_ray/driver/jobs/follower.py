@@ -44,6 +44,10 @@ class TaskFollower:
         self.usage: dict[str, Any] = {}
         self.outcome: Outcome | None = None
 
+    @property
+    def metrics_error(self) -> OSError | None:
+        return self._reader.store_error if self._reader else None
+
     async def follow(self, node: Node) -> None:
         """Returns once the keeper is gone. Raises NodeLost."""
         self._look_on(node)
@@ -52,7 +56,7 @@ class TaskFollower:
     async def drain(self, node: Node) -> None:
         """Brings in the rest of the ended task's log and metrics."""
         self._look_on(node)
-        self._drained &= not self.log_error
+        self._drained &= not (self.log_error or self.metrics_error)
         while not self._drained:
             (report,) = (await node.call(calls.Report(node.facts.work, [self.query()]))).tasks
             self.take(report)
@@ -88,7 +92,7 @@ class TaskFollower:
             if self._reader:
                 self._more |= self._reader.take(found, report.seconds)
             else:
-                self.has_unread_metrics |= found.cursor.file > 0
+                self.has_unread_metrics |= found.cursor.file > 0 or bool(found.logged)
                 self._cursor = found.cursor
         was_read = bool(report.readings or report.error)
         self._drained = report.keeper_gone and was_read and not self._more

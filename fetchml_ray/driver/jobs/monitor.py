@@ -131,6 +131,9 @@ class Monitor:
         for error in filter(None, (self.followers[rank].log_error for rank in nodes)):
             collected.problems["log"] = f"the head could not store it ({error.strerror})"
             collected.retry = True
+        if 0 in nodes and (failure := self._reader.store_error):
+            collected.problems["metrics"] = f"the head could not store them ({failure.strerror})"
+            collected.retry = True
         return collected
 
     def notices(self, final: bool) -> list[str]:

@@ -1,11 +1,11 @@
 """Asking for an attempt's metrics, storing them, and saying which could not be read."""
 
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import fields
 
 import anyio
 
-from fetchml_ray.protocol.report import Cursor, Readings, TaskQuery
+from fetchml_ray.protocol.report import MAX_PROBLEMS, Cursor, Readings, TaskQuery
 from fetchml_ray.store.metrics import MAX_NAMES, MAX_POINTS, MetricLog
 from fetchml_ray.system.units import counted
 
@@ -30,33 +30,34 @@ class MetricReader:
         self._since = anyio.current_time()
         self._search_at = self._since + _FIRST_SEARCH_S
         self._too_slow: set[str] = set()
-        self._unreadable = 0
+        self._searching = False
+        self.store_error: OSError | None = None
+        """Why the last readings could not be stored. They are asked for again."""
 
     def asking(self, query: Callable[..., TaskQuery]) -> TaskQuery:
         """Completes the query, so that it asks for the metrics that are not stored yet."""
         state = self._metrics.state
         stored = {key: state.cursor[key] for key in state.cursor.keys() & _CURSOR_FIELDS}
-        if (cursor := Cursor(**stored)).attempt != self._number:
-            cursor = replace(cursor, attempt=self._number, log=0, file=0)
+        self._searching = anyio.current_time() >= self._search_at
         return query(
-            cursor=cursor,
+            cursor=Cursor(**stored).for_attempt(self._number),
             patterns={n: text for n, text in self._patterns.items() if n not in self._too_slow},
-            search=anyio.current_time() >= self._search_at,
+            search=self._searching,
             every_point=sum(state.counts.values()) < MAX_POINTS,
         )
 
     def take(self, found: Readings, seconds: float) -> bool:
         """Returns whether the node has more to ask for at once."""
-        if (now := anyio.current_time()) >= self._search_at:
-            self._search_at = now + max(_SEARCH_INTERVAL_S, 50 * seconds)
-        self._unreadable += found.unreadable
+        if self._searching:
+            self._search_at = anyio.current_time() + max(_SEARCH_INTERVAL_S, 50 * seconds)
         self._too_slow.update(found.too_slow)
-        more = False
+        more, self.store_error = False, None
         try:
-            self._metrics.add(found.points, vars(found.cursor))
+            self._metrics.add_readings(found, reserved=self._patterns)
             more = found.more
             self._on_stored()
         except Exception as error:
+            self.store_error = error if isinstance(error, OSError) else None
             self._on_error("storing its metrics", error)
         return more
 
@@ -70,8 +71,11 @@ class MetricReader:
         ]
         for name in sorted(self._too_slow):
             notices.append(f"the pattern for the metric {name!r} is too slow, and was dropped")
-        if self._unreadable:
-            lines = counted(self._unreadable, "line")
+        notices += self._metrics.state.problems.values()
+        if len(self._metrics.state.problems) >= MAX_PROBLEMS:
+            notices.append(f"only the first {MAX_PROBLEMS} problems with its metrics are named")
+        if self._metrics.state.unreadable:
+            lines = counted(self._metrics.state.unreadable, "line")
             notices.append(f"{lines} of the metrics file held no JSON object")
         if self._metrics.state.rebuilt:
             notices.append("the index of its metrics was damaged, so some points may appear twice")

@@ -1,0 +1,1 @@
+"""One parser for each tool whose files hold metrics."""
