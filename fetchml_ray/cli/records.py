@@ -37,12 +37,14 @@ def diff(first: Id, second: Id, as_json: Json = False) -> None:
     if as_json:
         show_json(found)
         return
-    patches = found.pop("patches")
+    patches, unknown = found.pop("patches"), found.pop("unknown")
     rows = [
         (section, name, *("-" if value is None else value for value in values))
         for section, changed in found.items()
         for name, values in changed.items()
     ]
+    for name, reasons in unknown.items():
+        rows.append(("unknown", name, *(why or "(known)" for why in reasons)))
     if not rows:
         say("they have the same code, packages, parameters, data and settings")
         return

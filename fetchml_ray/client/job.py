@@ -190,7 +190,7 @@ class Job:
         return Path(destination).expanduser()
 
     def diff(self, other: "Job") -> dict[str, Any]:
-        """What differs in `code`, `packages`, `params`, `data` and `settings`."""
+        """What differs in `code`, `packages`, `params`, `data` and `settings`, and what is `unknown`."""
         return dict(self.connection.get(f"{job_path(self.id)}/diff", other=other.id))
 
     def verify(self) -> dict[str, str]:

@@ -409,6 +409,17 @@ def test_ticked_jobs_are_compared(tab, ids):
     tab.shows("0123456789ab is left out", "Curves")
 
 
+def test_a_comparison_with_a_waiting_job_says_what_is_not_known(tab, ids):
+    tab.open(f"compare?job={ids.fast}&job={ids.follower}", "evaluate")
+    tab.click(f"From {ids.fast} to {ids.follower}")
+    tab.shows("not known until it starts")
+    assert [row["Not compared"] for row in tab.rows("Not compared")] == ["packages", "runtime"]
+    assert tab.rows("Package") == []
+    assert {"after", "tags"} <= {row["Setting"] for row in tab.rows("Setting")}
+    tab.run("scrollTo(0, document.body.scrollHeight)")
+    tab.screenshot("compare-waiting")
+
+
 # Trouble
 
 

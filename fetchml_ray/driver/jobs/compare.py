@@ -1,57 +1,145 @@
 """What differs between two jobs."""
 
 import difflib
+import json
+from dataclasses import dataclass
 from typing import Any
 
 from fetchml_ray.content.blobs import BlobStore
 from fetchml_ray.content.tree import FOLDER, Item, read_tree
-from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.model.manifest import Manifest, SnapshotRecord
 from fetchml_ray.system.units import KB
 
 _MAX_FILES = 1000
 _MAX_TEXT = 128 * KB
 _MAX_PATCHES = 50
-_SETTINGS = (
-    "command",
-    "shell",
-    "notebook",
-    "workdir",
-    "env",
-    "resources",
-    "sandbox",
-    "mounts",
-    "nodes",
-)
+_COMPARED_OTHERWISE = ("code", "params", "spelling", "inputs")
+"""Keys of a job that have their own section, or another form."""
+
+Pairs = dict[str, tuple[Any, Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class _NotKnown:
+    """Stands for a value that a job's record lacks. No other value equals it."""
+
+    why: str
 
 
 def compare(store: BlobStore, a: Manifest, b: Manifest) -> dict[str, Any]:
-    """Each section maps a name to its two values. `patches` shows the changes in text files."""
-    code = _changed(*(_items(store, job.code.tree) for job in (a, b)))
-    data = _changed(*(_items(store, job.snapshot.id if job.snapshot else None) for job in (a, b)))
+    """Each section maps a name to its two values. `patches` shows the changes in text files.
+
+    `unknown` has what cannot be compared, with the reason in place of each missing value.
+    """
+    unknown: Pairs = {}
+
+    def known(name: str, first: Any, second: Any) -> bool:
+        reasons = [each.why if isinstance(each, _NotKnown) else None for each in (first, second)]
+        if any(reasons):
+            unknown[name] = reasons[0], reasons[1]
+        return not any(reasons)
+
+    code = _changed(_items(store, a.code.tree), _items(store, b.code.tree))
     patches = {path: _patch(store, path, *code[path]) for path in list(code)[:_MAX_PATCHES]}
+    packages: Pairs = {}
+    if not _share_packages(a, b) and known("packages", _why_no_packages(a), _why_no_packages(b)):
+        packages = _changed(_versions(a), _versions(b))
+    data: Pairs = {}
+    for name, trees in _changed(_data_trees(a), _data_trees(b)).items():
+        if known(name, *trees):
+            prefix = "" if name == "snapshot" else f"{name}/"
+            files = _changed(*(_items(store, tree) for tree in trees))
+            data |= {prefix + path: items for path, items in files.items()}
+    ids = [job.image and (job.image.id or _until_start(job)) for job in (a, b)]
+    with_image_id = known("image id", *ids)
+    settings = _changed(_settings(a, with_image_id), _settings(b, with_image_id))
+    settings = {name: values for name, values in settings.items() if known(name, *values)}
+    locks = a.environment.lock, b.environment.lock
+    if all(locks) and locks[0] != locks[1] and not packages:
+        # The same versions may come from other files or commits.
+        settings["lock"] = locks
     return {
         "code": _hashes(code),
         "patches": {path: patch for path, patch in patches.items() if patch},
-        "packages": _changed(
-            *({"python": j.environment.python, **j.environment.packages} for j in (a, b))
-        ),
-        "params": _changed(a.params, b.params),
+        "packages": packages,
+        "params": _params(a, b),
         "data": _hashes(data),
-        "settings": _changed(_settings(a), _settings(b)),
+        "settings": settings,
+        "unknown": unknown,
     }
 
 
-def _settings(job: Manifest) -> dict[str, Any]:
-    found = {key: job.spec.get(key) for key in _SETTINGS}
-    for section in ("env", "resources", "sandbox"):
-        found |= {f"{section}.{key}": value for key, value in (found.pop(section) or {}).items()}
-    image = job.image and f"{job.image.reference} {(job.image.id or '')[:12]}"
+def _until_start(job: Manifest) -> _NotKnown:
+    return _NotKnown("it never started" if job.state.final else "not known until it starts")
+
+
+def _share_packages(a: Manifest, b: Manifest) -> bool:
+    """Whether both are bound to the same packages, where one's record does not list them."""
+    if a.environment.packages and b.environment.packages:
+        return False
+    images = [job.image.id if job.image else "none" for job in (a, b)]
+    same_image = all(images) and images[0] == images[1]
+    if a.environment.kind == b.environment.kind == "image":
+        return same_image
+    return same_image and bool(a.environment.lock) and a.environment.lock == b.environment.lock
+
+
+def _why_no_packages(job: Manifest) -> _NotKnown | None:
+    if job.environment.kind == "image":
+        return _NotKnown("those of its image, which are not listed")
+    return None if job.started_at else _until_start(job)
+
+
+def _versions(job: Manifest) -> dict[str, str | None]:
+    return {"python": job.environment.python, **job.environment.packages}
+
+
+def _params(a: Manifest, b: Manifest) -> Pairs:
+    """A script can tell 1 from 1.0 and `true`, and 1e-3 from 0.001, so the text counts too."""
+    texts = _changed(a.job_spec().param_text(), b.job_spec().param_text())
+    changed: Pairs = {}
+    for name in sorted({*a.params, *b.params}):
+        values = a.params.get(name), b.params.get(name)
+        if json.dumps(values[0]) != json.dumps(values[1]):
+            changed[name] = values
+        elif name in texts:
+            changed[name] = texts[name]
+    return changed
+
+
+def _data_trees(job: Manifest) -> dict[str, str | _NotKnown]:
+    """The list of files of its snapshot, and of each input."""
+    data: dict[str, SnapshotRecord] = {f"input {each.at}": each for each in job.inputs}
+    if job.snapshot:
+        data["snapshot"] = job.snapshot
+    return {name: each.id or _until_start(job) for name, each in data.items()}
+
+
+def _settings(job: Manifest, with_image_id: bool) -> dict[str, Any]:
+    """Every key of the job that is not at its default, and what the driver chose for it."""
+    keys = {key: value for key, value in job.spec.items() if key not in _COMPARED_OTHERWISE}
+    found = _flattened(keys) | {f"inputs.{each.at}": each.job for each in job.inputs}
+    if job.image and job.image.id and with_image_id:
+        found["image"] = f"{job.image.reference} {job.image.id[:12]}"
     return {
         **found,
-        "image": image,
-        "runtime": job.runtime,
+        "name": job.name,
+        "queue": job.queue,
+        "runtime": job.runtime or job.spec.get("runtime") or _until_start(job),
         "commit": job.code.git and job.code.git.commit,
+        "resumed_from": job.resumed_from,
     }
+
+
+def _flattened(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Gives each value a dotted key. A section with no keys is a value, since it switches something on."""
+    found: dict[str, Any] = {}
+    for key, value in section.items():
+        if isinstance(value, dict) and value:
+            found |= _flattened(value, f"{prefix}{key}.")
+        else:
+            found[prefix + key] = value
+    return found
 
 
 def _items(store: BlobStore, tree: str | None) -> dict[str, Item]:
@@ -59,7 +147,7 @@ def _items(store: BlobStore, tree: str | None) -> dict[str, Item]:
     return {path: item for path, item in items.items() if item.kind != FOLDER}
 
 
-def _changed(a: dict[str, Any], b: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+def _changed(a: dict[str, Any], b: dict[str, Any]) -> Pairs:
     return {key: (a.get(key), b.get(key)) for key in sorted({*a, *b}) if a.get(key) != b.get(key)}
 
 

@@ -19,7 +19,14 @@ const FIELDS = {
   command: (job) => shellCommand(job.command),
   code: (job) => job.code.tree.slice(0, 12),
 };
-const SECTIONS = { settings: "Setting", packages: "Package", code: "File", data: "Data file" };
+const SECTIONS = {
+  unknown: "Not compared",
+  params: "Parameter",
+  settings: "Setting",
+  packages: "Package",
+  code: "File",
+  data: "Data file",
+};
 
 export function compareView(page) {
   page.setTitle("Compare");
@@ -129,7 +136,7 @@ function changes(difference, ids) {
     const sides = ids.map((id, at) => ({
       title: id,
       kind: "value",
-      cell: (row) => inWords(row.values[at]),
+      cell: (row) => (key === "unknown" ? (row.values[at] ?? "known") : inWords(row.values[at])),
     }));
     return (
       rows.length > 0 &&
@@ -145,5 +152,7 @@ function changes(difference, ids) {
     ...Object.entries(SECTIONS).map(section).filter(Boolean),
     ...Object.values(difference.patches).map(patch),
   ];
-  return found.length ? found : note("They ran the same code, packages, data and settings.");
+  return found.length
+    ? found
+    : note("They have the same code, packages, parameters, data and settings.");
 }

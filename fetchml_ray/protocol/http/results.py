@@ -52,3 +52,5 @@ class Difference(Answer):
     params: dict[str, tuple[Any, Any]]
     data: dict[str, list[str | None]]
     settings: dict[str, tuple[Any, Any]]
+    unknown: dict[str, tuple[str | None, str | None]]
+    """What cannot be compared, with the reason for each job whose record lacks it."""
