@@ -34,6 +34,7 @@ from fetchml_ray.cli import (
     users,
     watching,
 )
+from fetchml_ray.cli.repeats import refuse_repeated_options
 from fetchml_ray.cli.terminal import JobEnded, say
 from fetchml_ray.model.errors import FetchError
 
@@ -74,6 +75,7 @@ for module in (*_JOBS, changing, entering, ui, usage, keeping, status, cluster, 
 app.add_typer(jupyter.app, name="jupyter")
 app.add_typer(nodes.app, name="node")
 app.add_typer(service.app, name="service")
+refuse_repeated_options(app)
 
 
 def _version(asked: bool) -> None:

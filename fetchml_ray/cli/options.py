@@ -133,9 +133,14 @@ def _set(overrides: dict[str, Any], key: str, text: str) -> None:
         [*named.split("."), key.removeprefix(f"{named}.")] if named else key.split(".")
     )
     for section in sections:
-        if not isinstance(overrides.get(section), dict):
+        # A flag such as --mlflow only switches its section on.
+        if overrides.get(section, True) is True:
             overrides[section] = {}
         overrides = overrides[section]
+        if not isinstance(overrides, dict):
+            raise Refused(f"--set {key} would replace the {section} that is given too; keep one")
+    if last in overrides:
+        raise Refused(f"--set {key} would replace what another option has given; keep one")
     overrides[last] = typed_value(f"--set {key}", text)
 
 
@@ -166,4 +171,8 @@ def pairs(option: str, given: list[str]) -> dict[str, str]:
 
     if bad := [text for text in given if "=" not in text]:
         raise Refused(f"{option} takes NAME=VALUE, and {bad[0]!r:.60} has no value")
-    return {name: Unquoted(value) for name, _, value in (text.partition("=") for text in given)}
+    found: dict[str, str] = {}
+    for name, _, value in (text.partition("=") for text in given):
+        if found.setdefault(name, Unquoted(value)) != value:
+            raise Refused(f"{option} gives {name!r:.60} two values; keep one")
+    return found

@@ -79,9 +79,13 @@ def sweep(
     section = overrides.get("sweep") or {}  # From --set.
     if not (isinstance(section, dict) and isinstance(section.get("space", {}), dict)):
         raise Refused("--set: write it like sweep.trials=20, or sweep.space.lr=[0.1,0.01]")
-    section["space"] = section.get("space", {}) | space
-    section |= {name: value for name, value in options.items() if value is not None}
-    section |= {"reuse_supervisors": True} if reuse_supervisors else {}
+    chosen: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    chosen |= {"reuse_supervisors": True} if reuse_supervisors else {}
+    twice = [name for name in chosen if name in section]
+    twice += [f"space.{name}" for name in space if name in section.get("space", {})]
+    if twice:
+        raise Refused(f"--set sweep.{twice[0]} is given by another option too; keep one")
+    section |= chosen | {"space": section.get("space", {}) | space}
     spec = load_spec(target, {**overrides, "sweep": section})
     assert spec.sweep
     if dry_run:

@@ -17,6 +17,7 @@ from fetchml_ray.driver.data.content import ContentStore
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.for_scheduler import shape_of, submitted, submitted_alike
 from fetchml_ray.driver.jobs.links import link
+from fetchml_ray.driver.jobs.placeholders import notices_for_job
 from fetchml_ray.driver.jobs.preview import preview
 from fetchml_ray.driver.jobs.transitions import Transitions
 from fetchml_ray.driver.jobs.validate import Validator
@@ -81,6 +82,8 @@ class Admission:
     async def plan(self, submission: Submission, caller: Caller) -> list[dict[str, Any]]:
         """The launches that the jobs would get. Nothing is queued."""
         async with self.checked(submission, caller) as records:
+            for entry, record in zip(submission.entries, records, strict=True):
+                record.manifest.notices += notices_for_job(entry.spec)
             nodes = self.feasibility.known_nodes()
             return [preview(record, nodes, self.settings()) for record in records]
 
@@ -180,12 +183,16 @@ def _rows(runs: Path, submission: Submission, records: list[Record]) -> list[tup
     rows, size = [], 0
     makers: dict[int, Callable[[dict[str, Any]], Row]] = {}
     unused = dict(enumerate(records))
+    shared_notices = [record.manifest.notices for record in records]
     for at, keys in submission.each_job():
+        spec = submission.entries[at].spec
         if not keys and at in unused:
+            records[at].manifest.notices = shared_notices[at] + notices_for_job(spec)
             row = unused.pop(at).row()
         else:
-            spec = checked(submission.entries[at].spec.model_copy(update=keys))
+            spec = checked(spec.model_copy(update=keys))
             fields = variant_fields(runs, records[at], spec)
+            fields["notices"] = shared_notices[at] + notices_for_job(spec)
             if at not in makers:
                 makers[at] = records[at].row_maker(set(fields))
             row = makers[at](fields)

@@ -10,6 +10,7 @@ from anyio.to_thread import run_sync
 from fetchml_ray.driver.accounts import bounds
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.admit import Admission
+from fetchml_ray.driver.jobs.placeholders import notices_for_sweep
 from fetchml_ray.driver.jobs.queries import JobQueries
 from fetchml_ray.driver.log import about
 from fetchml_ray.driver.sweeps.reattaching import REATTACHED, differences
@@ -192,6 +193,7 @@ class SweepService:
         async with self._admission.checked(submission, caller) as (template,):
             own = template.manifest
             own.id, own.state = SWEEP_PREFIX + own.id[1:], State.RUNNING
+            own.notices += notices_for_sweep(entry.spec)
             own.notices += await run_sync(unused_params, content.blobs, entry.tree, entry.spec)
             made = {name: os.urandom(24).hex() for name in entry.spec.made_secrets}
             if not self._ledger.sweeps.with_key(key):

@@ -18,6 +18,7 @@ _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 _OPERATOR = re.compile(r"&&|\|\||[|;<>&`]|\$\(|\n(?=[^\s-])")
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([^{}\s]+)\}")
 _SPREAD = re.compile(r"\{(\*|--?)([^{}\s]+)\}")
+_NAMED = re.compile(r"(?<!\$)\{(?:\*|--?)?([A-Za-z_][\w.-]*)\}")
 _NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9]\d{0,17})(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
 
 
@@ -64,6 +65,11 @@ def fill_arguments(
 def placeholders_of(name: str) -> list[str]:
     """Every way to put a parameter into a command."""
     return [f"{{{start}{name}}}" for start in ("", "*", "-", "--")]
+
+
+def named_placeholders(text: str) -> list[tuple[str, str]]:
+    """Returns what looks like a placeholder in the text, each with the name inside it."""
+    return [(match[0], match[1]) for match in _NAMED.finditer(text)]
 
 
 def read_scalar(text: str) -> Scalar:
