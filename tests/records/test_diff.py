@@ -87,8 +87,8 @@ async def test_the_packages_of_a_job_that_has_not_started_are_not_called_differe
 @pytest.mark.parametrize(
     ("first", "second", "shown"),
     [
-        ({"params": {"x": 1}}, {"params": {"x": True}}, [1, True]),
-        ({"params": {"x": 1}}, {"params": {"x": 1.0}}, [1, 1.0]),
+        ({"params": {"x": 1}}, {"params": {"x": True}}, ["1", "True"]),
+        ({"params": {"x": 1}}, {"params": {"x": 1.0}}, ["1", "1.0"]),
         ({"params": {"x": None}}, {}, ["None", None]),
         (
             {"params": {"x": 0.1}, "spelling": {"x": "1e-1"}},
@@ -100,4 +100,4 @@ async def test_the_packages_of_a_job_that_has_not_started_are_not_called_differe
 @simulated()
 async def test_parameters_differ_if_the_script_can_tell(world, first, second, shown):
     ids = [await world.submit(hold=True, **keys) for keys in (first, second)]
-    assert repr((await diff(world, *ids))["params"]) == repr({"x": shown})
+    assert (await diff(world, *ids))["params"] == {"x": shown}

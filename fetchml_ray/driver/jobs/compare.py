@@ -1,7 +1,6 @@
 """What differs between two jobs."""
 
 import difflib
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,7 +99,7 @@ def _params(a: Manifest, b: Manifest) -> Pairs:
     changed: Pairs = {}
     for name in sorted({*a.params, *b.params}):
         values = a.params.get(name), b.params.get(name)
-        if json.dumps(values[0]) != json.dumps(values[1]):
+        if values[0] != values[1]:
             changed[name] = values
         elif name in texts:
             changed[name] = texts[name]
