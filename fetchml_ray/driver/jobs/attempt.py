@@ -59,7 +59,7 @@ class Attempts:
                 supervisor=supervisor_name(start.job, start.attempt, rank),
                 folder=str(node.folder(start.job, start.attempt)),
             )
-            for rank, node in enumerate(each.node for each in prepared)
+            for rank, node in enumerate(each.node for each in _by_rank(prepared))
         ]
         attempt = Attempt.of(start.attempt, tasks)
         manifest = self.transitions.placed(start.job, attempt)
@@ -68,6 +68,7 @@ class Attempts:
         self.metrics.slot_requested(waited - max(each.seconds for each in prepared))
 
     def record_launch(self, launch: instructions.Launch, prepared: list[Prepared]) -> None:
+        prepared = _by_rank(prepared)
         # A job on one node may have a network of its own, without the node's address.
         alone = len(prepared) == 1
         addresses = tuple("127.0.0.1" if alone else each.node.machine.address for each in prepared)
@@ -185,6 +186,11 @@ class Attempts:
     async def _ask_again_later(self, nodes: list[str]) -> None:
         await anyio.sleep(_REFUSAL_BACKOFF_S)
         self.engine.feed(*map(events.RefusalExpired, nodes))
+
+
+def _by_rank(prepared: list[Prepared]) -> list[Prepared]:
+    """Orders the nodes as torchrun's c10d rendezvous does, by their addresses as text."""
+    return sorted(prepared, key=lambda each: (each.node.machine.address, each.node.name))
 
 
 def supervisor_name(job: str, attempt: int, rank: int) -> str:
