@@ -33,7 +33,7 @@ outages: $(VENV)/ready
 # PyTorch, Accelerate and Lightning on several hosts in network namespaces. It needs root.
 training: $(VENV)/ready test-frameworks
 	$(BIN)/python -m compileall -q fetchml_ray
-	FETCH_ML_TEST_TORCH="$(FRAMEWORKS)" $(BIN)/pytest -m training tests/gangs tests/metrics $(ARGS)
+	FETCH_ML_TEST_TORCH="$(FRAMEWORKS)" $(BIN)/pytest -m training tests/gangs tests/jobs tests/metrics $(ARGS)
 
 # Every layout of project, beside its own tool.
 differential: $(VENV)/ready

@@ -46,10 +46,10 @@ def bare_podman(lab: Lab, *command: str) -> list[str]:
         flag.replace(own, str(lab.folder / "bare"))
         for flag in argv[: argv.index("--entrypoint=sh")]
     ]
-    for folder in ("job/scratch/code", "tmp", "control"):
+    for folder in ("job/scratch/code", "job/tmp", "control"):
         (lab.folder / "bare" / folder).mkdir(parents=True, exist_ok=True)
     for flag in flags:
-        if flag.endswith("/fetchml/cache:rw"):
+        if ":/fetchml/" in flag and flag.endswith(":rw"):
             Path(flag.removeprefix("--volume=").partition(":")[0]).mkdir(
                 parents=True, exist_ok=True
             )

@@ -1,9 +1,10 @@
 """Building the `podman run` command for a job. runner/docker.py accepts the same flags."""
 
+from fetchml_ray.launch.caches import datasets_of, downloads_of
 from fetchml_ray.launch.gangs import rdma_flags
 from fetchml_ray.launch.gpus import gpu_flags
 from fetchml_ray.launch.identity import group_flags, identity
-from fetchml_ray.launch.view import CONTROL, View, attachments, borrowed, downloads_of
+from fetchml_ray.launch.view import CONTROL, View, attachments, borrowed
 from fetchml_ray.model.site import CA_IN_CONTAINER
 from fetchml_ray.protocol.facts import Engine, NodeFacts
 from fetchml_ray.protocol.launch import Launch
@@ -109,13 +110,18 @@ def _mounts(request: LaunchRequest, facts: NodeFacts, view: View) -> list[tuple[
     folder = facts.work.attempt(request.job, request.attempt)
     mounts = [
         (str(folder.job), view.job, "rw"),
-        (str(folder.tmp), view.tmp, "rw"),
+        # For an image's /tmp. In the host root this mount ends up hidden; see make_job_root.
+        (str(folder.tmp), "/tmp", "rw"),
         (str(folder.control), CONTROL, "ro"),
     ]
     if facts.ca_bundle:
         mounts.append((facts.ca_bundle, CA_IN_CONTAINER, "ro"))
     if spec.cache:
-        mounts.append((str(downloads_of(request, facts)), view.cache, "rw"))
+        mounts += [
+            (str(folder.cache), view.cache, "rw"),
+            (str(downloads_of(request, facts)), view.downloads, "rw"),
+            (str(datasets_of(request, facts)), view.datasets, "rw"),
+        ]
     if provisioned.snapshot and view.snapshot:
         mounts.append((provisioned.snapshot, view.snapshot, "ro"))
     mounts += [

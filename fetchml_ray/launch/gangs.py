@@ -1,5 +1,8 @@
 """What lets the tasks of one job find and reach each other."""
 
+import json
+from pathlib import Path
+
 from fetchml_ray.model.spec.job import JobSpec
 from fetchml_ray.protocol.facts import NodeFacts
 from fetchml_ray.protocol.launch_request import LaunchRequest
@@ -35,10 +38,38 @@ def peer_defaults(request: LaunchRequest, facts: NodeFacts) -> dict[str, str]:
         "PET_RDZV_CONF": f"is_host={int(not peers.rank)}",
         "PET_LOCAL_ADDR": peers.addresses[peers.rank],
     }
+    if request.spec.is_gang and not request.gpus:  # Or else each rank would train by itself.
+        variables["ACCELERATE_USE_CPU"] = "true"
     # Left to themselves they go by the host's name, which often means its loopback.
     if request.spec.is_gang and (interface := facts.interfaces.get(peers.addresses[peers.rank])):
         variables |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
     return variables
+
+
+def accelerate_folder(request: LaunchRequest, facts: NodeFacts) -> Path:
+    """Returns where on the node the task's `accelerate launch` looks for its defaults."""
+    folder = facts.work.attempt(request.job, request.attempt)
+    cache = folder.cache if request.spec.cache else folder.job / "home/.cache"
+    return cache / "huggingface/accelerate"
+
+
+def peer_files(request: LaunchRequest, facts: NodeFacts) -> dict[str, str]:
+    """Returns the defaults for `accelerate launch`, which reads no variables, by their path."""
+    # A batch script runs on one node only, and passes its own options, as it does under Slurm.
+    if request.spec.slurm or not (request.spec.is_gang and (peers := request.peers)):
+        return {}
+    defaults = {
+        "compute_environment": "LOCAL_MACHINE",
+        # This type has it start its processes through torchrun, with or without GPUs.
+        "distributed_type": "MULTI_GPU",
+        "num_machines": len(peers.addresses),
+        "num_processes": len(peers.addresses) * max(1, len(request.gpus)),
+        "machine_rank": peers.rank,
+        "main_process_ip": peers.addresses[0],
+        "main_process_port": peers.port,
+        "same_network": True,
+    }
+    return {str(accelerate_folder(request, facts) / "default_config.yaml"): json.dumps(defaults)}
 
 
 def rdma_flags(spec: JobSpec, facts: NodeFacts) -> list[str]:

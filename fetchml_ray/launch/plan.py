@@ -3,7 +3,7 @@
 import math
 
 from fetchml_ray.launch.container import contain
-from fetchml_ray.launch.gangs import gang_notices
+from fetchml_ray.launch.gangs import gang_notices, peer_files
 from fetchml_ray.launch.identity import group_flags
 from fetchml_ray.launch.site import site_variables
 from fetchml_ray.launch.trackers import tunnel_to
@@ -103,6 +103,8 @@ def plan_launch(request: LaunchRequest, facts: NodeFacts) -> Launch:
         # Most scripts print only on rank 0.
         stall_timeout=None if request.rank else spec.stall_timeout,
         rank=request.rank,
+        is_gang=spec.is_gang,
+        files=peer_files(request, facts),
         relay=tunnel_to(request),
         serve_on=request.provisioned.address if spec.jupyter and not request.needs_login else None,
         gpu_memory=spec.resources.gpu_memory,

@@ -3,31 +3,22 @@
 import math
 import posixpath
 from dataclasses import dataclass
-from pathlib import Path
 
+from fetchml_ray.launch.caches import cache_variables, datasets_of, downloads_of
 from fetchml_ray.launch.gangs import peer_defaults, rank_variables
 from fetchml_ray.launch.gpus import gpu_variables
-from fetchml_ray.launch.identity import identity
 from fetchml_ray.launch.site import bypassing_proxies, site_variables
 from fetchml_ray.launch.trackers import driver_variables, tracker_variables
 from fetchml_ray.model.spec.command import fill, fill_arguments, param_variable
-from fetchml_ray.protocol.attempt_folder import WORKSPACE
+from fetchml_ray.protocol.attempt_folder import TMP, WORKSPACE
 from fetchml_ray.protocol.facts import NodeFacts
 from fetchml_ray.protocol.launch_request import LaunchRequest
 
+JOB = "/job"
 CONTROL = "/fetchml/control"
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "RAYON_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 """PyTorch, MKL, OpenBLAS and numexpr all fall back on the first."""
-_CACHES = {
-    "XDG_CACHE_HOME": "",
-    "HF_HOME": "/huggingface",
-    "HF_DATASETS_CACHE": "/huggingface/datasets",
-    "TORCH_HOME": "/torch",
-    "KERAS_HOME": "/keras",
-    "CUDA_CACHE_PATH": "/cuda",
-    "PIP_CACHE_DIR": "/pip",
-}
 
 
 @dataclass(frozen=True)
@@ -38,6 +29,8 @@ class View:
     tmp: str
     control: str
     cache: str
+    downloads: str
+    datasets: str
     environment: str | None
     snapshot: str | None
     path: str | None
@@ -62,28 +55,30 @@ def view_of(request: LaunchRequest, facts: NodeFacts) -> View:
         path = None if request.spec.image and not provisioned.environment else SYSTEM_PATH
         snapshot = provisioned.snapshot and "/fetchml/snapshot"
         return View(
-            "/job", "/tmp", CONTROL, "/fetchml/cache", provisioned.environment, snapshot, path, True
+            job=JOB,
+            tmp=f"{JOB}/{TMP}",
+            control=CONTROL,
+            cache="/fetchml/cache",
+            downloads="/fetchml/downloads",
+            datasets="/fetchml/datasets",
+            environment=provisioned.environment,
+            snapshot=snapshot,
+            path=path,
+            in_container=True,
         )
     folder = facts.work.attempt(request.job, request.attempt)
-    cache = str(downloads_of(request, facts))
     return View(
-        str(folder.job),
-        str(folder.tmp),
-        str(folder.control),
-        cache,
-        provisioned.environment,
-        provisioned.snapshot,
-        facts.path,
-        False,
+        job=str(folder.job),
+        tmp=str(folder.tmp_link),
+        control=str(folder.control),
+        cache=str(folder.cache),
+        downloads=str(downloads_of(request, facts)),
+        datasets=str(datasets_of(request, facts)),
+        environment=provisioned.environment,
+        snapshot=provisioned.snapshot,
+        path=facts.path,
+        in_container=False,
     )
-
-
-def downloads_of(request: LaunchRequest, facts: NodeFacts) -> Path:
-    """Returns the node's download cache for the job's user and uid, and for whether it is confined."""
-    engine = facts.engine(request.runtime)
-    owner = identity(request.spec, facts, engine).owner if engine else None
-    ids = [*map(str, owner or ()), *["confined"] * request.confined]
-    return facts.work.downloads(request.user, "-".join(ids))
 
 
 def attachments(request: LaunchRequest) -> list[tuple[str, str, bool]]:
@@ -171,9 +166,7 @@ def job_variables(request: LaunchRequest, facts: NodeFacts, view: View) -> dict[
     if facts.library_path and not view.in_container:
         defaults["LD_LIBRARY_PATH"] = facts.library_path
     if spec.cache:
-        defaults |= {name: view.cache + folder for name, folder in _CACHES.items()}
-        if "HF_HOME" in spec.env:
-            del defaults["HF_DATASETS_CACHE"]
+        defaults |= cache_variables(request, view.cache, view.datasets)
     defaults |= request.provisioned.variables
     site = site_variables(request, facts)
     defaults |= _thread_variables(request) | peer_defaults(request, facts) | site.plain

@@ -151,7 +151,7 @@ class Settings(Hardware):
         100 * GB, description="On each node, for environments, warm images, code and snapshots."
     )
     max_download_cache_size: Size = Field(
-        100 * GB, description="On each node, for jobs' downloads."
+        100 * GB, description="On each node, for what jobs download and compile."
     )
     max_snapshot_size: Size = Field(1024 * GB, description="The largest snapshot.")
     autoscale: bool | None = Field(

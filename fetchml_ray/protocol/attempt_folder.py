@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 WORKSPACE = "scratch/code"
 """The code's path in a job's folder. Its parent is scratch space, which scripts reach as `..`."""
+TMP = "tmp"
+"""The temporary folder, which is in the job's folder so that a rename out of it works."""
 JOB_MARK = "/job/"
 """Part of the path of every file that a job keeps, in a container or not."""
 
@@ -14,7 +16,7 @@ class AttemptFolder(NamedTuple):
 
     @property
     def job(self) -> Path:
-        """The only folder that the job can write to, apart from `tmp` and the caches."""
+        """The only folder that the job can write to, apart from the caches."""
         return self.path / "job"
 
     @property
@@ -27,7 +29,23 @@ class AttemptFolder(NamedTuple):
 
     @property
     def tmp(self) -> Path:
-        return self.path / "tmp"
+        """The job can replace it with a link, so open it only beneath `job`."""
+        return self.job / TMP
+
+    @property
+    def tmp_link(self) -> Path:
+        """A shorter path to `tmp`, for a plain process. A Unix socket's path may have 107 bytes."""
+        return self.path / TMP
+
+    @property
+    def cache(self) -> Path:
+        """The job's XDG_CACHE_HOME, which no other job uses while this one has it."""
+        return self.path / "cache"
+
+    @property
+    def spare_caches(self) -> Path:
+        """A link to the folder that `cache` is taken from, and may be left in afterwards."""
+        return self.path / "spare-caches"
 
     @property
     def control(self) -> Path:

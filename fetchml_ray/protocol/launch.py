@@ -52,6 +52,9 @@ class Launch(NamedTuple):
     """The head's encrypted listener that `relay` is reached through, and its authority in PEM."""
     through_gateway: list[str] = []
     """Variables with a URL on the head. The supervisor points them at a tunnel on loopback."""
+    is_gang: bool = False
+    files: dict[str, str] = {}
+    """Texts by their paths on the node. They depend on the rank, so the supervisor writes them."""
 
     def encode(self) -> str:
         return json.dumps(self._asdict())

@@ -102,6 +102,8 @@ class LaunchRequest:
 
     That holds for the job of any account, and for any rerun of a member's job.
     """
+    version: str = ""
+    """A hash of its code, environment and data. Only jobs with the same one share compiled files."""
 
     @property
     def rank(self) -> int:

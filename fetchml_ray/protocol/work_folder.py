@@ -40,7 +40,7 @@ class WorkFolder:
 
     @property
     def host_root(self) -> Path:
-        return self.path / "root"
+        return self.path / "job-root"
 
     @property
     def attempts(self) -> Path:
@@ -55,3 +55,8 @@ class WorkFolder:
     def downloads(self, user: str, ids: str = "") -> Path:
         """Returns a user's download cache. Jobs with another uid or gid, `ids`, get their own."""
         return self.cached(f"downloads-{quote(user, safe='')[:160]}+{ids}")
+
+    def derived(self, downloads: Path, version: str) -> Path:
+        """Returns the cache for what the jobs with these downloads derive from one version."""
+        digest = hashlib.sha256(f"{downloads.name} {version}".encode()).hexdigest()
+        return self.cached(f"derived-{digest[:20]}")

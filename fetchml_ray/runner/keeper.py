@@ -25,6 +25,7 @@ from fetchml_ray.protocol.launch import LEASE_OVER, TAKEN_AWAY, Launch, Outcome
 from fetchml_ray.runner.lease import LeaseEnd
 from fetchml_ray.runner.logsink import LogSink
 from fetchml_ray.runner.removal import remove_container
+from fetchml_ray.runner.spare_cache import leave_cache
 from fetchml_ray.runner.stop_sequence import StopSequence
 from fetchml_ray.system.files import read_range, write_whole
 from fetchml_ray.system.open_files import open_for_writing
@@ -100,6 +101,8 @@ class Keeper:
             while True:
                 self.sink.write(os.read(self.log, MB))
         self._judge()
+        if self.reason is None and problem is None:
+            leave_cache(self.folder)
         # An engine that could not even start the job has left nothing in its slot.
         may_run = self.started or self._client_runs()
         return Outcome(

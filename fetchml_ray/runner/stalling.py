@@ -22,11 +22,7 @@ class StallWatch:
             with suppress(FileNotFoundError):
                 self._active_at = max(self._active_at, file.stat().st_mtime)
         if time.time() - self._active_at > self._timeout:
-            files = (
-                info
-                for top in (self._folder.job, self._folder.tmp)
-                for info in scan_folder(top).found.values()
-            )
+            files = scan_folder(self._folder.job).found.values()
             written = [info.modified_ns / 1e9 for info in files]
             self._active_at = max(
                 [self._active_at, *(at for at in written if at < time.time() + 1)]

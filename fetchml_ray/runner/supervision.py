@@ -44,6 +44,8 @@ class Supervision:
             folder = AttemptFolder(Path(launch.folder))
             try:
                 take_own_files(folder, launch.rank)
+                for path, text in launch.files.items():
+                    Path(path).write_text(text)
                 launch = open_tunnels(launch, self._tunnels)
                 cores = choose_cores(folder, launch.cores)
                 self._lifeline, reports = _spawn_keeper(folder, launch, self._fork)

@@ -10,6 +10,7 @@ import psutil
 
 from fetchml_ray.protocol.attempt_folder import AttemptFolder
 from fetchml_ray.protocol.launch import Launch
+from fetchml_ray.runner.lone_ranks import has_lone_rank
 from fetchml_ray.system.files import write_whole
 
 _MEMORY_STAT_KEYS = ("anon", "shmem"), ("total_rss", "total_shmem")
@@ -22,6 +23,7 @@ class Sampler:
         self._last = time.monotonic(), 0.0
         self._peak: dict[str, float] = {}
         self._busy_s = self._measured_s = 0.0
+        self._trains_alone = False
         self.gpu_fault: str | None = None
 
     def sample(self, init: psutil.Process, processes: list[psutil.Process]) -> None:
@@ -43,7 +45,14 @@ class Sampler:
                 self._measured_s += at - last_at
         self._peak |= {name: max(value, self._peak.get(name, 0)) for name, value in now.items()}
         mean = self._busy_s / self._measured_s if self._measured_s else None
-        figures = {"now": now, "peak": self._peak, "mean_gpu_percent": mean}
+        if self._launch.is_gang and not self._trains_alone:
+            self._trains_alone = has_lone_rank(processes)
+        figures = {
+            "now": now,
+            "peak": self._peak,
+            "mean_gpu_percent": mean,
+            "trains_alone": self._trains_alone,
+        }
         with suppress(OSError):
             write_whole(self._file, json.dumps(figures), durable=False)
 

@@ -89,14 +89,13 @@ class Watchdog:
         """Counts its files, in at most a twentieth of the time."""
         if not self._launch.disk or (began := time.monotonic()) < self._count_files_at:
             return None
-        folder, used = AttemptFolder(Path(self._launch.folder)), 0
-        for scan in map(scan_folder, (folder.job, folder.tmp)):
-            sizes = {
-                inode: scan.found[path].size
-                for path, inode in scan.inodes.items()
-                if path in scan.found
-            }
-            used += sum(sizes.values())
+        scan = scan_folder(AttemptFolder(Path(self._launch.folder)).job)
+        sizes = {
+            inode: scan.found[path].size
+            for path, inode in scan.inodes.items()
+            if path in scan.found
+        }
+        used = sum(sizes.values())
         self._count_files_at = began + 20 * (time.monotonic() - began)
         return _over_limit_message(used, self._launch.disk, "disk")
 

@@ -24,7 +24,7 @@ found = {{
     "ports": [port for port in {ports!r} if reaches("127.0.0.1", port)],
     "paths": [path for path in {paths!r} if os.path.exists(path)],
     "variables": [name for name in os.environ if name.startswith(("RAY_", "SSH_", "FETCH_ML_TOKEN"))],
-    "cached": os.listdir("/fetchml/cache") if os.path.exists("/fetchml/cache") else [],
+    "cached": [name for name in ["theirs"] if os.path.exists(os.environ["TORCH_HOME"] + "/" + name)],
 }}
 """
 NOTHING = {"ports": [], "paths": [], "variables": [], "cached": []}
@@ -67,9 +67,7 @@ def prying(lab, *paths):
 
 def test_a_members_job_finds_no_ray_home_token_or_others_files(lab, two):
     member, other = two
-    held = lab.printed(
-        other.submit(f"touch $XDG_CACHE_HOME/theirs; {GATE}", private=True), "waiting"
-    )
+    held = lab.printed(other.submit(f"touch $TORCH_HOME/theirs; {GATE}", private=True), "waiting")
     script = python(prying(lab, lab.attempt_folder(held)) + "print(json.dumps(found))")
     job = member.run(script)
     assert json.loads(job.logs()) == NOTHING

@@ -8,6 +8,7 @@ import pytest
 
 from tests import needs
 from tests.engines.site import LOCKED, OPEN, TOOLS, Site
+from tests.jobs.saving import SAVE_ON_SIGTERM
 from tests.lab import Lab, processes_of, until, write
 from tests.network import Network
 
@@ -133,6 +134,15 @@ def test_docker_confines_a_job_and_stops_it_at_its_memory(lab):
         ["CapEff:", "0" * 16, "NoNewPrivs:", "1"],
     )
     assert "Read-only file system" in log
+
+
+def test_a_docker_job_saves_when_it_is_stopped(lab):
+    options = "--runtime=docker", "--env=FOLDER=/tmp"
+    job = lab.cli("submit", *options, "--", "sh", "-c", SAVE_ON_SIGTERM).stdout.strip()
+    until(lambda: "ready" in lab.cli("logs", job).stdout)
+    lab.cli("cancel", job)
+    lab.cli("wait", job, code=None)
+    assert lab.cli("logs", job).stdout == "ready\nsaved\n"
 
 
 def test_a_docker_job_dies_with_its_supervisor(site, lab):

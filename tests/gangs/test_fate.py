@@ -1,6 +1,7 @@
 """A gang's tasks start together, and end together."""
 
 import asyncio
+import json
 
 import pytest
 
@@ -8,6 +9,7 @@ from fetchml_ray.driver.jobs.first_failure import TaskEnd, error_in, first_failu
 from fetchml_ray.model.states import Reason
 from fetchml_ray.protocol.cluster import Growth, NodeType
 from fetchml_ray.protocol.launch import Outcome
+from fetchml_ray.runner.lone_ranks import is_lone_rank
 from tests.simulation.world import Failed, simulated
 
 three_nodes = simulated("a", "b", "c", node_timeout=20, sync_interval=5)
@@ -39,6 +41,44 @@ async def test_each_task_is_told_its_place_and_only_rank_0_gives_metrics(world):
     marked = [f"[rank {each.rank}] {line}" for each in ran for line in each.log.splitlines()]
     assert sorted((await log(world, id)).splitlines()) == sorted(marked)
     assert "its last rank is 2" in await log(world, id, rank=3)
+
+
+@three_nodes
+async def test_ranks_are_in_the_order_in_which_c10d_sorts_their_addresses(world):
+    for name, address in {"a": "192.0.2.9", "b": "192.0.2.10", "c": "192.0.2.2"}.items():
+        node = world.cluster.nodes[name]
+        node.machine = node.machine._replace(address=address)
+    await world.restart_head(1)
+    job = await world.ended(await world.submit(nodes=3))
+    assert [task.node for task in job.attempts[0].tasks] == ["b", "c", "a"]
+    launches = sorted((each.launch for each in world.processes_of(job.id)), key=lambda x: x.rank)
+    addresses = [launch.variables["PET_LOCAL_ADDR"] for launch in launches]
+    assert addresses == ["192.0.2.10", "192.0.2.2", "192.0.2.9"]
+
+
+@three_nodes
+async def test_accelerate_is_given_the_nodes_as_its_defaults(world):
+    job = await world.ended(await world.submit(nodes=2, resources={"gpus": 2}))
+    for each in world.processes_of(job.id):
+        (text,) = each.launch.files.values()
+        defaults = json.loads(text)
+        assert (defaults["num_machines"], defaults["num_processes"]) == (2, 4)
+        assert defaults["machine_rank"] == each.launch.rank
+        assert str(defaults["main_process_port"]) == each.launch.variables["MASTER_PORT"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "alone"),
+    [
+        ({"WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "8"}, True),
+        ({"WORLD_SIZE": "16", "LOCAL_WORLD_SIZE": "8"}, False),
+        ({"ACCELERATE_MIXED_PRECISION": "no", "ACCELERATE_DYNAMO_MODE": "default"}, True),
+        ({"ACCELERATE_MIXED_PRECISION": "bf16"}, False),
+        ({}, False),
+    ],
+)
+def test_a_rank_that_was_told_of_no_other_node_is_noticed(variables, alone):
+    assert is_lone_rank(variables) == alone
 
 
 @three_nodes

@@ -17,6 +17,7 @@ pytestmark = [pytest.mark.training, pytest.mark.timeout(900)]
 
 PACKAGES = os.environ.get("FETCH_ML_TEST_TORCH")
 IN_JOB = "/job/scratch/code/packages"
+ACCELERATE = "python -m accelerate.commands.accelerate_cli launch"
 FILES = {
     "pausing.py": """
         import os, runpy, threading
@@ -48,6 +49,18 @@ FILES = {
             optimizer.step()
         accelerator.print("processes:", accelerator.num_processes, "batches:", len(data))
     """,
+    "one_model.py": """
+        import json, os, time, torch
+        from accelerate import Accelerator
+        accelerator = Accelerator()
+        model = accelerator.prepare(torch.nn.Linear(2, 1))
+        weights = accelerator.gather(next(model.parameters()).detach())
+        if accelerator.is_main_process:
+            seen = {"ranks": len(weights), "models": len(weights.unique(dim=0))}
+            print(json.dumps(seen), file=open(os.environ["FETCH_ML_METRICS_FILE"], "a"))
+        print("node", os.environ["FETCH_ML_NODE_RANK"], "has rank", accelerator.process_index)
+        time.sleep(3)
+    """,
     "with_lightning.py": """
         import lightning, torch
         class Model(lightning.LightningModule):
@@ -74,6 +87,11 @@ def hosts(tmp_path_factory):
     write(shutil.copytree(ROOT / "examples/torch_distributed", folder / "code"), FILES)
     (folder / "code/requirements.txt").unlink()  # The hosts reach no index.
     with Network(3) as network, Hosts(network, folder) as made:
+        # As text, this address comes before the other worker's, and its host's name comes after.
+        for change in ("del 192.0.2.3/24", "add 192.0.2.10/24"):
+            subprocess.run(
+                [*network.prefixes[2], "ip", "addr", *change.split(), "dev", "eth0"], check=True
+            )
         yield made.start(head_cpus=2, mount_roots=[PACKAGES], sync_interval=2)
 
 
@@ -129,6 +147,28 @@ def test_torchrun_gives_the_same_loss_on_two_nodes_as_on_one(hosts, undisturbed)
 def test_a_framework_runs_unmodified(hosts, command):
     id = ended(hosts, submit(hosts, "--", *command.split()))["id"]
     assert "processes: 2 batches: 4" in hosts.head.cli("logs", id).stdout
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        f"-- {ACCELERATE}",
+        f"--set=cache=false -- {ACCELERATE}",
+        "-- python -m torch.distributed.run --rdzv-backend=c10d",
+    ],
+)
+def test_the_ranks_train_one_model_and_are_numbered_as_we_number_them(hosts, launcher):
+    options = ["--exclude-node=head", *launcher.split(), "one_model.py"]
+    job = ended(hosts, submit(hosts, *options))
+    assert job["metrics"] == {"ranks": 2, "models": 1}
+    assert "node 1 has rank 1" in hosts.head.cli("logs", job["id"]).stdout
+    assert not [notice for notice in job["notices"] if "never met" in notice]
+
+
+def test_a_gang_whose_ranks_never_met_is_told(hosts):
+    job = ended(hosts, submit(hosts, "--", *ACCELERATE.split(), "--cpu", "one_model.py"))
+    assert job["metrics"]["ranks"] == 1
+    assert [notice for notice in job["notices"] if "never met" in notice]
 
 
 def test_the_rank_that_raised_is_named(hosts):

@@ -56,11 +56,11 @@ def node_facts(tmp_path_factory):
 def start(node_facts):
     """Starts a shell command among some files. Its grace is longer than any test waits."""
 
-    def start_job(shell, files=None, runtime="process", **keys):
+    def start_job(shell, files=None, runtime="process", version="", **keys):
         if runtime == "podman":
             needs.need_podman()
         id, spec = f"{next(_NUMBERS):012x}", JobSpec(shell=shell, **{"stop": {"grace": 600}} | keys)
-        request = LaunchRequest(id, 1, "", spec, runtime, MB)
+        request = LaunchRequest(id, 1, "", spec, runtime, MB, version=version)
         stage_attempt(request, node_facts, node_facts.work.content, None)
         job = KeptJob(id, node_facts.work.attempt(id, 1), Supervision())
         write(job.folder.workspace, files or {})

@@ -45,7 +45,6 @@ report = {
     ],
     "root_mount": mounts["/"][1][:2],
     "home_writable": works((Path.home() / "probe").touch),
-    "tmp_type": mounts["/tmp"][0],
     "user": getpass.getuser(),
     "processes": len(list(Path("/proc").glob("[0-9]*"))),
     "pid": os.getpid(),

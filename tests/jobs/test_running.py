@@ -55,10 +55,21 @@ def test_a_job_sees_only_the_variables_meant_for_it(lab, runtime):
     assert not [name for name in seen if name.startswith("RAY_") or name == "FETCH_ML_HOME"]
 
 
-def test_download_caches_last_unless_turned_off(lab, podman):
-    lab.run('mkdir -p "$TORCH_HOME"; echo weights > "$TORCH_HOME/w"', **podman)
-    assert lab.run('cat "$TORCH_HOME/w"', **podman).logs() == "weights\n"
-    assert lab.run('echo "[$TORCH_HOME]"', cache=False, **podman).logs() == "[]\n"
+def test_a_temporary_file_can_be_renamed_into_the_workspace_or_the_results(lab, runtime):
+    script = """
+        import os, sys, tempfile
+        for number, folder in enumerate([None, *sys.argv[1:]]):
+            for target in (".", os.environ["FETCH_ML_RESULTS_DIR"]):
+                os.replace(tempfile.mkstemp(dir=folder)[1], f"{target}/{number}.pt")
+    """
+    has_host_root = runtime.get("runtime") in ("podman", "docker")
+    job = lab.run([*python(script), *(["/tmp"] if has_host_root else [])], **runtime)
+    for number in range(2 if has_host_root else 1):
+        assert job.read(f"workspace/{number}.pt") == job.read(f"results/{number}.pt") == b""
+
+
+def test_tmp_is_the_temporary_folder_in_a_container(lab, container):
+    assert lab.run('echo one > /tmp/note; cat "$TMPDIR/note"', **container).logs() == "one\n"
 
 
 def test_a_script_may_write_beside_and_above_itself(lab, runtime, tmp_path):

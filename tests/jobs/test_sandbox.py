@@ -12,6 +12,7 @@ import pytest
 from fetchml_ray.system.units import MB
 from tests import needs
 from tests.jobs.rootless import as_ordinary_user
+from tests.jobs.saving import assert_saves_when_stopped
 from tests.lab import Lab, processes_of, python, until
 
 INSIDE = (Path(__file__).parent / "inside.py").read_text()
@@ -92,6 +93,22 @@ def test_rootless_memory_limit_and_ownership(rootless, container):
     assert manifest.reason == "out_of_memory"
     owner = Path(manifest.workspace_dir, "made").stat().st_uid
     assert pwd.getpwuid(owner).pw_name == rootless.variables["USER"]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"image": needs.IMAGE}, {"sandbox": {"uid": 1234}}],
+    ids=["host-root", "image", "other-uid"],
+)
+@pytest.mark.slow
+def test_a_rootless_job_saves_when_it_is_stopped(rootless, keys):
+    assert_saves_when_stopped(rootless, **keys)
+
+
+@pytest.mark.parametrize("sandbox", [{"uid": 1234}, {"user_namespace": "private"}], ids=str)
+@pytest.mark.slow
+def test_a_job_under_other_ids_saves_when_it_is_stopped(lab, podman, sandbox):
+    assert_saves_when_stopped(lab, sandbox=sandbox, **podman)
 
 
 @pytest.mark.slow

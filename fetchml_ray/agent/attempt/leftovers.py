@@ -10,6 +10,7 @@ from fetchml_ray.protocol.facts import NodeFacts
 from fetchml_ray.protocol.work_folder import WorkFolder
 from fetchml_ray.runner.reaper import has_keeper
 from fetchml_ray.runner.removal import remove_container
+from fetchml_ray.runner.spare_cache import leave_cache
 from fetchml_ray.system.files import remove_tree
 
 
@@ -17,6 +18,13 @@ def discard(folder: AttemptFolder) -> None:
     """Removes an attempt's folder. It runs no command, since the job may already be final."""
     if has_keeper(folder):
         raise NodeError(f"the attempt {folder.path.name} is still running")
+    remove_attempt(folder)
+
+
+def remove_attempt(folder: AttemptFolder) -> None:
+    """Removes the folder of an attempt that has no keeper, but not a cache that it never used."""
+    if not folder.launch.exists():
+        leave_cache(folder)
     remove_tree(folder.path)
 
 

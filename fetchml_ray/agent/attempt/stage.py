@@ -6,15 +6,19 @@ import shutil
 from importlib.resources import files
 from pathlib import Path
 
+from fetchml_ray.agent.attempt.leftovers import remove_attempt
 from fetchml_ray.agent.build.projects import add_projects
 from fetchml_ray.agent.cache.entry import CacheEntry
+from fetchml_ray.agent.cache.job_caches import hand_over_caches, prepare_caches
 from fetchml_ray.content.blobs import BlobStore
 from fetchml_ray.content.tree import Tree, read_tree, write_tree
+from fetchml_ray.launch.gangs import accelerate_folder
 from fetchml_ray.launch.identity import identity
-from fetchml_ray.launch.view import attachments, borrowed, downloads_of, view_of
+from fetchml_ray.launch.view import attachments, borrowed, view_of
+from fetchml_ray.protocol.attempt_folder import TMP
 from fetchml_ray.protocol.facts import NodeFacts
 from fetchml_ray.protocol.launch_request import LaunchRequest
-from fetchml_ray.system.files import remove_path, remove_tree
+from fetchml_ray.system.files import remove_path
 from fetchml_ray.system.scan import scan_folder
 
 
@@ -26,7 +30,10 @@ def stage_attempt(
     repository: str | None = None,
 ) -> None:
     folder, view = facts.work.attempt(request.job, request.attempt), view_of(request, facts)
-    remove_tree(folder.path)
+    remove_attempt(folder)
+    folder.path.mkdir(parents=True)
+    if request.spec.cache:
+        prepare_caches(request, facts, view)
     write_tree(store, read_tree(store, tree) if tree else Tree({}), folder.workspace)
     if repository:
         write_tree(store, read_tree(store, repository), folder.workspace / ".git")
@@ -40,10 +47,10 @@ def stage_attempt(
         path.mkdir()
     if request.spec.tracking.tensorboard:
         (folder.job / "tracking/tensorboard").mkdir()
-    if request.spec.cache:
-        downloads = CacheEntry(downloads_of(request, facts))
-        downloads.find(request.job)
-        downloads.path.mkdir(exist_ok=True)
+    folder.tmp_link.symlink_to(folder.tmp.relative_to(folder.path))
+    (folder.control / TMP).symlink_to(view.tmp)  # The host root's /tmp leads here.
+    if request.spec.is_gang:
+        accelerate_folder(request, facts).mkdir(parents=True)
     if request.provisioned.projects:
         add_projects(CacheEntry(Path(request.provisioned.projects)), folder, view.workspace)
     if request.spec.jupyter:  # So that a notebook can queue jobs, whatever its environment.
@@ -54,8 +61,8 @@ def stage_attempt(
         _make_way(folder.workspace, at, Path(source), view.in_container)
     # Folders that a rootless engine makes for its mounts belong to an id that we cannot clean up after.
     for path in map(Path, borrowed(request, facts) if view.in_container else ()):
-        if path.is_relative_to(view.tmp):
-            (folder.tmp / path.parent.relative_to(view.tmp)).mkdir(parents=True, exist_ok=True)
+        if path.is_relative_to("/tmp"):
+            (folder.tmp / path.parent.relative_to("/tmp")).mkdir(parents=True, exist_ok=True)
         else:
             (facts.work.host_root / path.parent.relative_to("/")).mkdir(parents=True, exist_ok=True)
     for name in ("lifeline", "status", "log"):
@@ -90,8 +97,8 @@ def hand_over(request: LaunchRequest, facts: NodeFacts) -> None:
     if not engine or not (owner := identity(request.spec, facts, engine).owner):
         return
     if request.spec.cache:
-        os.chown(downloads_of(request, facts), *owner)
+        hand_over_caches(request, facts, owner)
     folder = facts.work.attempt(request.job, request.attempt)
-    for top in (folder.job, folder.tmp, folder.control):
+    for top in (folder.job, folder.control):
         for path in (top, *(top / inner for inner in scan_folder(top).found)):
             os.lchown(path, *owner)

@@ -7,7 +7,7 @@ from typing import Any
 from fetchml_ray.agent.build.folder import BuildFolder
 from fetchml_ray.agent.cache.entry import CacheEntry
 from fetchml_ray.agent.engine_commands import run_engine
-from fetchml_ray.agent.probe.host_root import make_host_root
+from fetchml_ray.agent.probe.host_root import make_job_root
 from fetchml_ray.model.errors import BuildFailed
 from fetchml_ray.protocol.calls import Image
 from fetchml_ray.protocol.facts import Engine, NodeFacts
@@ -60,7 +60,7 @@ def import_host_root(
 ) -> Any:
     """Imports the empty host root as an image, for jobs that cannot use the shared folder."""
     with entry.making(), build.scratch() as scratch:
-        make_host_root(facts, scratch / "root")
+        make_job_root(facts, scratch / "root")
         with tarfile.open(scratch / "root.tar", "w") as archive:
             archive.add(scratch / "root", ".")
         tag = own_tag(facts, entry)

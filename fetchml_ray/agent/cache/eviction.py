@@ -19,7 +19,7 @@ def trim_caches(
     """
     marked = facts.work.caches.glob("*.users")
     entries = [CacheEntry(users.with_suffix("")) for users in marked]
-    downloads = [entry for entry in entries if entry.path.name.startswith("downloads-")]
+    downloads = [each for each in entries if each.path.name.startswith(("downloads-", "derived-"))]
     freed = 0
     for group, limit in ((downloads, download_cap), (set(entries) - set(downloads), cap)):
         sizes = {}
@@ -28,7 +28,9 @@ def trim_caches(
                 sizes[entry] = entry.size()
         excess = sum(sizes.values()) - limit
         for entry in sorted(sizes, key=_last_used):
-            if _evict(facts, entry, active, since, over_limit=excess > 0):
+            # Each version of a user's code has an entry, and most of them stay empty.
+            is_useless = entry.path.name.startswith("derived-") and not sizes[entry]
+            if _evict(facts, entry, active, since, over_limit=excess > 0 or is_useless):
                 excess, freed = excess - sizes[entry], freed + sizes[entry]
     _remove_unused_blobs(facts)
     return freed

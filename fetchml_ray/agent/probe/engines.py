@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fetchml_ray.agent.probe.check_job import CheckHung, python_job, run_check
-from fetchml_ray.agent.probe.host_root import make_host_root
+from fetchml_ray.agent.probe.host_root import make_job_root
 from fetchml_ray.model.errors import FetchError
 from fetchml_ray.protocol.facts import NO_DOCKER, Engine, NodeFacts
 from fetchml_ray.runner.docker_address import docker_address
@@ -51,7 +51,7 @@ def check_podman(facts: NodeFacts) -> Engine:
         raise FetchError("podman's containers run in a virtual machine on this system")
     if ":" in str(facts.work.path):
         raise FetchError(f"podman cannot mount a path with a colon, such as {facts.work.path}")
-    make_host_root(facts, facts.work.host_root)
+    make_job_root(facts, facts.work.host_root)
     # crun, the usual default, refuses machines that mix both versions of cgroups.
     runc = shutil.which("runc")
     errors = []

@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+from fetchml_ray.launch.view import CONTROL
 from fetchml_ray.model.site import CA_IN_CONTAINER
+from fetchml_ray.protocol.attempt_folder import TMP
 from fetchml_ray.protocol.facts import NodeFacts
 from fetchml_ray.system.files import write_whole
 
@@ -22,9 +24,24 @@ def host_files() -> tuple[str, ...]:
     return tuple(path for path in wanted if Path(path).exists())
 
 
+def make_job_root(facts: NodeFacts, root: Path) -> None:
+    """Creates a host root in which /tmp is the folder of that name in the job's own mount.
+
+    A rename between two mounts fails, even on one disk. podman insists on mounting something at
+    /tmp, so the link leads through the control folder. That is mounted later, because its path is
+    longer. It hides the first mount, and holds a second link, to /job/tmp.
+    """
+    step = Path(CONTROL.lstrip("/"), TMP)
+    for name in (step, "job", "fetchml/cache", "fetchml/downloads", "fetchml/datasets"):
+        (root / name).mkdir(parents=True, exist_ok=True)
+    if not (root / "tmp").is_symlink():
+        (root / "tmp").symlink_to(step)
+    make_host_root(facts, root)
+
+
 def make_host_root(facts: NodeFacts, root: Path) -> None:
     """Creates the root's mount points, links and account files. It is safe to repeat."""
-    for name in ("etc", "proc", "sys", "dev", "run", "tmp", "var/tmp", "job", "fetchml/cache"):
+    for name in ("etc", "proc", "sys", "dev", "run", "tmp", "var/tmp", "job", "fetchml"):
         (root / name).mkdir(parents=True, exist_ok=True)
     for top in map(Path, _TOP):
         if top.is_symlink() and not (root / top.name).is_symlink():

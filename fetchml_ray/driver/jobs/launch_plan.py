@@ -1,11 +1,14 @@
 """Planning an attempt's launch, and recording in the manifest what it really gets."""
 
+import json
 from dataclasses import replace
 
+from fetchml_ray.content.blobs import digest_of
 from fetchml_ray.launch.plan import choose_runtime, plan_launch
 from fetchml_ray.launch.site import site_notices
 from fetchml_ray.model.manifest import GpuRecord, Manifest
 from fetchml_ray.model.settings import Settings
+from fetchml_ray.model.spec.job import JobSpec
 from fetchml_ray.protocol.facts import NodeFacts
 from fetchml_ray.protocol.launch import Launch
 from fetchml_ray.protocol.launch_request import LaunchRequest, Provisioned
@@ -33,7 +36,26 @@ def launch_request(
         sweep=manifest.sweep,
         confined=manifest.confined,
         needs_login=bool(manifest.role or manifest.confined),
+        version=_version(manifest, spec, runtime, facts, provisioned),
     )
+
+
+def _version(
+    manifest: Manifest, spec: JobSpec, runtime: str, facts: NodeFacts, provisioned: Provisioned
+) -> str:
+    """Hashes whatever decides which file the job finds at a path, and how it would be compiled."""
+    # People edit the files of a Jupyter or interactive job, and a resumed job starts with edits.
+    edited_in = manifest.id if spec.jupyter or spec.interactive else manifest.resumed_from
+    parts = {
+        "code": [manifest.code.tree, edited_in],
+        "environment": [provisioned.environment, provisioned.image, manifest.environment.lock],
+        "node": [runtime, facts.platform, facts.python.version],
+        "packages": facts.packages if manifest.environment.kind == "node" else None,
+        "variables": spec.env,
+        "data": [provisioned.snapshot_id, provisioned.inputs],
+        "mounts": [(mount.source, mount.at) for mount in spec.mounts],
+    }
+    return digest_of(json.dumps(parts, sort_keys=True).encode())
 
 
 def plan_and_record(

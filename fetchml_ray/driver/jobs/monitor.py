@@ -137,9 +137,16 @@ class Monitor:
         return collected
 
     def notices(self, final: bool) -> list[str]:
-        """What the user should know about the job's metrics."""
-        unread = any(each.has_unread_metrics for each in self.followers)
-        return self._reader.notices(final) + ["only the metrics of rank 0 are recorded"] * unread
+        """What the user should know about the job's metrics and ranks."""
+        notices = self._reader.notices(final)
+        if any(each.has_unread_metrics for each in self.followers):
+            notices.append("only the metrics of rank 0 are recorded")
+        if any(each.usage.get("trains_alone") for each in self.followers):
+            notices.append(
+                "its ranks never met: its launcher started a separate training on each node; "
+                "give the launcher $FETCH_ML_NODES, $NODE_RANK, $MASTER_ADDR and $MASTER_PORT"
+            )
+        return notices
 
     def note_watcher(self) -> None:
         """A user follows its log, so for a while it is read often, however large the cluster."""

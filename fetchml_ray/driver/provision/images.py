@@ -10,7 +10,7 @@ from fetchml_ray.protocol.facts import Engine
 async def provide_root_image(request: ProvisionRequest, engine: Engine) -> str:
     """The empty host root as an image, for what cannot run on a shared folder."""
     node = request.node
-    entry = node.facts.work.cached(f"root-{engine.name}")
+    entry = node.facts.work.cached(f"job-root-{engine.name}")
     made = await request.cached(
         "image",
         None,

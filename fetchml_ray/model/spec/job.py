@@ -88,7 +88,9 @@ class Resume(Section):
 
 
 class Stop(Section):
-    signal: fields.Signal = Field("SIGTERM", description="Sent to every process of the job.")
+    signal: fields.Signal = Field(
+        "SIGTERM", description="Sent first to the processes that handle it."
+    )
     grace: Duration = Field(30, le=86400, description="The time until they are killed.")
 
 
@@ -142,7 +144,7 @@ class JobSpec(Document):
     tracking: Tracking = Field(
         default_factory=Tracking, description="Trackers to set up and close."
     )
-    cache: bool = Field(True, description="Whether download caches last from job to job.")
+    cache: bool = Field(True, description="Whether caches last from job to job.")
     timeout: Duration | None = Field(
         None, gt=0, le=MAX_TIMEOUT_S, description="The limit for each attempt, like `2h`."
     )
