@@ -8,7 +8,7 @@ DOCKER := /var/tmp/fetchml-docker
 SLURM := /var/tmp/fetchml-slurm
 FRAMEWORKS ?= /var/tmp/fetchml-frameworks
 
-.PHONY: demo test test-slow test-image test-docker test-slurm test-frameworks vm gpu-check outages training slurm differential simulate fuzz chaos upgrade lint bench docs site
+.PHONY: demo test test-slow test-image test-docker test-slurm test-frameworks vm gpu-check outages training frameworks frameworks-on-ray slurm differential simulate fuzz chaos upgrade lint bench docs site
 
 demo: $(VENV)/ready
 	rm -rf demo-output
@@ -34,6 +34,17 @@ outages: $(VENV)/ready
 training: $(VENV)/ready test-frameworks
 	$(BIN)/python -m compileall -q fetchml_ray
 	FETCH_ML_TEST_TORCH="$(FRAMEWORKS)" $(BIN)/pytest -m training tests/gangs tests/jobs tests/metrics $(ARGS)
+
+# Real training programs, cut at each file operation of a save. With no ARGS it needs root.
+frameworks: $(VENV)/ready $(if $(filter --replay --list,$(ARGS)),,test-frameworks)
+	FETCH_ML_TEST_TORCH="$(FRAMEWORKS)" $(BIN)/python -m tests.frameworks $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m tests.frameworks --replay --every-sync)
+	$(if $(ARGS),,$(MAKE) frameworks-on-ray)
+
+# A sample of those cuts on real hosts in network namespaces. It needs root.
+frameworks-on-ray: $(VENV)/ready test-frameworks
+	$(BIN)/python -m compileall -q fetchml_ray
+	FETCH_ML_TEST_TORCH="$(FRAMEWORKS)" $(BIN)/pytest -m training tests/frameworks $(ARGS)
 
 # Every layout of project, beside its own tool.
 differential: $(VENV)/ready

@@ -28,7 +28,7 @@ class _Recorder(Surroundings):
 
 def _replay(program, start, cut):
     """Returns what was observed, and each rank's files at the end."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
         folders = [Path(scratch, str(rank)) for rank in range(program.nodes)]
         for folder in folders:
             folder.mkdir()
