@@ -131,7 +131,7 @@ class Outbox:
             found = self._capture(folder, data, as_data=False) if folder else Capture()
             record = git.describe(folder) if folder else None
             if folder and record and ".git" not in found.tree.items:
-                record.tag, files = repository_for(folder)
+                record.tag, files = repository_for(folder, found.tree)
                 if files:
                     repository = Capture().plus(files)
                     self._captures[repository.tree.id], record.repository = (

@@ -1,104 +1,308 @@
-"""A small `.git` folder for a job, in which git finds the commit, its tag and what has changed.
+"""A small `.git` folder for a job, in which git answers as it does in the project folder.
 
-It has the commits back to the nearest tag, the list of the last one's files, and the committed content
-of only those that were changed since. It has no remote, hook or credential.
+It has recent commits with their tags, the list of the last one's files, the index, and the committed
+content of changed and small files. It has no hook or credential, and no content of a file that was
+left out. Each submodule, or other repository inside the project, has such a folder under `modules/`.
 """
 
+import hashlib
 import os
 import subprocess
 import tempfile
+import zlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
+from fetchml_ray.content.code_folder import WORK_TREE
+from fetchml_ray.content.git import without_credentials
+from fetchml_ray.content.git_index import mark_unchanged
+from fetchml_ray.content.tree import FOLDER, Tree
 from fetchml_ray.system.units import MB
 
 _MAX_COMMITS = 5000
-_MAX_CHANGED_BYTES = MB
-"""Of a changed file's committed version, which only `git diff` needs."""
-_MAX_CHANGED_FILES = 100
-_CONFIG = "[core]\nrepositoryformatversion = {}\nbare = false\n[gc]\nauto = 0\n"
-_SHA256 = "[extensions]\nobjectformat = sha256\n"
+_MAX_FILE_BYTES = MB
+_MAX_CHANGED_BYTES = 16 * MB
+"""Of the earlier versions of changed files, which `git diff` needs."""
+_MAX_UNCHANGED_BYTES = MB
+"""Of the other files, which git needs only once the job changes or commits them."""
+_LINK, _SUBMODULE = "120000", "160000"
+_NOT_SENT = b"This version of the file was not sent with the job.\n"
+_CHANGE_NOT_SENT = b"This file has uncommitted changes, and was not sent with the job.\n"
+_COPIED_SETTINGS = r"^core\.(filemode|autocrlf|eol|symlinks|ignorecase|quotepath)$"
+_PLAIN_INDEX = [
+    f"{name}=false"
+    for name in "core.splitIndex core.sparseCheckout core.fsmonitor core.untrackedCache".split()
+]
 
 
-def repository_for(folder: Path) -> tuple[str | None, dict[str, bytes]]:
-    """Returns the nearest tag and the files. There are none if git cannot make them."""
-    with tempfile.TemporaryDirectory(prefix="fetchml-git-") as scratch:
-        try:
-            return _Packer(folder, Path(scratch)).pack()
-        except (OSError, subprocess.CalledProcessError):
-            return None, {}
+class _Entry(NamedTuple):
+    mode: str
+    id: str
+
+
+def repository_for(folder: Path, code: Tree) -> tuple[str | None, dict[str, bytes]]:
+    """Returns the nearest tag and the files. There are none if git cannot make them.
+
+    `code` is what was captured of the folder.
+    """
+    inner = [
+        path
+        for path, item in sorted(code.items.items())
+        if item.kind == FOLDER
+        and f"{path}/.git" not in code.items
+        and os.path.lexists(f"{folder}/{path}/.git")
+    ]
+
+    def pack(prefix: str) -> tuple[str | None, dict[str, bytes]]:
+        captured = {path.removeprefix(prefix) for path in code.items if path.startswith(prefix)}
+        room = _MAX_UNCHANGED_BYTES // len(inner) if prefix else _MAX_UNCHANGED_BYTES
+        with tempfile.TemporaryDirectory(prefix="fetchml-git-") as scratch:
+            try:
+                return _Packer(folder / prefix, captured, room, Path(scratch)).pack()
+            except (OSError, ValueError, subprocess.CalledProcessError):
+                return None, {}
+
+    with ThreadPoolExecutor(8) as pool:
+        (tag, files), *others = pool.map(pack, ["", *(f"{path}/" for path in inner)])
+    for number, (path, (_, own)) in enumerate(zip(inner, others, strict=True)):
+        if files and own:
+            own[WORK_TREE] = os.fsencode(path)
+            files |= {f"modules/{number}/{name}": data for name, data in own.items()}
+    return tag, files
 
 
 class _Packer:
-    def __init__(self, folder: Path, scratch: Path) -> None:
-        self._folder, self._scratch = folder, scratch
+    def __init__(self, folder: Path, captured: set[str], room: int, scratch: Path) -> None:
+        self._folder = folder
+        self._captured = captured
+        self._room = room
+        self._scratch = scratch
+        self._files: dict[str, bytes] = {"refs/heads/.keep": b""}
+        self._refs: dict[str, str] = {}
+        self._objects: set[str] = set()
+        self._head, self._root, self._tree = self._lines(
+            "rev-parse", "HEAD", "HEAD^{tree}", "HEAD:./"
+        )
+        self._algorithm = "sha1" if len(self._head) == 40 else "sha256"
 
     def pack(self) -> tuple[str | None, dict[str, bytes]]:
-        head, root, own = self._lines("rev-parse", "HEAD", "HEAD^{tree}", "HEAD:./")
-        tag = next(iter(self._lines("describe", "--tags", "--abbrev=0", check=False)), None)
-        since = [f"^refs/tags/{tag}^@"] if tag else []
-        listed = self._lines(
-            "rev-list", "--parents", f"--max-count={_MAX_COMMITS}", "HEAD", *since, "--"
-        )
-        parents = {commit: above for commit, *above in map(str.split, listed)}
-        refs, objects = self._tags_on(set(parents)), {*parents, root, own}
-        folders = map(str.split, self._lines("ls-tree", "-r", "-d", "--full-tree", own))
-        objects |= {
-            *refs.values(),
-            *(row[2] for row in folders if row[1] == "tree"),
-            *self._changed(),
-        }
-        branch = self._lines("symbolic-ref", "--quiet", "HEAD", check=False)
-        refs |= dict.fromkeys(branch, head)
-        if own != root:  # The job's folder is part of the repository, and stands in for all of it.
-            refs[f"refs/replace/{root}"] = own
-        cut_off = [commit for commit, above in parents.items() if not parents.keys() >= set(above)]
-        texts = {
-            "HEAD": f"ref: {branch[0]}\n" if branch else f"{head}\n",
-            "config": _CONFIG.format(0) if len(head) == 40 else _CONFIG.format(1) + _SHA256,
-            "packed-refs": "".join(f"{id} {name}\n" for name, id in sorted(refs.items())),
-            "refs/heads/.keep": "",
-        } | ({"shallow": "".join(f"{each}\n" for each in sorted(cut_off))} if cut_off else {})
-        return tag, {name: os.fsencode(text) for name, text in texts.items()} | self._stored(
-            objects, own
-        )
+        self._add_commits()
+        self._add_files()
+        self._add_settings()
+        self._add_text("packed-refs", (f"{id} {name}" for name, id in sorted(self._refs.items())))
+        self._add_pack()
+        tags = self._lines("describe", "--tags", "--abbrev=0", check=False)
+        return next(iter(tags), None), self._files
 
-    def _tags_on(self, commits: set[str]) -> dict[str, str]:
-        rows = self._lines(
+    def _add_commits(self) -> None:
+        listed = self._lines("rev-list", "--parents", f"--max-count={_MAX_COMMITS}", "HEAD", "--")
+        parents = {commit: above for commit, *above in map(str.split, listed)}
+        tags = self._lines(
             "for-each-ref", "--format=%(refname) %(objectname) %(*objectname)", "refs/tags"
         )
-        return {name: ids[0] for name, *ids in map(str.split, rows) if ids[-1] in commits}
+        self._refs |= {name: ids[0] for name, *ids in map(str.split, tags) if ids[-1] in parents}
+        self._objects |= {*parents, *self._refs.values(), self._root, self._tree}
+        branch = self._lines("symbolic-ref", "--quiet", "HEAD", check=False)
+        self._refs |= dict.fromkeys(branch, self._head)
+        self._add_text("HEAD", [f"ref: {branch[0]}" if branch else self._head])
+        if self._tree != self._root:  # The folder is part of the repository, and stands in for it.
+            self._refs[f"refs/replace/{self._root}"] = self._tree
+        # In a shallow clone, git lists the oldest commits without the parents that they name.
+        is_shallow = self._lines("rev-parse", "--is-shallow-repository") == ["true"]
+        cut_off = [
+            commit
+            for commit, above in parents.items()
+            if not parents.keys() >= set(above) or (is_shallow and not above)
+        ]
+        if cut_off:
+            self._add_text("shallow", sorted(cut_off))
 
-    def _changed(self) -> list[str]:
-        rows = self._lines(
-            "diff-index", "--diff-filter=MD", "--ignore-submodules", "HEAD", "--", "."
+    def _add_files(self) -> None:
+        """Adds the index, and as much content as git needs to compare it with the job's files."""
+        committed = self._committed()
+        staged, ignored_changes = self._staged(committed)
+        modified = set(self._paths("ls-files", "-z", "--modified"))
+        left_out = {
+            path
+            for path in staged.keys() | committed.keys()
+            if path not in self._captured and os.path.lexists(f"{self._folder}/{path}")
+        }
+        for path in left_out & modified & staged.keys():
+            if staged[path].mode != _SUBMODULE:
+                staged[path] = _Entry(staged[path].mode, self._add_blob(_CHANGE_NOT_SENT))
+        changed = modified | {
+            path
+            for path in staged.keys() | committed.keys()
+            if staged.get(path) != committed.get(path)
+        }
+
+        def blobs(paths: set[str]) -> set[str]:
+            entries = (each.get(path) for path in paths for each in (committed, staged))
+            return {entry.id for entry in entries if entry and entry.mode != _SUBMODULE}
+
+        self._add_smallest(blobs(changed - left_out), _MAX_CHANGED_BYTES)
+        self._add_smallest(blobs(staged.keys() - changed - left_out), self._room)
+        for id in blobs(changed) - self._objects:
+            if _loose_path(id) not in self._files:
+                self._refs[f"refs/replace/{id}"] = self._add_blob(_NOT_SENT)
+        unchanged = staged.keys() - modified
+        hidden = (left_out & staged.keys()) | ignored_changes | self._converted(staged, unchanged)
+        self._files["index"] = mark_unchanged(
+            self._index(committed, staged, hidden), self._algorithm, unchanged
         )
-        ids = "".join(f"{row.split()[2]}\n" for row in rows[:_MAX_CHANGED_FILES])
-        found = map(str.split, self._lines("cat-file", "--batch-check", given=ids) if ids else ())
-        return [each[0] for each in found if len(each) == 3 and int(each[2]) <= _MAX_CHANGED_BYTES]
 
-    def _stored(self, objects: set[str], tree: str) -> dict[str, bytes]:
-        """The objects as one pack, and the index of the tree. The same ones give the same bytes."""
-        given, index = "".join(f"{id}\n" for id in sorted(objects)), self._scratch / "index"
+    def _committed(self) -> dict[str, _Entry]:
+        """Returns the last commit's files, and adds its folders."""
+        files = {}
+        for row in self._paths("ls-tree", "-r", "-t", "-z", "--full-tree", self._tree):
+            about, _, path = row.partition("\t")
+            mode, kind, id = about.split()
+            if kind == "tree":
+                self._objects.add(id)
+            else:
+                files[path] = _Entry(mode, id)
+        return files
+
+    def _staged(self, committed: dict[str, _Entry]) -> tuple[dict[str, _Entry], set[str]]:
+        """Returns the index, and the paths whose changes git was told to ignore."""
+        files, ignored = {}, set()
+        for row in self._paths("ls-files", "-z", "--stage", "-v"):
+            about, _, path = row.partition("\t")
+            tag, mode, id, stage = about.split()
+            files[path] = (
+                _Entry(mode, id) if stage == "0" else committed.get(path, _Entry(mode, id))
+            )
+            if tag == "S" or tag.islower():
+                ignored.add(path)
+        return files, ignored
+
+    def _converted(self, staged: dict[str, _Entry], paths: set[str]) -> set[str]:
+        """Returns those that git in the job would take for changed, though they are not.
+
+        It lacks filters such as git-lfs, and capturing makes absolute links relative.
+        """
+        given = "".join(f"{path}\0" for path in paths)
+        rows = self._paths("check-attr", "-z", "--stdin", "filter", given=given)
+        filtered = {
+            path
+            for path, value in zip(rows[::3], rows[2::3], strict=True)
+            if value != "unspecified"
+        }
+        return filtered | {path for path in paths if staged[path].mode == _LINK}
+
+    def _index(
+        self, committed: dict[str, _Entry], staged: dict[str, _Entry], hidden: set[str]
+    ) -> bytes:
+        """Makes the index, in which git does not compare the hidden paths with their files."""
+        file = self._scratch / "index"
+        top = os.fsdecode(self._run("rev-parse", "--show-toplevel")).removesuffix("\n")
+
+        def edit(*arguments: str, given: str = "") -> None:
+            settings = [word for setting in _PLAIN_INDEX for word in ("-c", setting)]
+            variables = {"GIT_INDEX_FILE": str(file), "GIT_INDEX_VERSION": "2"}
+            self._run("-C", top, *settings, *arguments, given=given, variables=variables)
+
+        edit("read-tree", self._tree)
+        rows = [f"0 {committed[path].id}\t{path}\0" for path in committed.keys() - staged.keys()]
+        rows += [
+            f"{each.mode} {each.id}\t{path}\0" for path, each in staged.items() - committed.items()
+        ]
+        if rows:
+            edit("update-index", "-z", "--index-info", given="".join(rows))
+        if hidden:
+            given = "".join(f"{path}\0" for path in hidden)
+            edit("update-index", "-z", "--skip-worktree", "--stdin", given=given)
+        return file.read_bytes()
+
+    def _add_settings(self) -> None:
+        (short,) = self._lines("rev-parse", "--short", "HEAD")
+        is_sha256 = self._algorithm == "sha256"
+        lines = ["[core]", f"repositoryformatversion = {int(is_sha256)}", "bare = false"]
+        # The node fills in only a file's time and size, and ids shorten less in a large repository.
+        lines += ["checkStat = minimal", "trustctime = false", f"abbrev = {len(short)}"]
+        for row in self._lines("config", "--get-regexp", _COPIED_SETTINGS, check=False):
+            name, _, value = row.removeprefix("core.").partition(" ")
+            lines.append(f"{name} = {_quoted(value or 'true')}")
+        lines += ["[gc]", "auto = 0"]
+        if is_sha256:
+            lines += ["[extensions]", "objectformat = sha256"]
+        if ".gitmodules" in self._captured:
+            lines += ["[submodule]", "active = ."]
+        for url in self._lines("config", "--get", "remote.origin.url", check=False)[:1]:
+            lines += ['[remote "origin"]', f"url = {_quoted(without_credentials(url))}"]
+        self._add_text("config", lines)
+        # Rules that the job does not have, such as the user's own, may ignore what was captured.
+        ignored = self._paths(
+            "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
+        )
+        self._add_text(
+            "info/exclude",
+            (_pattern_for(path) for path in ignored if path.rstrip("/") in self._captured),
+        )
+
+    def _add_smallest(self, ids: set[str], room: int) -> None:
+        given = "".join(f"{id}\n" for id in ids)
+        rows = map(str.split, self._lines("cat-file", "--batch-check", given=given) if ids else ())
+        for size, id in sorted((int(row[2]), row[0]) for row in rows if len(row) == 3):
+            room -= size
+            if room < 0 or size > _MAX_FILE_BYTES:
+                break
+            self._objects.add(id)
+
+    def _add_blob(self, content: bytes) -> str:
+        stored = b"blob %d\0%s" % (len(content), content)
+        id = hashlib.new(self._algorithm, stored).hexdigest()
+        self._files[_loose_path(id)] = zlib.compress(stored)
+        return id
+
+    def _add_pack(self) -> None:
+        """Adds the objects as one pack. The same ones give the same bytes."""
+        given = "".join(f"{id}\n" for id in sorted(self._objects))
         pack = self._run(
             "pack-objects", "--quiet", "--window=0", "--no-reuse-delta", "--stdout", given=given
         )
         (self._scratch / "pack-job.pack").write_bytes(pack)
         self._run("index-pack", str(self._scratch / "pack-job.pack"))
-        plain = "-c", "core.splitIndex=false", "-c", "core.sparseCheckout=false"
-        self._run(*plain, "read-tree", tree, GIT_INDEX_FILE=str(index))
-        packs = {
-            f"objects/pack/{file.name}": file.read_bytes() for file in self._scratch.glob("pack-*")
-        }
-        return packs | {"index": index.read_bytes()}
+        for file in self._scratch.glob("pack-*"):
+            self._files[f"objects/pack/{file.name}"] = file.read_bytes()
+
+    def _add_text(self, name: str, lines: Iterable[str]) -> None:
+        self._files[name] = os.fsencode("".join(f"{line}\n" for line in lines))
+
+    def _paths(self, *arguments: str, given: str = "") -> list[str]:
+        return os.fsdecode(self._run(*arguments, given=given)).split("\0")[:-1]
 
     def _lines(self, *arguments: str, given: str = "", check: bool = True) -> list[str]:
         return os.fsdecode(self._run(*arguments, given=given, check=check)).splitlines()
 
-    def _run(self, *arguments: str, given: str = "", check: bool = True, **variables: str) -> bytes:
+    def _run(
+        self,
+        *arguments: str,
+        given: str = "",
+        check: bool = True,
+        variables: dict[str, str] | None = None,
+    ) -> bytes:
         return subprocess.run(
             ["git", "--no-optional-locks", "-C", self._folder, *arguments],
-            input=given.encode(),
-            env={**os.environ, "GIT_NO_LAZY_FETCH": "1", **variables},
+            input=os.fsencode(given),
+            env={**os.environ, "GIT_NO_LAZY_FETCH": "1", **(variables or {})},
             capture_output=True,
             check=check,
         ).stdout
+
+
+def _loose_path(id: str) -> str:
+    return f"objects/{id[:2]}/{id[2:]}"
+
+
+def _quoted(value: str) -> str:
+    return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def _pattern_for(path: str) -> str:
+    """Returns an ignore pattern that matches this path."""
+    return "/" + "".join(f"\\{each}" if each in "\\*?[ " else each for each in path).replace(
+        "\n", "?"
+    )

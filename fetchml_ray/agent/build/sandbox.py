@@ -18,7 +18,7 @@ from uv import find_uv_bin
 from fetchml_ray.agent.build.folder import UNATTENDED, BuildFolder
 from fetchml_ray.agent.probe.host_root import make_host_root
 from fetchml_ray.agent.site import Site
-from fetchml_ray.content.tree import read_tree, write_tree
+from fetchml_ray.content.code_folder import write_code
 from fetchml_ray.launch.container import (
     DEFAULT_OPEN_FILES,
     DEFAULT_PROCESSES,
@@ -92,10 +92,7 @@ class Sandbox:
         self.code, self.out = self.scratch / "code", self.scratch / "out"
 
     def fill(self, logins: Mapping[str, str]) -> None:
-        content = self.inputs.content
-        write_tree(content, read_tree(content, self.inputs.tree), self.code)
-        if self.inputs.repository:
-            write_tree(content, read_tree(content, self.inputs.repository), self.code / ".git")
+        write_code(self.inputs.content, self.inputs.tree, self.inputs.repository, self.code)
         for folder in (self.out, self.scratch / "tmp", self.scratch / "home", self._given):
             folder.mkdir(mode=0o700)
         for name, text in self.site.files.items() if self.inputs.confinement else ():
