@@ -80,6 +80,8 @@ class Outcome(NamedTuple):
     """The container engine gave up before anything of the job ran."""
     decided_at: float | None = None
     """When it exited or was first told to stop, by its node's clock."""
+    timeout: float | None = None
+    """The time limit that was in force then."""
 
     def encode(self) -> str:
         return json.dumps(self._asdict())

@@ -115,6 +115,7 @@ class Keeper:
             cleanup_problem=problem if may_run else None,
             engine_failed=self.engine_failed,
             decided_at=self.decided_at,
+            timeout=self.timeout,
         )
 
     def _client_runs(self) -> bool:
@@ -167,8 +168,9 @@ class Keeper:
             elif "lease_until" in request:
                 self.lease.extend(request["lease_until"])
             elif "timeout" in request:
-                self.timeout = request["timeout"]
-                self._apply_timeout()
+                if not self.stopping and not self.ending:
+                    self.timeout = request["timeout"]
+                    self._apply_timeout()
             elif "kill_targets" in request:
                 self.lease.cover(request["kill_targets"])
             elif "watchdog_problem" in request:

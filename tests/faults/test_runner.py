@@ -64,6 +64,19 @@ def test_a_watchdog_that_raises_costs_the_job_nothing_and_is_reported(staged, mo
     assert stored_outcome(folder) == outcome
 
 
+def test_the_outcome_has_the_time_limit_that_stopped_the_job(staged):
+    _, watched, launch, folder = staged("process")
+    waits = f'trap "echo signalled" TERM; {GATE}'
+    watched.start(launch._replace(argv=[*launch.argv[:-1], waits], timeout=600), {})
+    until(lambda: folder.log.exists() and "waiting" in folder.log.read_text())
+    watched.set_timeout(0.001)
+    until(lambda: "signalled" in folder.log.read_text())
+    watched.set_timeout(1200)
+    (folder.tmp / "go").touch()
+    outcome = watched.wait(60)
+    assert (outcome.reason, outcome.timeout) == ("timeout", 0.001)
+
+
 def test_a_supervision_that_fails_still_ends_its_job_with_an_outcome(staged, monkeypatch):
     monkeypatch.setattr(supervision, "Watchdog", None)
     job, watched, launch, folder = staged("process")

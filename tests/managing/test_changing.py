@@ -65,6 +65,20 @@ async def test_a_running_job_gets_its_new_time_limit(world, timeout, outcome):
     assert await ran_for(world, id) == outcome
 
 
+@pytest.mark.parametrize(("later", "words"), [("20m", "changed to 20m"), (None, "lifted")])
+@simulated()
+async def test_a_change_in_the_grace_period_does_not_rewrite_why_it_was_stopped(
+    world, later, words
+):
+    process = await world.running(id := await world.submit(seconds=600, stubborn=True))
+    await update(world, id, timeout=5)
+    await world.until(lambda: process.signalled_at)
+    (note,) = (await update(world, id, timeout=later))["notes"]
+    assert "already passed its old time limit" in note
+    (attempt,) = (await world.ended(id)).attempts
+    assert attempt.message == f"it passed its timeout of 5s, before that was {words}"
+
+
 @simulated()
 async def test_a_job_that_is_already_prepared_starts_with_its_new_time_limit(world):
     await world.running(await world.submit(seconds=10, **WHOLE_NODE))

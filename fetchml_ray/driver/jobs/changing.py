@@ -14,7 +14,7 @@ from fetchml_ray.driver.jobs.task import TaskSteps
 from fetchml_ray.driver.jobs.transitions import Transitions
 from fetchml_ray.model.caller import Caller
 from fetchml_ray.model.errors import Refused
-from fetchml_ray.model.manifest import Manifest
+from fetchml_ray.model.manifest import Manifest, now
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.model.spec.job import MAX_TAGS
 from fetchml_ray.model.states import State, is_sweep, titled
@@ -62,6 +62,13 @@ class Changer:
             with self.engine.deciding(), self.ledger.sweeps.edit(id) as sweep:
                 changed += [id] * bool(_apply(sweep.manifest, asked))
             jobs += self.ledger.sweeps.jobs(id)
+        if asked.changes_timeout:
+            notes += [
+                f"job {id} had already passed its old time limit; if it was told to stop, "
+                "that stands, and the new limit is for later attempts"
+                for id in jobs
+                if id in self.engine.state.allocations and _is_overdue(self.ledger.get(id))
+            ]
         for at in range(0, len(jobs), _BATCH):
             with self.engine.deciding():
                 done = [id for id in jobs[at : at + _BATCH] if self._change(id, asked)]
@@ -111,6 +118,13 @@ class Changer:
             for job, task in sending.items()
             if not task.done.is_set()
         ]
+
+
+def _is_overdue(record: Record) -> bool:
+    """Whether its running attempt has lasted longer than its time limit."""
+    job, timeout = record.manifest, record.manifest.spec.get("timeout")
+    started = job.attempts[-1].started_at if record.phase is Phase.RUNNING else None
+    return bool(timeout and started and (now() - started).total_seconds() >= timeout)
 
 
 def _check_tags(what: str, job: Manifest, asked: http.Update) -> None:

@@ -91,10 +91,8 @@ def cause(manifest: Manifest, task: Task, reason: Reason | None, outcome: Outcom
             return f"it ran out of memory ({detail or limit}); ask for more, or use less"
         case Reason.OUT_OF_DISK:
             return f"it passed its disk limit ({detail}); raise resources.disk, or write less"
-        case Reason.TIMEOUT if timeout := manifest.spec.get("timeout"):
-            return f"it passed its timeout of {format_duration(timeout)}"
         case Reason.TIMEOUT:
-            return "it passed its timeout before that was lifted"
+            return _timed_out(outcome.timeout, manifest.spec.get("timeout"))
         case Reason.STALLED:
             return f"it wrote no output, metric or file for {format_duration(manifest.spec['stall_timeout'])}"
         case Reason.EARLY_STOPPED:
@@ -125,6 +123,18 @@ def failure_message(manifest: Manifest, tail: str) -> str:
         line if len(line) <= _MAX_LINE else "..." + line[-_MAX_LINE:] for line in tail.split("\n")
     ]
     return f"{message}. The end of its log:\n" + "\n".join(f"  {line}" for line in lines)
+
+
+def _timed_out(enforced: float | None, current: float | None) -> str:
+    """Names the limit that the keeper enforced, which `update` may have changed since."""
+    if enforced is None:
+        return "it passed its timeout"
+    text = f"it passed its timeout of {format_duration(enforced)}"
+    if current is None:
+        return f"{text}, before that was lifted"
+    if current != enforced:
+        return f"{text}, before that was changed to {format_duration(current)}"
+    return text
 
 
 def _signal(code: int) -> str:
