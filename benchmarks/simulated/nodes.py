@@ -94,6 +94,7 @@ class Node:
             calls.Probe: self.facts,
             calls.Ping: bool(self.tasks),
             calls.ListUnlaunched: [],
+            calls.ListPackages: _PACKAGES,
             calls.CheckDisk: 1024 * GB,
             calls.CheckGpus: ({}, frozenset()),
             calls.FindCached: {},

@@ -36,6 +36,7 @@ from fetchml_ray.agent.probe.doctor import examine_node
 from fetchml_ray.agent.probe.gpu_access import prove_gpu_access
 from fetchml_ray.agent.probe.machine import probe_for_home
 from fetchml_ray.agent.probe.mounts import offered_paths
+from fetchml_ray.agent.probe.packages import installed_packages
 from fetchml_ray.agent.site import Site
 from fetchml_ray.content.blobs import WrongHash
 from fetchml_ray.model.errors import NotFound
@@ -134,6 +135,8 @@ def _on_node(call: calls.Call[Any]) -> Any:
             return unlaunched_attempts(work)
         case calls.CheckDisk(work):
             return check_disk(work)
+        case calls.ListPackages():
+            return installed_packages()
         case calls.TrySandbox(facts):
             return try_sandbox(facts)
         case calls.CheckGpus(work, cards):

@@ -82,6 +82,13 @@ class EnvironmentRecord(Stored):
     """The first hundred of the project's files that the resolver read."""
     python: str | None = None
     packages: dict[str, str] = {}
+    expected: dict[str, str] = {}
+    """Until a rerun on a node's own Python starts, the versions that the earlier job had."""
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """Those of Python and of each package, as far as they are recorded."""
+        return {"python": self.python, **self.packages} if self.python else dict(self.packages)
 
 
 class ImageRecord(Stored):

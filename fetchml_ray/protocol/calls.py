@@ -84,6 +84,13 @@ class CheckDisk(Call[int]):
 
 
 @dataclass(frozen=True)
+class ListPackages(Call[dict[str, str]]):
+    """Returns the versions of the packages that the node's own Python has now."""
+
+    deadline_s = 60
+
+
+@dataclass(frozen=True)
 class TrySandbox(Call[None]):
     """Runs a trivial job as real ones are run, and fails if that does."""
 

@@ -100,7 +100,7 @@ class NodeFacts:
     docker: Engine | None = None
     docker_problem: str | None = None
     packages: dict[str, str] = field(default_factory=dict)
-    """The versions of the packages installed in `python`, by name."""
+    """The versions of the packages installed in `python`, by name, when they were last listed."""
     gpus: tuple[Gpu, ...] = ()
     gpus_found_by: str = ""
     site_variables: dict[str, str | None] = field(default_factory=dict)

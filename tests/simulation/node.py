@@ -134,6 +134,9 @@ class Process:
             self._check_lease()
 
     def set_timeout(self, seconds):
+        if self._reason:
+            return
+        self._timeout = seconds
         if self._limit:
             self._limit.cancel()
         call_at = asyncio.get_running_loop().call_at
@@ -261,6 +264,7 @@ class Process:
             time.time(),
             cleanup_problem=problem,
             decided_at=time.time(),
+            timeout=self._timeout,
         )
         if not self.node.disk_full:
             self.folder.outcome.write_text(self.outcome.encode())
@@ -292,6 +296,8 @@ class _Agent(Agent):
         match call:
             case calls.Probe():
                 return node.facts
+            case calls.ListPackages():
+                return dict(node.packages)
             case calls.CheckDisk():
                 return 0 if node.disk_full else 100 * GB
             case calls.TrySandbox():
@@ -362,6 +368,7 @@ class SimulatedNode:
         self._booted_at = -1000.0 * len(name) ** 2
         self.engine_problem = self.removal_problem = None
         self.broken_calls = set()
+        self.packages = {}
         self._changed = asyncio.Event()
         self.restart_agent()
 

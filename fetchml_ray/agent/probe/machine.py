@@ -7,7 +7,6 @@ import resource
 import socket
 import sys
 from dataclasses import replace
-from importlib.metadata import distributions
 from pathlib import Path
 
 import psutil
@@ -21,6 +20,7 @@ from fetchml_ray.agent.probe.engines import (
 )
 from fetchml_ray.agent.probe.gpus import find_gpus
 from fetchml_ray.agent.probe.host_root import host_files
+from fetchml_ray.agent.probe.packages import installed_packages
 from fetchml_ray.agent.site import Site, variables_for_jobs
 from fetchml_ray.model.errors import FetchError
 from fetchml_ray.model.home import Home, ProcessId
@@ -69,7 +69,7 @@ def probe(work: WorkFolder, hardware: Hardware, ray_gpus: int | None = None) -> 
         open_files=_hard_limit(resource.RLIMIT_NOFILE),
         processes=_hard_limit(resource.RLIMIT_NPROC),
         host_files=host_files(),
-        packages=dict(sorted((each.name, each.version) for each in distributions() if each.name)),
+        packages=installed_packages(),
         site_variables=variables_for_jobs(),
         ca_bundle=Site.read({}).ca_bundle,
         has_loopback_proxy=any(is_loopback_proxy(*each) for each in os.environ.items()),

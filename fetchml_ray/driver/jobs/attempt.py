@@ -33,6 +33,8 @@ from fetchml_ray.system.text import redact
 
 _REFUSAL_BACKOFF_S = 5
 """Before a node that did not grant a slot is asked for the like again."""
+_LISTING_S = 5
+"""How long a start waits for the node's list of packages."""
 
 
 @dataclass(frozen=True)
@@ -97,28 +99,44 @@ class Attempts:
         """Asks the cluster for the supervisors, and tells the scheduler what came of it."""
         job, attempt = record.manifest.id, record.manifest.attempts[-1]
         slots, refusals = self.engine.state.allocations[job].slots, dict[str, ClusterError]()
+        grants: dict[int, Grant] = {}
 
-        async def ask(task: Task, node: Node) -> Grant:
+        async def ask(task: Task, node: Node) -> None:
             request = slot_request(record, task, node, slots[task.node])
             try:
                 with deadline("the request for its slot", self.settings().slot_deadline):
-                    return await self.cluster.create_supervisor(request)
+                    grants[task.rank] = await self.cluster.create_supervisor(request)
             except ClusterError as error:
                 refusals[task.node] = error
                 raise
 
+        steps = [partial(ask, task, nodes[task.rank]) for task in attempt.tasks]
+        if record.manifest.environment.kind == "node":
+            # They may have changed while the job waited. Listing them is quicker than Ray's answer.
+            steps += [partial(self._refresh_packages, job, node) for node in nodes]
         with suppress(ClusterError):
-            grants = await together(partial(ask, task, nodes[task.rank]) for task in attempt.tasks)
-            self.supervisors.update(grant.name for grant in grants)
+            await together(steps)
+            self.supervisors.update(grant.name for grant in grants.values())
             refusals |= {n.name: NodeLost("its node was lost") for n in nodes if n.agent.lost}
         if not refusals:
-            self.transitions.granted(job, grants)
+            self.transitions.granted(job, [grants[task.rank] for task in attempt.tasks])
             return
         self.metrics.slot_timeouts.inc()
         with self.engine.deciding() as decision:
             for name, error in refusals.items():
                 self.transitions.note(job, "not_granted", str(error), attempt.number, name)
             decision.events.append(events.NotGranted(job, attempt.number, tuple(refusals)))
+
+    async def _refresh_packages(self, job: str, node: Node) -> None:
+        try:
+            with deadline("listing its packages", _LISTING_S):
+                await node.refresh_packages()
+        except ClusterError:
+            notice = (
+                f"the packages of {node.name} could not be listed at its start, so the manifest "
+                "has them as they were when it was prepared"
+            )
+            self.transitions.told(job, [notice])
 
     async def withdraw(self, record: Record) -> None:
         """Removes the supervisors that ran nothing, and puts the job back in the queue."""

@@ -42,7 +42,7 @@ def compare(store: BlobStore, a: Manifest, b: Manifest) -> dict[str, Any]:
     patches = {path: _patch(store, path, *code[path]) for path in list(code)[:_MAX_PATCHES]}
     packages: Pairs = {}
     if not _share_packages(a, b) and known("packages", _why_no_packages(a), _why_no_packages(b)):
-        packages = _changed(_versions(a), _versions(b))
+        packages = _changed(a.environment.versions, b.environment.versions)
     data: Pairs = {}
     for name, trees in _changed(_data_trees(a), _data_trees(b)).items():
         if known(name, *trees):
@@ -87,10 +87,6 @@ def _why_no_packages(job: Manifest) -> _NotKnown | None:
     if job.environment.kind == "image":
         return _NotKnown("those of its image, which are not listed")
     return None if job.started_at else _until_start(job)
-
-
-def _versions(job: Manifest) -> dict[str, str | None]:
-    return {"python": job.environment.python, **job.environment.packages}
 
 
 def _params(a: Manifest, b: Manifest) -> Pairs:

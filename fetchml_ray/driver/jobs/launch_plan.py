@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 from fetchml_ray.content.blobs import digest_of
+from fetchml_ray.driver.jobs.node_packages import record_packages
 from fetchml_ray.launch.plan import choose_runtime, plan_launch
 from fetchml_ray.launch.site import site_notices
 from fetchml_ray.model.manifest import GpuRecord, Manifest
@@ -83,8 +84,7 @@ def plan_and_record(
     if request.spec.interactive:
         manifest.command = ["interactive"]
     if manifest.environment.kind == "node":
-        manifest.environment.python = facts.python.version
-        manifest.environment.packages = facts.packages
+        record_packages(manifest, facts)
     return launch
 
 

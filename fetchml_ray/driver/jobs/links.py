@@ -87,6 +87,9 @@ def _inherit(new: Manifest, old: Manifest, entry: Entry) -> None:
         )
     elif same_image and new.environment.inputs == old.environment.inputs:
         new.environment.lock = old.environment.lock
+    if new.environment.kind == old.environment.kind == "node":
+        has_run = bool(old.started_at)
+        new.environment.expected = old.environment.versions if has_run else old.environment.expected
     frozen = {(each.job, each.at): each for each in old.inputs if each.id}
     new.inputs = [frozen.get((each.job, each.at), each) for each in new.inputs]
 

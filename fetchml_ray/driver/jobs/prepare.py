@@ -94,6 +94,9 @@ class Preparer:
             if not read.id:
                 report("freezing the results that it reads")
                 await self._freeze(manifest, read)
+        listing = None
+        if manifest.environment.kind == "node":
+            listing = self.tasks.spawn(node.refresh_packages, errors_are_read=True)
         waiter = Waiter(
             job, run.log_build, {name: secrets[name] for name in spec.environment.secrets}
         )
@@ -140,6 +143,8 @@ class Preparer:
             provisioned.starts_workers = await run_sync(
                 starts_workers, self.content.blobs, code, spec
             )
+        if listing:
+            await listing.result()
         request = launch_request(manifest, number, node.facts, provisioned, settings)
         await node.call(
             calls.Stage(

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,7 +10,7 @@ from fetchml_ray.content.blobs import BlobStore
 from fetchml_ray.driver.nodes.client import AgentClient
 from fetchml_ray.driver.nodes.health import Health
 from fetchml_ray.driver.nodes.reports import Reports
-from fetchml_ray.protocol.calls import Call
+from fetchml_ray.protocol.calls import Call, ListPackages
 from fetchml_ray.protocol.cluster import Machine
 from fetchml_ray.protocol.facts import Gpu, NodeFacts
 from fetchml_ray.protocol.launch_request import GpuAccess
@@ -20,7 +20,7 @@ from fetchml_ray.system.units import to_units
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Node:
     machine: Machine
     facts: NodeFacts
@@ -57,6 +57,11 @@ class Node:
 
     async def call(self, call: Call[T]) -> T:
         return await self.agent.call(call)
+
+    async def refresh_packages(self) -> None:
+        """Updates `facts` with the packages that its own Python has now."""
+        packages = await self.call(ListPackages())
+        self.facts = replace(self.facts, packages=packages)
 
     def capacity(self) -> capacity.Node:
         """The node as the scheduler is to see it now."""
