@@ -185,6 +185,8 @@ def job_variables(request: LaunchRequest, facts: NodeFacts, view: View) -> dict[
         "FETCH_ML_RESULTS_DIR": view.results,
         "FETCH_ML_METRICS_FILE": f"{view.job}/metrics.jsonl",
     }
+    if not view.in_container:  # Or git would answer for a repository that the home lies in.
+        variables.setdefault("GIT_CEILING_DIRECTORIES", view.job)
     direct = [request.provisioned.relay.host] if request.provisioned.relay else []
     direct += request.provisioned.driver[:1] if request.provisioned.driver else ()
     direct += request.peers.addresses if request.peers else ()

@@ -116,6 +116,11 @@ def test_a_metric_keeps_the_unit_of_its_first_value(tmp_path, first, other, patt
     assert "one unit" in task.notices[0]
 
 
+def test_nan_has_no_unit(tmp_path):
+    log = "x: nan\nx: 5%\nx: nan"
+    assert read_log(tmp_path, log, WORD) == ([(1, None), (2, 5), (3, None)], [])
+
+
 @pytest.mark.parametrize(
     ("step", "group", "expected"),
     [("1,000", r"\S+", 1000), ("1,000", r"\d+", 1000), ("7/9", r"\d+", 7), ("20:", r"\S+", 20)]

@@ -49,6 +49,23 @@ def test_a_dirty_checkout_arrives_byte_for_byte(lab, tmp_path, capsys, monkeypat
     }
 
 
+def test_git_in_a_job_answers_for_a_submodule_and_leaves_no_files(lab, tmp_path):
+    inner = commit(write(tmp_path / "lib", {"lib.py": ""}))
+    code = write(tmp_path / "code", {"figure.png": "picture", ".fetchmlignore": "figure.png"})
+    commit(code)
+    git(code, "submodule", "add", "-q", tmp_path / "lib", "lib")
+    commit(code)
+    git(code, "tag", "v1")
+    asking = "git diff HEAD && git -C lib rev-parse HEAD && git describe --tags --dirty"
+    job = lab.run(asking, code=code)
+    assert (job.logs().split(), job.manifest().results.files) == ([inner, "v1"], 0)
+
+
+def test_git_in_a_plain_process_does_not_find_a_repository_around_its_folder(lab):
+    asking = 'git init -q "$FETCH_ML_RESULTS_DIR/../.." && ! git rev-parse --git-dir'
+    lab.run(asking, runtime="process")
+
+
 def test_running_from_a_git_url_and_ref(lab, tmp_path):
     first = commit(write(tmp_path, {"fetchml.yaml": "command: cat version", "version": "1"}))
     assert lab.cli("run", "--git", f"file://{tmp_path}").stdout == "1"

@@ -11,7 +11,7 @@ from fetchml_ray.agent.build.projects import add_projects
 from fetchml_ray.agent.cache.entry import CacheEntry
 from fetchml_ray.agent.cache.job_caches import hand_over_caches, prepare_caches
 from fetchml_ray.content.blobs import BlobStore
-from fetchml_ray.content.tree import Tree, read_tree, write_tree
+from fetchml_ray.content.code_folder import write_code
 from fetchml_ray.launch.gangs import accelerate_folder
 from fetchml_ray.launch.identity import identity
 from fetchml_ray.launch.view import attachments, borrowed, view_of
@@ -34,9 +34,7 @@ def stage_attempt(
     folder.path.mkdir(parents=True)
     if request.spec.cache:
         prepare_caches(request, facts, view)
-    write_tree(store, read_tree(store, tree) if tree else Tree({}), folder.workspace)
-    if repository:
-        write_tree(store, read_tree(store, repository), folder.workspace / ".git")
+    write_code(store, tree, repository, folder.workspace)
     for path in (
         folder.results,
         folder.job / "home",

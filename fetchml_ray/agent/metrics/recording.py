@@ -1,5 +1,6 @@
 """Adding the values of the log and the metrics file to a report, or saying why not."""
 
+import math
 from dataclasses import replace
 
 from fetchml_ray.agent.metrics.numbers import Quantity
@@ -23,6 +24,9 @@ def add_problem(problems: dict[str, str], key: str, text: str) -> None:
 def add_point(readings: Readings, name: str, quantity: Quantity, step: int | None) -> None:
     """Refuses a value whose unit is not that of the metric's first, as 1.2s after 900ms."""
     units, key = readings.cursor.units, name[:200]
+    if not math.isfinite(quantity.number):  # NaN is printed with no unit.
+        readings.points.append((name, quantity.number, step))
+        return
     if key not in units and len(units) < _MAX_UNITS:
         units = units | {key: quantity.unit}
         readings.cursor = replace(readings.cursor, units=units)
