@@ -199,6 +199,7 @@ class Upgrade:
             ("ls", "--sweeps"): sweep,
             ("show", ids[0]): "succeeded",
             ("show", sweep): trials[0]["id"],
+            ("diff", ids[0], doomed): "count.sh",
             ("status",): self.before["nodes"][0]["name"],
         }.items():
             assert text in (out := old(*command)), f"{command} does not mention {text}:\n{out}"
