@@ -88,13 +88,17 @@ def lab(shared_lab):
     shared_lab.configure()
 
 
-@pytest.fixture(params=["host-root", "process", _slow("image"), _slow("docker")])
+# `make test` runs each case once: in the default sandbox, or as a process where there is none.
+_PROCESS = _slow("process") if shutil.which("podman") else "process"
+
+
+@pytest.fixture(params=["host-root", _PROCESS, _slow("image"), _slow("docker")])
 def runtime(request):
     """The keys that choose each way of running a job."""
     return _keys(request.param)
 
 
-@pytest.fixture(params=["host-root", "image", _slow("docker")])
+@pytest.fixture(params=["host-root", _slow("image"), _slow("docker")])
 def container(request):
     return _keys(request.param)
 

@@ -24,7 +24,7 @@ found = {{
     "ports": [port for port in {ports!r} if reaches("127.0.0.1", port)],
     "paths": [path for path in {paths!r} if os.path.exists(path)],
     "variables": [name for name in os.environ if name.startswith(("RAY_", "SSH_", "FETCH_ML_TOKEN"))],
-    "cached": [name for name in ["theirs"] if os.path.exists(os.environ["TORCH_HOME"] + "/" + name)],
+    "cached": [name for name in ["theirs"] if os.path.exists(os.environ.get("TORCH_HOME", "") + "/" + name)],
 }}
 """
 NOTHING = {"ports": [], "paths": [], "variables": [], "cached": []}
@@ -144,6 +144,7 @@ def test_only_its_owner_loads_what_a_members_function_returned_or_reruns_it_with
         other.client.rerun(job.id, secrets=["HUB_TOKEN"]).result(120)
 
 
+@pytest.mark.slow
 def test_the_commands_and_a_log_that_is_cut_off_by_a_new_token(lab, two):
     member, other = two
     token = lab.cli("user", "add", "admin1", "--admin").stdout

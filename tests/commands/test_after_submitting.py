@@ -4,6 +4,8 @@ import csv
 import io
 import json
 
+import pytest
+
 from fetchml_ray.cli.main import TASKS
 from tests.jobs.terminal import OnTerminal
 from tests.lab import until
@@ -11,6 +13,7 @@ from tests.lab import until
 LOSS = {"metrics": {"patterns": {"loss": r"loss (\S+)"}}}
 
 
+@pytest.mark.slow
 def test_jobs_are_found_sorted_and_removed_by_filters(lab):
     rates = {"a": 0.1, "b": "1e-3", "c": 0.002}
     jobs = [
@@ -37,6 +40,7 @@ def test_jobs_are_found_sorted_and_removed_by_filters(lab):
     assert "found" in lab.cli("usage").stdout
 
 
+@pytest.mark.slow
 def test_a_held_job_is_changed_released_and_cancelled_by_its_tag(lab):
     job = lab.client.get_job(lab.cli("submit", "--hold", "--", "sleep", "600").stdout.strip())
     lab.waits_for(job, "release")
@@ -47,6 +51,7 @@ def test_a_held_job_is_changed_released_and_cancelled_by_its_tag(lab):
     assert (job.wait(60).state, job.manifest().priority) == ("cancelled", 3)
 
 
+@pytest.mark.slow
 def test_the_time_limit_of_a_running_job_moves_both_ways(lab):
     job = lab.hold(timeout=5)
     job.update(timeout="1h")
@@ -56,6 +61,7 @@ def test_the_time_limit_of_a_running_job_moves_both_ways(lab):
     assert job.wait(60).reason == "timeout"
 
 
+@pytest.mark.slow
 def test_two_jobs_feed_a_third_which_cannot_change_their_files(lab, container):
     first, second = lab.hold("echo a > $FETCH_ML_RESULTS_DIR/a"), lab.submit("echo b > b")
     script = "cat one/results/a in/two/workspace/b; ! touch one/results/a 2>/dev/null"
@@ -72,6 +78,7 @@ def test_a_copy_of_a_running_job_has_its_manifest(lab, tmp_path):
     assert json.loads((tmp_path / "copy/manifest.json").read_bytes())["state"] == "running"
 
 
+@pytest.mark.slow
 def test_csv_has_no_terminal_escape_or_formula(lab):
     sweep = lab.client.sweep(lab.spec("true"), {"x": ["\x1b[2Jred", "=1+1"]}, warn=False)
     sweep.wait(60)

@@ -18,6 +18,7 @@ def test_run_streams_the_log_and_exits_with_the_jobs_code(lab):
     assert "1 GB of memory" in done.stderr
 
 
+@pytest.mark.slow
 def test_run_has_codes_of_its_own(lab):
     lab.cli("run", "--timeout", "0.2s", "--grace", "1", "--", "sleep", "60", code=124)
     assert "was not found" in lab.cli("run", "--", "no-such-program", code=125).stderr
@@ -108,6 +109,7 @@ def test_a_huge_file_is_refused_under_a_memory_cap(lab, tmp_path, name, words):
     assert words in lab.cli(*capped, program="sh", code=2).stderr
 
 
+@pytest.mark.slow
 def test_a_dry_run_prints_the_plan_and_starts_nothing(tmp_path, podman):
     lab = Lab(tmp_path)
     plan = json.loads(

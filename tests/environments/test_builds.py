@@ -67,6 +67,7 @@ def test_the_build_and_the_script_see_the_commit_and_its_tag(lab, tmp_path):
     assert job.manifest().code.git.tag == "v1.4"
 
 
+@pytest.mark.slow
 def test_a_builds_variables_reach_it_and_its_key(lab, tmp_path):
     script = 'said = "cuda" if os.environ.get("FORCE_CUDA") else "cpu"' + WITH_SOURCE
     write(tmp_path, {"ops-1.zip": source_archive("ops", script), "requirements.txt": "./ops-1.zip"})
@@ -77,6 +78,7 @@ def test_a_builds_variables_reach_it_and_its_key(lab, tmp_path):
     assert said == ["cpu\n", "cuda\n"]
 
 
+@pytest.mark.slow
 def test_a_build_may_import_another_package_if_it_is_not_isolated(lab, tmp_path):
     files = {
         "tiny-1-py3-none-any.whl": wheel("tiny", source="NAME = 'tiny'"),
@@ -90,6 +92,7 @@ def test_a_build_may_import_another_package_if_it_is_not_isolated(lab, tmp_path)
     assert job.logs() == "tiny\n"
 
 
+@pytest.mark.slow
 def test_python_and_pip_are_those_of_the_environment(lab, runtime, tmp_path):
     write(
         tmp_path,
@@ -104,6 +107,7 @@ def test_python_and_pip_are_those_of_the_environment(lab, runtime, tmp_path):
     assert not any(line.startswith("ray==") for line in listed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["a package", "the project"])
 def test_a_hostile_build_script_is_confined(lab, container, tmp_path, where):
     """It looks for the token, a file in the home and another job's, and rewrites any copy of a package."""

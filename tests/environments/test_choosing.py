@@ -43,6 +43,7 @@ def test_submit_names_the_file_that_it_chose_and_any_other(
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "files",
     [
@@ -109,6 +110,7 @@ def test_a_no_break_space_is_named_at_its_line(tmp_path):
         JobSpec.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_an_mlproject_runs_its_entry_point_with_its_parameters_and_packages(lab, tmp_path):
     files = {
         "MLproject": """
@@ -132,6 +134,7 @@ def test_an_mlproject_runs_its_entry_point_with_its_parameters_and_packages(lab,
     assert lab.cli("run", project, "--entry-point", "other").stdout == "other\n"
 
 
+@pytest.mark.slow
 def test_init_writes_a_job_file_that_runs(lab, tmp_path):
     files = {"train.py": "print('trained')", "util.py": "", ".gitignore": "data/", "data/x": "1"}
     write(tmp_path, files)

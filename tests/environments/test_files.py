@@ -68,6 +68,7 @@ def test_conda_with_a_pip_section(lab, tmp_path):
     assert job.manifest().environment.python.startswith("3.12")
 
 
+@pytest.mark.slow
 def test_another_version_of_python(lab):
     version = needs.second_python()
     assert (
@@ -77,6 +78,7 @@ def test_another_version_of_python(lab):
     )
 
 
+@pytest.mark.slow
 def test_requirements_as_windows_saves_them(lab, tmp_path):
     text = "# größe\r\nsix==1.16.0\r\n"
     folders = [
@@ -87,6 +89,7 @@ def test_requirements_as_windows_saves_them(lab, tmp_path):
     assert len({lab.succeeded(job).manifest().environment.key for job in jobs}) == 1
 
 
+@pytest.mark.slow
 def test_a_change_in_any_included_file_makes_a_new_environment(lab, tmp_path):
     name = "wheels/local-1-py3-none-any.whl"
     files = {
@@ -124,6 +127,7 @@ def test_a_broken_declaration_is_refused_at_submit(lab, tmp_path, files, words):
         lab.submit("true", code=write(tmp_path, files))
 
 
+@pytest.mark.slow
 def test_an_editable_project_is_each_jobs_own_code(lab, runtime, tmp_path):
     write(tmp_path, {"pyproject.toml": PROJECT + HATCH, "requirements.txt": "-e ."})
     script = python(
@@ -143,6 +147,7 @@ def test_an_editable_project_is_each_jobs_own_code(lab, runtime, tmp_path):
     assert jobs[0].manifest().results.files == 0
 
 
+@pytest.mark.slow
 def test_an_extra_index_and_a_git_dependency_behind_a_build_secret(lab, tmp_path, monkeypatch):
     secret = f"s3cret{os.urandom(6).hex()}"
     monkeypatch.setenv("BUILD_TOKEN", secret)
@@ -192,6 +197,7 @@ def test_a_warm_image_is_built_once_and_holds_no_secret(lab, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_build_makes_the_environment_and_no_job(lab, tmp_path):
     before = lab.client.jobs(limit=1)
     done = lab.cli("build", write(tmp_path, {"requirements.txt": "six==1.14.0"}), "--json")

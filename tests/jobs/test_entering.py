@@ -102,6 +102,7 @@ def test_an_ended_job_is_entered_as_a_new_one_with_its_files(lab):
     assert [job.read("workspace/left") for job in (old, new)] == [b"a\n", b"c\n"]
 
 
+@pytest.mark.slow
 def test_an_interactive_job_frees_its_slot_when_the_user_has_gone(lab):
     for leave in (lambda t: t.type("exit\n"), lambda t: t.process.send_signal(signal.SIGHUP)):
         with OnTerminal(lab, "run", "--interactive", "--gpus", 2) as terminal:

@@ -38,6 +38,7 @@ def test_a_forked_job_outlives_the_server_which_is_replaced(lab):
     assert len(lab.succeeded(lab.release(job)).manifest().attempts) == 1
 
 
+@pytest.mark.slow
 def test_a_job_starts_once_while_the_server_is_frozen(lab):
     server = server_of(lab)
     server.suspend()

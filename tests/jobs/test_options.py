@@ -26,7 +26,10 @@ NO_MKDIR = {
 
 @pytest.mark.parametrize(
     "keys",
-    [{"runtime": "podman"}, {"runtime": "docker", "image": needs.IMAGE}],
+    [
+        {"runtime": "podman"},
+        pytest.param({"runtime": "docker", "image": needs.IMAGE}, marks=pytest.mark.slow),
+    ],
     ids=["podman", "docker"],
 )
 def test_each_option_holds_inside(lab, tmp_path, keys):

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 from fetchml_ray import JobSpec
 from fetchml_ray.system.units import MB
@@ -123,6 +124,7 @@ def test_a_missing_image_fails_before_a_slot_is_taken(lab, podman):
     assert "localhost/absent:1" in manifest.message
 
 
+@pytest.mark.slow
 def test_a_gigabyte_of_progress_bars_keeps_memory_flat(lab, podman):
     flood = f"""
         import os, sys

@@ -70,6 +70,7 @@ def test_cgroups_cap_cpus_and_memory_with_no_swap(lab, podman):
     assert seen["swap_limit"] in ("0", seen["memory_limit"])
 
 
+@pytest.mark.slow
 def test_the_network_can_be_none_or_the_hosts(lab, podman):
     assert look(lab, sandbox={"network": "none"})["interfaces"] == ["lo"]
     assert look(lab, sandbox={"network": "host"})["reaches_host"] == ["127.0.0.1"]

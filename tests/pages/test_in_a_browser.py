@@ -14,6 +14,8 @@ from tests.pages.scene import MARKUP
 from tests.pages.site import serving
 from tests.pages.tab import DESKTOP, PHONE, Tab
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def browser():

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.lab import GATE, command_of, until, write
 
 
@@ -45,6 +47,7 @@ def test_a_preempted_job_saves_and_resumes_under_its_id(lab, tmp_path):
     assert lab.succeeded(again).logs() == "saved\n"
 
 
+@pytest.mark.slow
 def test_hundreds_of_jobs_wait_as_rows_and_not_as_actors(lab):
     """The benchmark `endurance` runs a thousand to their end. Here the first six do."""
     jobs = lab.client.submit_many(

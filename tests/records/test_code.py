@@ -66,6 +66,7 @@ def test_git_in_a_plain_process_does_not_find_a_repository_around_its_folder(lab
     lab.run(asking, runtime="process")
 
 
+@pytest.mark.slow
 def test_running_from_a_git_url_and_ref(lab, tmp_path):
     first = commit(write(tmp_path, {"fetchml.yaml": "command: cat version", "version": "1"}))
     assert lab.cli("run", "--git", f"file://{tmp_path}").stdout == "1"

@@ -53,6 +53,7 @@ def test_a_damaged_stored_file_is_never_served(lab, tmp_path):
     lab.run("true", snapshot=data)
 
 
+@pytest.mark.slow
 def test_another_jobs_results_as_data(lab):
     producer = lab.hold('echo features > "$FETCH_ML_RESULTS_DIR/x"')
     consumer = lab.submit("cat data/x", snapshot={"job": producer.id[:8], "at": "data"})

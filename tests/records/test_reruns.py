@@ -13,6 +13,7 @@ from tests.projects import serving, wheel
 SCRIPT = "import moving, sys; print('v1', open('data/d').read(), sys.argv[1])"
 
 
+@pytest.mark.slow
 def test_a_rerun_has_the_same_code_packages_and_data_when_all_has_moved_on(lab, tmp_path):
     site = write(tmp_path / "site", {"moving/moving-1-py3-none-any.whl": wheel("moving")})
     code = write(tmp_path / "code", {"t.py": SCRIPT, "data/d": "old", "requirements.txt": "moving"})
@@ -55,6 +56,7 @@ def test_verify_finds_changed_missing_and_added_files(lab):
     assert found == {"results/0000": "missing", "results/1199": "changed", "results/extra": "added"}
 
 
+@pytest.mark.slow
 def test_rm_and_gc_spare_what_is_in_use(lab, tmp_path):
     code = write(tmp_path / "old", {"only-here": tmp_path.name})
     old = lab.run("true", code=code)

@@ -9,6 +9,7 @@ from fetchml_ray.scheduling import events as ev
 from fetchml_ray.scheduling.policy import Limit, QueuePolicy
 from fetchml_ray.system.units import GB, WHOLE
 from tests.scheduling.world import World, node
+from tests.seeds import seeds
 
 SIZES = [
     {},
@@ -29,7 +30,7 @@ SIZES = [
 ENDINGS = [None, None, None, Reason.EXIT_CODE, Reason.SUPERVISOR_LOST, Reason.NODE_LOST]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(60, quick=20))
 def test_any_history(seed):
     chance = random.Random(seed)
     queues = {
@@ -76,7 +77,7 @@ def test_any_history(seed):
     assert all(world.scheduler.state.free[name] == each.empty for name, each in world.nodes.items())
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", seeds(30, quick=10))
 @pytest.mark.parametrize("sizes", [[1], [3], [2, 3, 2]], ids=["one node", "a gang", "three gangs"])
 def test_large_jobs_start_though_small_ones_keep_coming(seed, sizes):
     chance = random.Random(seed)

@@ -39,6 +39,7 @@ def test_a_sweep_outlives_its_client_and_its_driver(lab, tmp_path):
         lab.client.sweep(lab.spec(ECHO), {"x": [1]}, key="survivor")
 
 
+@pytest.mark.slow
 def test_the_commands_take_a_sweeps_id(lab, tmp_path):
     file = "command: echo score {x} {tag}\nmetrics: {patterns: {score: 'score (\\S+)'}}\nsweep: {space: {tag: ['=1+1']}, metric: score, mode: min}"
     done = lab.cli(
@@ -76,6 +77,7 @@ def test_the_commands_take_a_sweeps_id(lab, tmp_path):
     assert not (lab.home.runs / rows[0]["id"]).exists()
 
 
+@pytest.mark.slow
 def test_cancel_extend_and_rerun_failed(lab, tmp_path):
     spec = lab.spec(
         f"[ -e {tmp_path}/fixed ] || {{ {GATE}; }}; echo $FETCH_ML_PARAM_X",
@@ -96,6 +98,7 @@ def test_cancel_extend_and_rerun_failed(lab, tmp_path):
     assert len({job.manifest().environment.lock for job in sweep.jobs()}) == 1
 
 
+@pytest.mark.slow
 def test_a_poor_trial_is_stopped_from_its_live_metric(lab):
     script = f"for n in 1 2; do echo score $FETCH_ML_PARAM_X; done; [ $FETCH_ML_PARAM_X = 1 ] && {{ {GATE}; }}; true"
     sweep = lab.client.sweep(
@@ -116,6 +119,7 @@ def test_a_poor_trial_is_stopped_from_its_live_metric(lab):
     assert list(sweep.to_pandas()["x"]) == [7, 5, 1]
 
 
+@pytest.mark.slow
 def test_a_reused_supervisor_gives_a_fresh_container_and_yields_to_the_queue(lab, podman):
     script = f"[ $FETCH_ML_PARAM_X = 2 ] && {{ {GATE}; }}; [ ! -e /tmp/left ] && touch /tmp/left"
     sweep = lab.client.sweep(

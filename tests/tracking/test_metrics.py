@@ -50,6 +50,7 @@ def test_patterns_and_the_metrics_file_arrive_live(lab):
     assert "'typo' never matched" in manifest.notices[0]
 
 
+@pytest.mark.slow
 def test_a_pattern_that_backtracks_is_dropped_and_holds_nothing_up(lab):
     job = lab.run(
         python("print('x' * 50000); print('n=1')"),
@@ -61,6 +62,7 @@ def test_a_pattern_that_backtracks_is_dropped_and_holds_nothing_up(lab):
         lab.spec("true", metrics={"patterns": {"loss": "loss: .*"}})
 
 
+@pytest.mark.slow
 def test_event_files_are_read_and_served(lab):
     job = lab.run(python(EVENTS), tracking={"tensorboard": True})
     assert job.history() == {
@@ -112,6 +114,7 @@ def test_usage_is_live_and_its_peaks_are_kept(lab, runtime):
     assert 200 * MB < lab.succeeded(lab.release(job)).manifest().usage["memory"] < 300 * MB
 
 
+@pytest.mark.slow
 def test_a_silent_job_stalls_and_one_that_writes_files_does_not(lab):
     writing = lab.submit("while :; do date > ../progress; sleep 0.2; done", stall_timeout=2)
     until(lambda: writing.state == "running")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from fetchml_ray.cluster.embedded import node as embedded
@@ -87,6 +88,7 @@ def test_grafanas_queries_name_real_metrics(lab):
     assert {name for names in named for name in names} <= real
 
 
+@pytest.mark.slow
 def test_the_supervisors_log_in_ray_is_the_jobs_at_a_limited_rate(lab):
     job = lab.printed(lab.submit("seq 300000; echo the end; sleep 600", name="visible"), "the end")
     actor = job.manifest().attempts[0].actor_id
