@@ -29,6 +29,7 @@ from fetchml_ray.agent.cache.receiving import fetch_blobs, forget_trees, receive
 from fetchml_ray.agent.cache.snapshots import find_snapshot, lay_out_snapshot
 from fetchml_ray.agent.metrics.search import note_restored
 from fetchml_ray.agent.outputs import restore, scan, upload
+from fetchml_ray.agent.outputs.judging import judge
 from fetchml_ray.agent.probe.cards import failed_cards, occupied_cards
 from fetchml_ray.agent.probe.check_job import CHECK_PREFIX, try_sandbox
 from fetchml_ray.agent.probe.disk import check_disk, require_free
@@ -163,6 +164,8 @@ def _on_node(call: calls.Call[Any]) -> Any:
             return CacheEntry(entry).publish({"bytes": size})
         case calls.LayOutSnapshot(entry, content, tree, linked):
             return lay_out_snapshot(CacheEntry(entry), content, tree, linked)
+        case calls.JudgeOutputs(survey):
+            return judge(survey)
         case calls.ReadClock():
             return time.time()
         case calls.TrimCaches(facts, active, since, cap, download_cap):
@@ -200,7 +203,7 @@ def _on_attempt(call: calls.AttemptCall[Any]) -> Any:
         case calls.ConfirmGone():
             return confirm_gone(folder)
         case calls.ListOutputs():
-            return scan.list_outputs(folder, call.ended)
+            return scan.list_outputs(folder, call.ended, call.patterns)
         case calls.FillOutbox():
             return upload.fill_outbox(folder, call.files, call.min_free_disk)
         case calls.ReadOutputs():

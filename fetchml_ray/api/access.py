@@ -8,7 +8,7 @@ _OPEN = re.compile(r"GET /(ui(/.*)?)?|POST /v1/(tickets/redeem|nodes/certificate
 _ID = "[^/]+"
 _FOR_JOBS = re.compile(
     r"GET /v1/(me|limits|status|usage|accounts|queue|jobs|sweeps"
-    rf"|sweeps/{_ID}|jobs/{_ID}(/(events|watch|log|files|file|metrics|curves|diff|verify|rerun))?)"
+    rf"|sweeps/{_ID}|jobs/{_ID}(/(events|watch|log|files|file|metrics|curves|diff|verify|rerun|checkpoints))?)"
     r"|POST /v1/(content(/missing|/partial)?|jobs|plans|search|summaries|wait|cancel|update"
     rf"|sweeps(/{_ID}/reopen)?)"
 )
@@ -22,7 +22,7 @@ _ONLY_READING = re.compile(
     rf"GET .*|POST /v1/(wait|search|summaries|builds|content|jobs/{_ID}/session/read|mlflow/.*)"
 )
 _HEAVY = re.compile(
-    rf"GET /v1/(accounts|jobs/{_ID}/(files|metrics|curves|diff|verify))"
+    rf"GET /v1/(accounts|jobs/{_ID}/(files|metrics|curves|diff|verify|checkpoints))"
     r"|POST /v1/(content(/missing|/partial)?|jobs|plans|builds|sweeps|search|summaries|workspaces)"
 )
 

@@ -29,6 +29,12 @@ async def diff(
     return with_file_names(await driver.queries.diff(job, other))
 
 
+@router.get("/v1/jobs/{id}/checkpoints")
+async def checkpoints(job: JobId, driver: Driver) -> list[http.Checkpoint]:
+    """The job's saves, oldest first, each with its state and the evidence for that."""
+    return await driver.queries.checkpoints(job)
+
+
 @router.get("/v1/jobs/{id}/verify", response_model=http.Verified)
 async def verify(job: JobId, driver: Driver) -> Response:
     """The kept files that are not as the manifest says."""

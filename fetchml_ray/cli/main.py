@@ -12,6 +12,7 @@ from typer.core import TyperGroup
 from fetchml_ray import __version__
 from fetchml_ray.cli import (
     changing,
+    checkpoints,
     cluster,
     doctor,
     ending,
@@ -43,7 +44,7 @@ TASKS = {
     "Find and follow": "ls show logs events wait top usage diff ui",
     "Look inside a job": "exec forward stacks",
     "Change or stop": "update hold release cancel",
-    "Results": "get verify mlflow tensorboard rm gc backup restore move-storage",
+    "Results": "get checkpoints verify mlflow tensorboard rm gc backup restore move-storage",
     "The cluster": "up down restart status doctor drain node service login user audit dashboard",
 }
 
@@ -72,6 +73,7 @@ app = typer.Typer(
 _JOBS = (running, ending, sweeping, listing, logs, getting, showing, events, records, watching)
 for module in (*_JOBS, changing, entering, ui, usage, keeping, status, cluster, doctor, users):
     app.add_typer(module.app)
+app.add_typer(checkpoints.app)
 app.add_typer(jupyter.app, name="jupyter")
 app.add_typer(nodes.app, name="node")
 app.add_typer(service.app, name="service")

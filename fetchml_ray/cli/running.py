@@ -183,6 +183,15 @@ def rerun(
     resume: Annotated[
         bool, typer.Option("--resume", help="Start from the files that it left.")
     ] = False,
+    checkpoint: Annotated[
+        str | None,
+        typer.Option(
+            "--from", metavar="PATH", help="Resume from this one of `fetchml checkpoints ID`."
+        ),
+    ] = None,
+    code: Annotated[
+        str | None, typer.Option("--code", metavar="DIR", help="Run this folder's code instead.")
+    ] = None,
     *,
     overrides: dict[str, Any],
 ) -> None:
@@ -191,9 +200,11 @@ def rerun(
     For a sweep, its failed trials are run again.
     """
     client = connected()
+    if code is not None:
+        overrides["code"] = code
     if not is_sweep(id):
-        _queue(client, client.prepare_rerun(id, resume, overrides))
-    elif overrides or resume:
+        _queue(client, client.prepare_rerun(id, resume, overrides, checkpoint))
+    elif overrides or resume or checkpoint:
         raise Refused(
             "a sweep's failed trials are run again as they were; rerun one trial to change it"
         )

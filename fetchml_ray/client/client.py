@@ -81,9 +81,14 @@ class Client:
         """Queues all of them in one transaction, or none."""
         return self.send(self.prepare(specs, key))
 
-    def rerun(self, id: str, *, resume: bool = False, **overrides: Any) -> Job:
-        """Queues a job with the same code, packages, image and data. Overrides merge into its keys."""
-        return self.send(self.prepare_rerun(id, resume, overrides))[0]
+    def rerun(
+        self, id: str, *, resume: bool = False, checkpoint: str | None = None, **overrides: Any
+    ) -> Job:
+        """Queues a job with the same code, packages, image and data. Overrides merge into its keys.
+
+        With `resume` it starts from the job's files. `checkpoint` picks one of `job.checkpoints()`.
+        """
+        return self.send(self.prepare_rerun(id, resume, overrides, checkpoint))[0]
 
     def build(
         self, spec: JobSpec, output: Callable[[str], object] = lambda _: None
@@ -214,10 +219,12 @@ class Client:
         outbox.upload(self.connection)
         return outbox.submission(key)
 
-    def prepare_rerun(self, id: str, resume: bool, overrides: dict[str, Any]) -> dict[str, Any]:
+    def prepare_rerun(
+        self, id: str, resume: bool, overrides: dict[str, Any], checkpoint: str | None = None
+    ) -> dict[str, Any]:
         """As `prepare`, for a rerun."""
         old, outbox = Job(self.connection, id).manifest(), self._outbox()
-        spec, stored = rerun_entry(old, resume, overrides, os.environ)
+        spec, stored = rerun_entry(old, resume, overrides, os.environ, checkpoint)
         named_before = old.job_spec().all_secrets
         unasked = [name for name in spec.all_secrets if name in named_before]
         is_trusted = not old.confined or "secrets" in overrides

@@ -74,6 +74,10 @@ class Job:
         found = self.connection.get(f"{job_path(self.id)}/events")
         return [JobEvent.model_validate(each) for each in found]
 
+    def checkpoints(self) -> list[dict[str, Any]]:
+        """Its saves, oldest first, as `fetchml checkpoints --json` prints them."""
+        return list(self.connection.get(f"{job_path(self.id)}/checkpoints"))
+
     def metrics(self) -> dict[str, float | None]:
         """The last value of each metric. None stands for NaN or infinity."""
         return self.manifest().metrics

@@ -135,6 +135,11 @@ class Bucket:
             else:
                 self._put_parts(client, key, _cut(chunks, max(_PART, size // _MAX_PARTS)))
 
+    def copy_from(self, other: "Bucket", key: str) -> None:
+        """Has the server copy an object from another place that the same keys can read."""
+        with self._using(key) as client:
+            client.copy(other._at(key), **self._at(key))
+
     def delete(self, keys: Iterable[str]) -> None:
         with self._using() as client, ThreadPoolExecutor(8) as pool:
             list(pool.map(lambda key: client.delete_object(**self._at(key)), keys))

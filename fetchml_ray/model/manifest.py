@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 from fetchml_ray.model.caller import Role
 from fetchml_ray.model.spec.command import Param
 from fetchml_ray.model.spec.job import JobSpec
-from fetchml_ray.model.states import Reason, State
+from fetchml_ray.model.states import OWN_FAILURES, Reason, State
 
 FORMAT_VERSION = 1
 
@@ -161,6 +161,10 @@ class Attempt(_OnNode):
     """If it failed, the task that its reason and message are about."""
     owed: bool = False
     """A node was lost, and may have files that were not synced. They are fetched if it returns."""
+    checkpoint: str | None = None
+    """The save that it was to resume from, as a path in the run folder."""
+    went_back: bool = False
+    """It failed on an unproven save, which was then set aside. That spends no retry."""
     prepared_in: float = 0
     placed_at: datetime
     started_at: datetime | None = None
@@ -184,6 +188,10 @@ class Attempt(_OnNode):
     def deciding_task(self) -> Task:
         """The task that failed first, or else rank 0. Its exit code is the attempt's."""
         return self.tasks[self.failed_rank]
+
+    @property
+    def spent_a_retry(self) -> bool:
+        return self.reason in OWN_FAILURES and not self.went_back
 
     def owing_task(self, node: str) -> Task | None:
         """The task on this node, if that may have files which were not synced."""
@@ -297,6 +305,8 @@ class Manifest(Stored):
     trial: int | None = None
     rerun_of: str | None = None
     resumed_from: str | None = None
+    resumed_checkpoint: str | None = None
+    """The save of that job which `--from` picked."""
     submitted_at: datetime
     started_at: datetime | None = None
     finished_at: datetime | None = None

@@ -6,19 +6,53 @@ Paths start with the name of an area, as in the run folder.
 import hashlib
 import os
 import posixpath
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from fetchml_ray.system.scan import PathInfo
 
 TASK_AREAS = ("results", "workspace", "tracking")
 RANKS = "ranks"
 """`ranks/N/PATH` is rank N's own version of a path that another rank has too."""
-AREAS = (*TASK_AREAS, RANKS)
+ELSEWHERE = "elsewhere"
+"""What looks like a result in the job's `tmp`, its `home` or the workspace's `parent` folder."""
+EARLIER = "earlier"
+"""`earlier/N/PATH` is a version of a path that an unproven save has replaced."""
+AREAS = (*TASK_AREAS, RANKS, ELSEWHERE, EARLIER)
 DELETED = "deleted"
 """The kind of an output that the job removed from its workspace."""
 
 Outputs = dict[str, PathInfo]
+
+
+Form = Literal["sealed", "ended", "sized", "closed", "torn", "lines"]
+"""What a file's own bytes say about it.
+
+- sealed: it has the end that only a finished file has.
+- ended: it has its end, which its writer also adds after an exception.
+- sized: it is as long as its header says, which a writer may arrange before it fills the file.
+- closed: it looks as its writer leaves it, after an exception too, and perhaps before the end.
+- torn: it stops short of what its format needs.
+- lines: it is a series of JSON values, and so is of use at any length.
+"""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a node can tell about one file or folder."""
+
+    form: Form | None = None
+    detail: str = ""
+    """The form in words."""
+    needs: tuple[str, ...] = ()
+    """For an index, the names of the files beside it that it lists."""
+    is_open: bool = False
+    """It is open for writing, or was when a signal ended the job."""
+    was_open_at_signal: bool = False
+    renamed: bool = False
+    """It was given its name after the last write to it."""
 
 
 @dataclass
@@ -28,24 +62,49 @@ class Listing:
     found: Outputs = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
     """By path, why something could not be listed."""
-    writing: list[str] = field(default_factory=list)
-    """The files that are open for writing, or were when the job was stopped."""
+    evidence: dict[str, Evidence] = field(default_factory=dict)
+    may_have_saves: bool = False
     at_ns: int = 0
     """The node's time now, or when the job ended."""
     ending: bool = False
     """The job was thought to run, and has been stopped or has ended."""
-    signalled_ns: list[int] = field(default_factory=list)
-    """When the keeper told the job to stop, and when it killed it."""
+    signalled_ns: int | None = None
+    """When the keeper first told the job to stop."""
     incomplete: bool = False
     """The ended job has files that this lacks, so the node keeps its folder."""
-    elsewhere: list[str] = field(default_factory=list)
-    """What an ended job wrote outside the folders that are kept."""
+    not_kept: list[str] = field(default_factory=list)
+    """What an ended job wrote outside its own folders, and does not look like a result."""
     inherited: dict[str, int] = field(default_factory=dict)
     """For a gang's task, the paths that are as it was given them, and the rank that each is of."""
     now_ns: int = 0
     """The node's time as it answered."""
     unstarted: bool = False
     """The task never started, so its folder holds only what it was given: in a gang, of every rank."""
+
+
+def parent_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def name_of(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def folders_above(path: str) -> Iterator[str]:
+    """Yields them from the nearest, without the area's own folder."""
+    while "/" in (path := parent_of(path)):
+        yield path
+
+
+def as_the_job_knows(path: str) -> str:
+    """Returns `/tmp/x` for `elsewhere/tmp/x`, and for anything inside that."""
+    _, place, name = path.split("/")[:3]
+    return {"tmp": "/tmp", "home": "~", "parent": ".."}[place] + f"/{name}"
+
+
+def link_destination(path: str, target: str) -> str:
+    """Returns the path that a relative link leads to."""
+    return posixpath.normpath(posixpath.join(parent_of(path), target))
 
 
 def of_rank(rank: int, path: str) -> str:
@@ -66,13 +125,16 @@ def version_name(path: str, info: PathInfo) -> str:
 
 
 def link_stays_inside(path: str, target: str) -> bool:
-    """Whether a link can be kept without ever leading out of its area.
+    """Whether a link can be kept without ever leading out of the job's outputs.
 
     `..` is allowed only at the front. After a name, which may itself be a link, it could go anywhere.
     """
     parts = target.split("/")
     ups = next((i for i, part in enumerate(parts) if part != ".."), len(parts))
-    return not posixpath.isabs(target) and ".." not in parts[ups:] and ups < path.count("/")
+    if posixpath.isabs(target) or ".." in parts[ups:]:
+        return False
+    depth, into_an_area = path.count("/"), ups < len(parts) and parts[ups] in TASK_AREAS
+    return ups < depth or (ups == depth and into_an_area)
 
 
 def write_part(file: Path, info: PathInfo, offset: int, data: bytes) -> bool:

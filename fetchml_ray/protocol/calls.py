@@ -12,16 +12,18 @@ from fetchml_ray.content.bucket import Bucket
 from fetchml_ray.dependencies.declare import Declaration
 from fetchml_ray.dependencies.lock import Lock, Resolution
 from fetchml_ray.model.outputs import Listing, Outputs
+from fetchml_ray.model.resuming import ResumePatterns
 from fetchml_ray.model.settings import Hardware
 from fetchml_ray.protocol.facts import Engine, Finding, Gpu, InImage, NodeFacts, Python
 from fetchml_ray.protocol.launch import Outcome
 from fetchml_ray.protocol.launch_request import GpuAccess, LaunchRequest, Provisioned
 from fetchml_ray.protocol.report import NodeReport, TaskQuery
+from fetchml_ray.protocol.saves import Judgement, Survey
 from fetchml_ray.protocol.session import Output, Terminal
 from fetchml_ray.protocol.work_folder import WorkFolder
 from fetchml_ray.system.scan import PathInfo
 
-VERSION = 2
+VERSION = 3
 STREAM_STALL_S = 60
 """Either end gives a stream up after this long without progress."""
 
@@ -241,6 +243,15 @@ class ConfirmGone(AttemptCall[Outcome]):
 class ListOutputs(AttemptCall[Listing]):
     deadline_s = _FOLDER_S
     ended: bool
+    patterns: ResumePatterns
+
+
+@dataclass(frozen=True)
+class JudgeOutputs(Call[Judgement]):
+    """Says which saves are whole, from the listings of all of an attempt's tasks. It changes nothing."""
+
+    deadline_s = _FOLDER_S
+    survey: Survey
 
 
 @dataclass(frozen=True)

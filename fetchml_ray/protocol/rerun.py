@@ -9,11 +9,17 @@ from fetchml_ray.model.spec.job import JobSpec
 
 
 def rerun_entry(
-    old: Manifest, resume: bool, overrides: dict[str, Any], variables: Container[str]
+    old: Manifest,
+    resume: bool,
+    overrides: dict[str, Any],
+    variables: Container[str],
+    checkpoint: str | None = None,
 ) -> tuple[JobSpec, dict[str, Any]]:
     """The spec, and the entry's other fields. `variables` names those that the submitter has."""
     spec = old.job_spec().changed(**{"after": [], "after_any": [], **overrides})
     stored: dict[str, Any] = {"tree": old.code.tree, "rerun_of": old.id, "resume": resume}
+    if checkpoint is not None:
+        stored |= {"resume": True, "resume_from": checkpoint}
     if old.parents and not overrides.keys() & {"after", "after_any"}:
         stored["keeps_parents"] = True
     if spec.notify and spec.notify.secret == WEBHOOK_SECRET and WEBHOOK_SECRET not in variables:

@@ -48,6 +48,8 @@ class Entry(Section):
     """An earlier job whose exact packages and image this job must use."""
     resume: bool = False
     """Whether to start from that job's outputs."""
+    resume_from: Text | None = None
+    """The one of its saves to go on from, if not the newest."""
     keeps_parents: bool = False
     """Whether to wait for the jobs that that one was to run after, if it never started."""
 

@@ -164,6 +164,13 @@ class Reopened:
 
 
 @dataclass(frozen=True)
+class RetryRefunded:
+    """The failure of a job's last attempt does not count against its `retries`."""
+
+    job: str
+
+
+@dataclass(frozen=True)
 class Finalized:
     job: str
     state: State
@@ -207,6 +214,7 @@ Event = (
     | TaskEnded
     | Ended
     | Reopened
+    | RetryRefunded
     | Finalized
     | Collected
     | Dropped

@@ -106,6 +106,8 @@ class Scheduler:
                 self._ended(held.job, why)
             case ev.Reopened(id, was, why) if id in state.jobs:
                 self._reopen(state.jobs[id], was, why)
+            case ev.RetryRefunded(id) if id in state.jobs:
+                state.jobs[id].failures -= 1
             case ev.Finalized(id, outcome, owed) if outcome.final:
                 state.jobs.pop(id, None)
                 if not (owed and outcome is State.SUCCEEDED):

@@ -70,14 +70,15 @@ def results_tree(run: RunFolder, results: Results, whole: bool = False) -> Tree:
     )
     for path, output in run.outputs().items():
         area, _, inner = path.partition("/")
-        if area == "tracking" or not (whole or area == "results"):
+        if area in ("tracking", outputs.EARLIER) or not (whole or area == "results"):
             continue
         if whole:
             items[area], inner = Item(FOLDER), path
         if output.kind == scan.FOLDER:
             items[inner] = Item(FOLDER)
         elif output.kind == scan.LINK and outputs.link_stays_inside(path, output.target):
-            items[inner] = Item(LINK, output.target)
+            if whole or outputs.link_destination(path, output.target).startswith("results"):
+                items[inner] = Item(LINK, output.target)
         elif output.kind == scan.FILE:
             if path not in stated:
                 raise _changed(run, path)

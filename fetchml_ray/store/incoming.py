@@ -6,13 +6,22 @@ The list of what the folder is to hold is written first, so a move that is cut o
 import fcntl
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 
 from fetchml_ray.model.errors import StorageError
-from fetchml_ray.model.outputs import AREAS, RANKS, Outputs, link_stays_inside, version_name
+from fetchml_ray.model.outputs import (
+    AREAS,
+    EARLIER,
+    Outputs,
+    link_stays_inside,
+    parent_of,
+    version_name,
+)
+from fetchml_ray.model.saves import Save
 from fetchml_ray.store.runs import Index, RunFolder
 from fetchml_ray.system.files import make_durable, remove_path, remove_tree, write_whole
 from fetchml_ray.system.scan import FILE, FOLDER, LINK, PathInfo, scan_folder
@@ -40,6 +49,15 @@ class Incoming:
         for draft in [each for each in self.path.glob("*") if each.name not in wanted]:
             draft.unlink()
 
+    def take_in(self, file: Path, path: str, info: PathInfo) -> None:
+        """Makes a file of a run folder the draft of `path`, with no copy if the disk has hard links."""
+        self.path.mkdir(exist_ok=True)
+        (draft := self.draft(path, info)).unlink(missing_ok=True)
+        try:
+            draft.hardlink_to(file)
+        except OSError:
+            shutil.copy2(file, draft)
+
     def present(self) -> Outputs:
         """What the run folder holds, here or in object storage."""
         index = self.run.read_index()
@@ -51,25 +69,36 @@ class Incoming:
         drafts: Outputs,
         objects: dict[str, str],
         ranks: dict[str, int] | None = None,
+        saves: list[Save] | None = None,
+        moves: dict[str, str] | None = None,
     ) -> dict[str, OSError]:
         """Makes the folder hold `wanted`, durably. Returns the error for each path that it cannot.
 
         The new files are in `drafts` or in `objects`, which has their addresses. `ranks` says
-        which rank each path that changes is of.
+        which rank each path that changes is of. `moves` gives, for a new path, the one whose
+        present file it is to get. Without `saves`, the stored ones stay.
         """
         with self.locked():
             old = self.run.read_index()
+            drafts, objects, ranks = dict(drafts), dict(objects), dict(ranks or {})
+            for path, source in (moves or {}).items():
+                ranks[path] = old.ranks.get(source, 0)
+                if source in old.objects:
+                    objects[path] = old.objects[source]
+                elif wanted[path].kind == FILE:
+                    drafts[path] = wanted[path]
+                    self.take_in(self.run.path / source, path, wanted[path])
             kept = {
                 path: address
                 for path, address in old.objects.items()
                 if wanted.get(path) == old.outputs[path] and path not in drafts
             }
-            writers = old.ranks | (ranks or {})
+            writers = old.ranks | ranks
             writers = {path: rank for path, rank in writers.items() if rank and path in wanted}
-            new = Index(wanted, kept | objects, writers)
+            new = Index(wanted, kept | objects, writers, old.saves if saves is None else saves)
             make_durable([self.draft_name(path, info) for path, info in drafts.items()])
             # Without a list of outputs nothing is resumed from, so there is nothing to tear.
-            if (drafts or objects) and self.run.index.exists():
+            if (drafts or objects or new.saves != old.saves) and self.run.index.exists():
                 write_whole(self._plan, new.encode())
                 make_durable([self.path])
             errors = self._apply(new)
@@ -97,8 +126,8 @@ class Incoming:
         present, errors, touched = self._on_disk(), {}, set()
         for path, info in sorted(wanted.items()):
             try:
-                if path.count("/") == 1 and path.startswith(RANKS):
-                    (self.run.path / RANKS).mkdir(exist_ok=True)
+                if path.count("/") == 1:
+                    (self.run.path / parent_of(path)).mkdir(exist_ok=True)
                 if self._place(path, info, present.get(path)):
                     touched.add(path.rpartition("/")[0])
             except OSError as error:
@@ -118,6 +147,8 @@ class Incoming:
             self.run.write_index(index._replace(outputs=stored | others))
             for path in unwanted:
                 remove_path(self.run.path / path)
+            if unwanted and not any((self.run.path / EARLIER).glob("*")):
+                remove_path(self.run.path / EARLIER)
         except OSError as error:
             errors["outputs.json"] = error
         if errors:

@@ -11,6 +11,7 @@ from fetchml_ray.content.blobs import chunks_of
 from fetchml_ray.content.bucket import Storage
 from fetchml_ray.model.manifest import Manifest
 from fetchml_ray.model.outputs import TASK_AREAS, Outputs, split_rank
+from fetchml_ray.model.saves import Save
 from fetchml_ray.system.files import (
     make_durable,
     read_end,
@@ -27,13 +28,14 @@ _NO_FILE = PathInfo(FILE)
 
 
 class Index(NamedTuple):
-    """What a job has made. Format 2 adds `objects` and format 3 `ranks`, only where there are any."""
+    """What a job has made. Formats 2, 3 and 4 add `objects`, `ranks` and `saves`, where there are any."""
 
     outputs: Outputs
     objects: dict[str, str] = {}
     """For each file that is in object storage, its address, which ends with its hash."""
     ranks: dict[str, int] = {}
     """For each path that a rank other than 0 has written, that rank."""
+    saves: list[Save] = []
 
     def rank_of(self, path: str) -> int:
         return split_rank(path)[0] or self.ranks.get(path, 0)
@@ -44,12 +46,18 @@ class Index(NamedTuple):
     def encode(self) -> str:
         added = {key: value for key in ("objects", "ranks") if (value := getattr(self, key))}
         version = 3 if self.ranks else 2 if self.objects else 1
+        if self.saves:
+            version, added["saves"] = 4, [vars(save) for save in self.saves]
         return json.dumps({"format_version": version, "outputs": self.outputs, **added})
 
     @classmethod
     def decode(cls, data: dict[str, Any]) -> "Index":
         outputs = {path: PathInfo(*fields) for path, fields in data["outputs"].items()}
-        return cls(outputs, data.get("objects", {}), data.get("ranks", {}))
+        saves = [
+            Save(**save | {key: tuple(save[key]) for key in ("files", "attached")})
+            for save in data.get("saves", ())
+        ]
+        return cls(outputs, data.get("objects", {}), data.get("ranks", {}), saves)
 
 
 @dataclass(frozen=True)
@@ -91,7 +99,7 @@ class RunFolder:
         return self.path / "logs.json"
 
     def recovered(self, number: int) -> "RunFolder":
-        """Returns the folder for an attempt's files that are kept, but never resumed from."""
+        """Returns the folder for an attempt's files that are kept, and that no retry resumes from."""
         return RunFolder(self.path / "recovered" / f"attempt-{number}", self.storage)
 
     def attempt_log(self, number: int, rank: int | None = None) -> Path:

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -36,8 +36,17 @@ class Scan:
     found: dict[str, PathInfo] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
     inodes: dict[str, int] = field(default_factory=dict)
+    times: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """When each file or folder was last modified and last changed, in nanoseconds."""
     limited: bool = True
     """Whether it stops at MAX_OUTPUTS and MAX_DEPTH."""
+
+    def add(self, folder: str, other: "Scan") -> None:
+        """Takes in another scan, as the contents of `folder`."""
+        self.found |= {f"{folder}/{path}": info for path, info in other.found.items()}
+        self.problems |= {f"{folder}/{path}": why for path, why in other.problems.items()}
+        self.inodes |= {f"{folder}/{path}": inode for path, inode in other.inodes.items()}
+        self.times |= {f"{folder}/{path}".rstrip("/"): at for path, at in other.times.items()}
 
 
 @contextmanager
@@ -96,8 +105,14 @@ def described(status: os.stat_result) -> PathInfo:
     return PathInfo(FILE, status.st_size, status.st_mtime_ns, mode)
 
 
-def scan_folder(root: Path, path: str = "", unlock: bool = False, limited: bool = True) -> Scan:
-    """Lists everything under `root/path`.
+def scan_folder(
+    root: Path,
+    path: str = "",
+    unlock: bool = False,
+    limited: bool = True,
+    leave_out: Callable[[str], bool] | None = None,
+) -> Scan:
+    """Lists everything under `root/path`, except its own entries whose names `leave_out` accepts.
 
     `unlock` also restores our ownership and access, and clears set-id bits. Use it only after the
     job has ended.
@@ -105,15 +120,25 @@ def scan_folder(root: Path, path: str = "", unlock: bool = False, limited: bool 
     scan = Scan(limited=limited)
     try:
         with folder_beneath(root, path) as dir_fd:
-            _walk(dir_fd, "", scan, unlock)
+            status = os.fstat(dir_fd)
+            scan.times[""] = status.st_mtime_ns, status.st_ctime_ns
+            _walk(dir_fd, "", scan, unlock, leave_out)
     except OSError as error:
         scan.problems[""] = error.strerror or "unreadable"
     return scan
 
 
-def _walk(dir_fd: int, prefix: str, scan: Scan, unlock: bool) -> None:
+def _walk(
+    dir_fd: int,
+    prefix: str,
+    scan: Scan,
+    unlock: bool,
+    leave_out: Callable[[str], bool] | None = None,
+) -> None:
     with os.scandir(dir_fd) as entries:
         for entry in entries:
+            if leave_out and leave_out(entry.name):
+                continue
             path = prefix + entry.name
             if scan.limited and len(scan.found) >= MAX_OUTPUTS:
                 scan.problems[""] = f"only the first {MAX_OUTPUTS} files are kept"
@@ -133,6 +158,7 @@ def _visit(dir_fd: int, entry: os.DirEntry[str], path: str, scan: Scan, unlock: 
         return
     info = scan.found[path] = described(status)
     scan.inodes[path] = status.st_ino
+    scan.times[path] = status.st_mtime_ns, status.st_ctime_ns
     mode = status.st_mode & 0o777 | stat.S_IRWXU if info.kind == FOLDER else info.mode
     if unlock and info.kind != SPECIAL and stat.S_IMODE(status.st_mode) != mode:
         os.chmod(entry.name, mode, dir_fd=dir_fd)

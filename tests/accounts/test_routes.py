@@ -60,6 +60,7 @@ TABLE = {
     "GET /v1/jobs/{id}/curves": (OWNER, {}),
     "GET /v1/jobs/{id}/diff": (OWNER, {"other": "{job}"}),
     "GET /v1/jobs/{id}/verify": (OWNER, {}),
+    "GET /v1/jobs/{id}/checkpoints": (OWNER, {}),
     "GET /v1/jobs/{id}/rerun": (OWNER, {}),
     "GET /v1/sweeps/{id}": (OWNER, {}),
     "POST /v1/sweeps/{id}/reopen": (OWNER, {}),

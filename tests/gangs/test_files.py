@@ -3,13 +3,16 @@
 import asyncio
 import os
 import random
+from dataclasses import replace
 
 import pytest
 
-from fetchml_ray import JobSpec
+from fetchml_ray.agent.outputs import rewrites
+from fetchml_ray.agent.outputs.checkpoints import Examination
+from fetchml_ray.agent.outputs.judging import judge
 from fetchml_ray.driver.data.ranks import RankListing, merge
-from fetchml_ray.driver.data.shards import GangChanges
 from fetchml_ray.model.outputs import Listing
+from fetchml_ray.protocol.saves import Survey, TaskState
 from fetchml_ray.store.gang_log import GangLog
 from fetchml_ray.store.runs import Index, RunFolder
 from fetchml_ray.system.scan import FILE, PathInfo
@@ -220,22 +223,28 @@ def test_whenever_it_is_cut_off_it_resumes_from_one_whole_save(saves, how):
 
 @pytest.mark.parametrize("saves", ["folder", "file"])
 def test_without_the_check_of_parts_saves_are_mixed(monkeypatch, saves):
-    monkeypatch.setattr(GangChanges, "_hold_partial_saves", lambda _: None)
+    monkeypatch.setattr(rewrites, "_why_ranks_differ", lambda *_: None)
+    for check in ("_missing_rank", "_lacked"):
+        monkeypatch.setattr(Examination, check, lambda _: None)
     assert any(interrupted(at + 0.5, saves, 1)[0] for at in (55, 54, 53))
 
 
 def held(*ranks, stored=()):
-    """Each rank's files are given with their ages in seconds."""
+    """Each rank's files are given with their ages in seconds, and so are those stored of it."""
 
-    def described(ages):
-        return {f"results/{p}": PathInfo(FILE, 9, -age * 10**9) for p, age in ages.items()}
+    def merged(each_ranks):
+        found = [
+            {f"results/{p}": PathInfo(FILE, 9, int(-age * 1e9)) for p, age in ages.items()}
+            for ages in each_ranks
+        ]
+        listings = [RankListing(rank, Listing(own)) for rank, own in enumerate(found)]
+        return merge(listings, Index({}), {})
 
-    present = {p: i for ages in stored for p, i in described(ages).items()}
-    listings = [RankListing(rank, Listing(described(ages))) for rank, ages in enumerate(ranks)]
-    spec = JobSpec(command=["true"], code=None, nodes=len(ranks))
-    changes = GangChanges(spec, listings, merge(listings, Index(present), {}), present)
-    changes.hold_unfinished()
-    return sorted(path.removeprefix("results/") for path in changes.held if path in changes.found)
+    now, before = merged(ranks), merged(stored)
+    tasks = {rank: TaskState(0) for rank in range(len(ranks))}
+    survey = Survey(now.found, {}, before.found, [], tasks, 1, nodes=len(ranks))
+    judgement = judge(replace(survey, ranks=before.ranks | now.ranks))
+    return sorted(path.removeprefix("results/") for path in judgement.held if path in now.found)
 
 
 def test_which_saves_are_held():
@@ -250,12 +259,23 @@ def test_which_saves_are_held():
     # Two of three have a part in the first save. Once such a save is kept, the third has none.
     two = {"step-2/rank0.pt": 9}, {"step-2/rank1.pt": 9}, {}
     assert len(held(*two)) == 2
-    assert held(*two, stored=[{"step-1/rank0.pt": 99, "step-1/rank1.pt": 99}]) == []
+    assert held(*two, stored=[{"step-1/rank0.pt": 99}, {"step-1/rank1.pt": 99}]) == []
     # Each has a folder of its own, or they have none.
     old = {"rank1/model.pt": 600}
-    assert held({"rank0/model.pt": 100}, old, stored=[old]) == ["rank0/model.pt"]
+    assert held({"rank0/model.pt": 100}, old, stored=[{"rank0/model.pt": 600}, old]) == [
+        "rank0/model.pt"
+    ]
     assert held({"part0.pt": 20}, {"part1.pt": 600}) == ["part0.pt", "part1.pt"]
     assert held({"part0.pt": 20}, {"part1.pt": 22}) == []
+    # No sync saw the second of three saves, and rank 1 has hung before the third for a long time.
+    before = [{"s.pt": 900}, {"s.pt": 899}]
+    assert len(held({"s.pt": 860}, {"s.pt": 879}, stored=before)) == 2
+    assert held({"s.pt": 860}, {"s.pt": 859}, stored=before) == []
+    # Files that are numbered by step and by rank.
+    older = [{"m_10_0.pt": 99}, {"m_10_1.pt": 99}]
+    assert held(older[0] | {"m_20_0.pt": 9}, older[1]) == ["m_20_0.pt"]
+    # Ranks that each write many files of their own do not wait for one another.
+    assert held({"x_0.pt": 9, "x_2.pt": 5, "x_4.pt": 1}, {"x_1.pt": 9}) == []
 
 
 @pytest.mark.parametrize("seed", range(10))

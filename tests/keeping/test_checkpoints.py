@@ -10,12 +10,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fetchml_ray import JobSpec
+from fetchml_ray.agent.outputs.judging import judge
 from fetchml_ray.driver.data.changes import Changes
-from fetchml_ray.model.outputs import Listing
+from fetchml_ray.driver.data.saves import current, is_earlier
+from fetchml_ray.model.outputs import Evidence
+from fetchml_ray.protocol.saves import Survey, TaskState
 from fetchml_ray.store.incoming import Incoming
 from fetchml_ray.store.runs import RunFolder
-from fetchml_ray.system.scan import FILE, FOLDER, LINK, PathInfo
+from fetchml_ray.system.files import remove_path
+from fetchml_ray.system.scan import FILE, FOLDER, PathInfo
 from tests.keeping.test_custody import on_the_worker
 from tests.simulation.node import torn_checkpoints
 from tests.simulation.world import simulated
@@ -32,99 +35,38 @@ def outputs(files):
     return found
 
 
-def changes(found, present=None, writing=(), signalled=(), **keys):
-    listing = Listing(
-        outputs(found),
-        writing=[f"results/{name}" for name in writing],
-        at_ns=NOW * 10**9,
-        signalled_ns=[(NOW - age) * 10**9 for age in signalled],
-    )
-    return Changes(JobSpec(command=["true"], code=None, **keys), listing, outputs(present or {}))
-
-
-def synced(*arguments, **keys):
-    (found := changes(*arguments, **keys)).hold_unfinished()
-    return found.outcome()
-
-
-OLD = {"checkpoint-500/model.safetensors": (9, 500), "checkpoint-500/config.json": (2, 500)}
-
-
-@pytest.mark.parametrize(
-    ("found", "writing"),
-    [
-        ({"checkpoint-1000/model.safetensors": (9, 20), "checkpoint-1000/optimizer.pt": (1, 9)}, 1),
-        ({"checkpoint-1000/vocab.txt": (9, 20), "checkpoint-1000/config.json": (2, 1)}, 0),
-        ({"latest": (9, 0), "global_step9/mp_rank_00_model_states.pt": (9, 1)}, 0),
-        ({"dcp/.metadata": (9, 20), "dcp/__1_0.distcp": (1, 9)}, 1),
-        ({"last.ckpt/meta.pt": (9, 20), "last.ckpt/checkpoint/rank_0.pt": (1, 9)}, 1),
-    ],
-    ids=["transformers", "between two files", "deepspeed", "distributed", "lightning"],
-)
-def test_a_folder_arrives_whole_and_the_one_it_replaces_stays_until_then(found, writing):
-    assert synced(found, OLD, list(found)[-1:] * writing) == outputs(OLD)
-    finished = {name: (size, age + 10) for name, (size, age) in found.items()}
-    assert synced(finished, OLD) == outputs(finished)
-
-
-def test_resume_names_a_folder_as_a_checkpoint():
-    found, resume = {"state/a": (1, 20), "state/b": (1, 0)}, {"if_exists": "state", "args": ["x"]}
-    assert synced(found, resume=resume) == {}
-    assert synced(found) == outputs(found)
-
-
-def test_a_link_to_an_unfinished_checkpoint_waits_with_it():
-    found = changes({"epoch=3.ckpt": (1, 0)}, writing=["epoch=3.ckpt"])
-    found.found["results/last.ckpt"] = PathInfo(LINK, target="epoch=3.ckpt")
-    found.hold_unfinished()
-    assert found.outcome() == {}
-
-
-def test_a_file_that_is_always_open_holds_up_nothing_else():
-    before = {f"epoch{number}.pt": (9, 900 - 100 * number) for number in range(4)}
-    found = {"epoch4.pt": (9, 10), "train.log": (9, 0), "study.db": (9, 0)}
-    kept = synced(found, before, writing=["study.db", "train.log"])
-    assert sorted(kept) == ["results/epoch3.pt", "results/epoch4.pt", "results/train.log"]
-
-
-@pytest.mark.parametrize(
-    ("exit_code", "size", "age", "keys", "held"),
-    [
-        (143, 100, 0, {"writing": ["last.pt"], "signalled": [0]}, True),
-        (0, 100, 0, {"writing": ["last.pt"], "signalled": [1]}, False),
-        (143, 100, 0, {"signalled": [2]}, False),
-        (1, 40, 2, {}, True),
-        (1, 40, 200, {}, False),
-        (137, 40, 0, {}, True),
-        (137, 100, 0, {}, False),
-    ],
-    ids=["cut", "finished", "saved on the signal", "disk full", "long ago", "killed", "as long"],
-)
-def test_an_end_in_mid_save_leaves_the_last_whole_version(exit_code, size, age, keys, held):
-    found = changes({"last.pt": (size, age)}, {"last.pt": (100, 500)}, **keys)
-    found.hold_cut_short(exit_code)
-    assert found.outcome() == (found.present if held else found.found)
-
-
-_NAMES = st.sampled_from(["a", "last.pt", "ckpt-1", "x.log"])
+_NAMES = st.sampled_from(["a", "last.pt", "e2.pt", "ckpt-1", "ckpt-2", "x.log", "s.json", "tmp"])
 _FILES = st.dictionaries(
     st.lists(_NAMES, min_size=1, max_size=3).map("/".join),
-    st.tuples(st.integers(0, 2), st.sampled_from([0, 100])),
+    st.tuples(st.integers(0, 2), st.sampled_from([0, 1, 100, 101])),
 ).map(
     lambda files: {p: v for p, v in files.items() if not any(o.startswith(f"{p}/") for o in files)}
 )
 
 
-@settings(max_examples=60)
-@given(_FILES, _FILES, st.data())
-def test_the_outcome_is_a_folder_and_has_no_file_that_is_open(found, present, data):
-    writing = data.draw(st.lists(st.sampled_from(sorted(found)))) if found else []
-    kept, before = synced(found, present, writing), outputs(present)
-    for path in kept:
-        parent = path.rpartition("/")[0]
-        assert parent == "results" or kept[parent].kind == FOLDER
-    for path in (f"results/{name}" for name in writing if not name.endswith(".log")):
-        assert kept.get(path) in (None, before.get(path))
+@settings(max_examples=150)
+@given(st.lists(_FILES, min_size=2, max_size=3), st.data())
+def test_each_outcome_is_a_folder_with_no_open_file_and_with_all_files_of_its_saves(steps, data):
+    present, saves = {}, []
+    for files in steps:
+        found = outputs(files)
+        names = sorted(f"results/{name}" for name in files if not name.endswith(".log"))
+        writing = data.draw(st.lists(st.sampled_from(names))) if names else []
+        stored = {path: info for path, info in present.items() if not is_earlier(path)}
+        evidence = dict.fromkeys(writing, Evidence(is_open=True))
+        survey = Survey(found, evidence, stored, current(saves), {0: TaskState(NOW * 10**9)}, 1)
+        changes = Changes(found, present, saves, judge(survey))
+        changes.hold(changes.judgement.held)
+        kept, saves, _ = changes.outcome()
+        for path in kept:
+            parent = path.rpartition("/")[0]
+            assert "/" not in parent or kept[parent].kind == FOLDER
+        assert all(
+            kept.get(path) in (None, present.get(path), PathInfo(FOLDER)) for path in writing
+        )
+        assert all(save.files and kept.keys() >= set(save.files) for save in saves)
+        assert len({save.path for save in saves}) == len(saves)
+        present = kept
 
 
 @pytest.mark.parametrize("saves", ["file", "folder"])
@@ -154,15 +96,16 @@ async def test_a_sync_that_cannot_keep_up_says_so(world):
     assert (await world.job(id)).notices == []
 
 
-@pytest.mark.parametrize(("name", "arrives"), [("epoch{}.pt", True), ("checkpoint-{}/a.pt", False)])
+@pytest.mark.parametrize("arrives", [True, False])
+@pytest.mark.parametrize("name", ["epoch{}.pt", "checkpoint-{}/a.pt"])
 @simulated(sync_interval=30)
 async def test_a_job_that_saves_every_second_is_synced_or_told(world, name, arrives):
     process = await world.running(id := await world.submit(seconds=1000))
     for number in range(700):
         (file := process.folder.results / name.format(number)).parent.mkdir(exist_ok=True)
-        file.touch()
+        file.write_text("[1]" if arrives else "[1")
         os.utime(file, (time.time(), time.time()))
-        (process.folder.results / name.format(number - 1)).unlink(missing_ok=True)
+        remove_path(process.folder.results / name.format(number - 1).partition("/")[0])
         await asyncio.sleep(1)
     assert any((world.home.runs / id).glob("results/**/*.pt")) == arrives
     assert any("is not being synced" in each for each in (await world.job(id)).notices) != arrives

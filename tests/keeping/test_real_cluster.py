@@ -9,7 +9,7 @@ import pytest
 
 from fetchml_ray import Unreachable
 from fetchml_ray.client import download
-from tests.lab import Lab, python, until
+from tests.lab import Lab, python, until, write
 from tests.s3 import SECRET
 
 SAVING = """
@@ -56,14 +56,46 @@ def test_get_copies_odd_names_and_goes_on_after_a_cut(lab, tmp_path, monkeypatch
     assert (copied, offsets[1] > 0) == ((lab.home.runs / job.id / name).read_bytes(), True)
 
 
-def test_files_outside_the_kept_folders_are_named(lab, podman):
+def test_results_outside_the_kept_folders_are_kept_and_named(lab, podman):
     script = (
-        "mkdir ../checkpoints ../empty ~/.cache/x -p; touch ../checkpoints/a ~/model ~/.cache/x/y"
+        "mkdir -p /tmp/x ../checkpoints ../empty ~/.cache/x; "
+        "echo 1 | tee /tmp/x/model.pt /tmp/a.lock ../checkpoints/a ~/model ~/.cache/x/y"
     )
-    (notice,) = lab.run(script, **podman).manifest().notices
-    assert notice.startswith(
-        "what it wrote to ../checkpoints, ~/model is not kept; write to $FETCH"
-    )
+    manifest = lab.run(script, **podman).manifest()
+    assert sorted(manifest.results.hashes) == [
+        "elsewhere/home/model",
+        "elsewhere/parent/checkpoints/a",
+        "elsewhere/tmp/x/model.pt",
+    ]
+    (notice,) = manifest.notices
+    assert notice.startswith("what it wrote to ../checkpoints, /tmp/x")
+
+
+def test_a_bug_is_fixed_and_the_job_goes_on_from_a_picked_checkpoint(lab, tmp_path):
+    script = """
+        import json, os, sys
+        step = json.load(open(sys.argv[1]))["step"] if sys.argv[1:] else 0
+        for step in range(step + 1, 5):
+            json.dump({"step": step}, open(f"e{step}.ckpt", "w"))
+            os.symlink(os.path.abspath(f"e{step}.ckpt"), "new")
+            os.replace("new", "last")
+            print("step", step)
+            assert step != BAD
+    """
+    resume = {"if_exists": "last", "args": ["{checkpoint}"]}
+    job_file = json.dumps({"command": "python3 train.py", "resume": resume})
+    write(tmp_path, {"train.py": script.replace("BAD", "3"), "fetchml.yaml": job_file})
+    id = lab.cli("submit", tmp_path).stdout.strip()
+    lab.cli("wait", id, code=1)
+    *_, newest = lab.cli("checkpoints", id).stdout.splitlines()
+    assert newest.split()[:3] == ["*", "workspace/e3.ckpt", "whole"]
+    assert (lab.home.runs / id / "workspace/last").read_text() == '{"step": 3}'
+    write(tmp_path, {"train.py": script.replace("BAD", "None")})
+    for picked, steps in (([], [4]), (["--from", "e1.ckpt"], [2, 3, 4])):
+        new = lab.cli("rerun", id, "--resume", *picked, "--code", ".", cwd=tmp_path).stdout.strip()
+        assert lab.succeeded(lab.client.get_job(new)).logs() == "".join(
+            f"step {n}\n" for n in steps
+        )
 
 
 def test_a_job_is_stopped_at_its_disk_limit(lab):

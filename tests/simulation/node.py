@@ -58,9 +58,14 @@ def script(
 
 
 def version(file):
-    """A whole file has one version, twice."""
+    """Returns that of a whole file, which is a JSON list that starts with it."""
     text = file.read_text() if file.exists() else ""
-    return text[:6] if text and text.split()[0] == text[:6] * 2 else None
+    return text[2:8] if text.endswith("]") else None
+
+
+def _saved(version, is_whole, rank=0):
+    text = json.dumps([version, rank])
+    return text if is_whole else text[:-2]
 
 
 def torn_checkpoints(results, nodes=1):
@@ -169,13 +174,11 @@ class Process:
         folder, self.writing = results / f"checkpoint-{version}", None
         if self.plan["saves"] == "file" and part < 3:
             self.writing = results / "last.pt" if part < 2 else None
-            _write(results / "last.pt", version * (1 if self.writing else 2))
+            _write(results / "last.pt", _saved(version, not self.writing))
         elif self.plan["saves"] == "folder" and part < 3:
             folder.mkdir(exist_ok=True)
             self.writing = folder / "optimizer.pt" if part == 1 else None
-            _write(
-                folder / ("optimizer.pt" if part else "model.pt"), version * (1 if part == 1 else 2)
-            )
+            _write(folder / ("optimizer.pt" if part else "model.pt"), _saved(version, part != 1))
             for old in results.glob("checkpoint-*") if part == 2 else ():
                 if old != folder:
                     shutil.rmtree(old)
@@ -196,7 +199,7 @@ class Process:
         name = "state.pt" if self.plan["saves"] == "file" else f"step-{saving}/rank{self.rank}.pt"
         if part in (1, 2):
             (file := self.folder.results / name).parent.mkdir(exist_ok=True)
-            _write(file, f"{saving * part} of rank {self.rank}")
+            _write(file, _saved(saving, part == 2, self.rank))
             self.writing = file if part == 1 else None
         if part == 2:
             self.saves, self.saved = number + 1, saving

@@ -128,5 +128,5 @@ def test_the_checker_fails_if_a_sync_takes_what_is_being_written(monkeypatch):
         )
 
     assert violations() == ""
-    monkeypatch.setattr("fetchml_ray.driver.data.changes.Changes.hold_unfinished", lambda *_: None)
+    monkeypatch.setattr("fetchml_ray.agent.outputs.files.Files.why_unfinished", lambda *_: None)
     assert "which is torn" in violations()

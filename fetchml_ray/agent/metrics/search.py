@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from fetchml_ray.agent.outputs.scan import in_job
+from fetchml_ray.agent.outputs.places import in_job
 from fetchml_ray.model.outputs import TASK_AREAS, Outputs, split_rank
 from fetchml_ray.protocol.attempt_folder import AttemptFolder
 from fetchml_ray.protocol.report import Tool

@@ -12,7 +12,7 @@ from fetchml_ray.agent.metrics.formats.wandb import WandbParser
 from fetchml_ray.agent.metrics.journal import Journal
 from fetchml_ray.agent.metrics.recording import add_problem, quoted
 from fetchml_ray.agent.metrics.search import Search, ToolFile
-from fetchml_ray.agent.outputs.scan import in_job
+from fetchml_ray.agent.outputs.places import in_job
 from fetchml_ray.protocol.attempt_folder import AttemptFolder
 from fetchml_ray.protocol.report import Cursor, Logged, Readings, TaskQuery, Tool
 from fetchml_ray.system.scan import PathInfo, file_beneath, read_beneath

@@ -6,10 +6,11 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from fetchml_ray.agent.outputs.scan import in_job
+from fetchml_ray.agent.outputs.places import in_job, target_on_node
 from fetchml_ray.content.blobs import WrongHash, digest_of_file
 from fetchml_ray.content.bucket import Bucket
-from fetchml_ray.model.outputs import RANKS, Outputs, set_metadata, split_rank, write_part
+from fetchml_ray.model.errors import Refused
+from fetchml_ray.model.outputs import DELETED, RANKS, Outputs, set_metadata, split_rank, write_part
 from fetchml_ray.protocol.attempt_folder import AttemptFolder
 from fetchml_ray.protocol.calls import Span
 from fetchml_ray.system.files import remove_tree
@@ -33,13 +34,19 @@ def restore_layout(folder: AttemptFolder, outputs: Outputs, copy_from: Path | No
 
     None is a hard link, through which the job could tear the head's only whole version.
     """
-    needed = []
+    needed, real_folder = [], Path(os.path.realpath(folder.path))
     for path, output in sorted(outputs.items()):
         target = _target(folder, path)
         if path.startswith(RANKS) and output.kind == FOLDER:
             target.parent.mkdir(parents=True, exist_ok=True)
-        if os.path.realpath(target.parent) != str(target.parent) or not target.parent.is_dir():
-            continue
+        parent = real_folder / target.parent.relative_to(folder.path)
+        if Path(os.path.realpath(parent)) != parent or not parent.is_dir():
+            if output.kind == DELETED:
+                continue
+            raise Refused(
+                f"{path!r} of the earlier attempt cannot be put back, since what holds it is no "
+                "folder now; rerun the job with its earlier code, or without --resume"
+            )
         if target.is_symlink() or not target.is_dir():
             target.unlink(missing_ok=True)
         elif output.kind != FOLDER:
@@ -47,7 +54,7 @@ def restore_layout(folder: AttemptFolder, outputs: Outputs, copy_from: Path | No
         if output.kind == FOLDER:
             target.mkdir(exist_ok=True)
         elif output.kind == LINK:
-            target.symlink_to(output.target)
+            target.symlink_to(target_on_node(path, output.target))
         elif output.kind == FILE and copy_from and (copy_from / path).is_file():
             shutil.copyfile(copy_from / path, target)
             set_metadata(target, output)

@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from fetchml_ray.agent.outputs.scan import in_job
+from fetchml_ray.agent.outputs.formats import read_format
+from fetchml_ray.agent.outputs.places import in_job
 from fetchml_ray.content.blobs import WrongHash, checked, digest_of_chunks
 from fetchml_ray.content.bucket import Bucket, for_each_object
 from fetchml_ray.model.errors import StorageError
-from fetchml_ray.model.outputs import Outputs, set_metadata, version_name
+from fetchml_ray.model.outputs import Outputs, name_of, set_metadata, version_name
+from fetchml_ray.model.save_names import holds_state
 from fetchml_ray.protocol.attempt_folder import JOB_MARK, AttemptFolder
 from fetchml_ray.protocol.calls import STREAM_STALL_S, Span, StreamOutputs
 from fetchml_ray.runner.reaper import has_keeper
@@ -37,7 +39,10 @@ class _NotCopied(Exception):
 
 
 def fill_outbox(folder: AttemptFolder, files: Outputs, min_free: int) -> dict[str, PathInfo | str]:
-    """Copies files that the job may write again, so that a slow transfer still gets one version."""
+    """Copies files that the job may write again, so that a slow transfer still gets one version.
+
+    A file that has changed since it was listed is copied as it is now, if that is finished.
+    """
     wanted = {version_name(path, info) for path, info in files.items()}
     if not wanted:
         remove_tree(folder.outbox)
@@ -60,9 +65,7 @@ def fill_outbox(folder: AttemptFolder, files: Outputs, min_free: int) -> dict[st
 def _copy(folder: AttemptFolder, path: str, listed: PathInfo, min_free: int) -> PathInfo:
     with file_beneath(folder.job, in_job(path)) as file:
         info = described(status := os.fstat(file))
-        if info.kind != FILE or (
-            info != listed and status.st_ino in open_for_writing(folder.path, JOB_MARK)
-        ):
+        if info.kind != FILE or (info != listed and not _is_finished(folder, path, file, status)):
             raise _NotCopied("it is being written")
         # The job must still be able to write its next version.
         if shutil.disk_usage(folder.path).free < 2 * info.size + min_free:
@@ -74,6 +77,14 @@ def _copy(folder: AttemptFolder, path: str, listed: PathInfo, min_free: int) -> 
                 raise _NotCopied("it is being written")
     set_metadata(copy, info)
     return info
+
+
+def _is_finished(folder: AttemptFolder, path: str, file: int, status: os.stat_result) -> bool:
+    if status.st_ino in open_for_writing(folder.path, JOB_MARK):
+        return False
+    form = read_format(file, name_of(path), status.st_size).form
+    # Any other version of a save has to be judged.
+    return form in ("sealed", "sized") or (form != "torn" and not holds_state(name_of(path)))
 
 
 def read_outputs(folder: AttemptFolder, spans: list[Span], from_outbox: bool) -> list[bytes | str]:

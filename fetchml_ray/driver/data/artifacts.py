@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import anyio
 from anyio.to_thread import run_sync
 
 from fetchml_ray.content.bucket import Bucket, Storage
+from fetchml_ray.driver.data import notices
 from fetchml_ray.driver.data.collect import Collected, Collector
-from fetchml_ray.driver.data.ranks import Version, for_nodes
-from fetchml_ray.driver.data.sources import Source
+from fetchml_ray.driver.data.inheriting import all_saves, inherit
+from fetchml_ray.driver.data.resuming import Start, start_of
+from fetchml_ray.driver.data.sources import Source, SyncMemory
 from fetchml_ray.driver.data.transfer import send_outputs
 from fetchml_ray.driver.metrics import Metrics
 from fetchml_ray.driver.nodes.node import Node
@@ -18,6 +21,8 @@ from fetchml_ray.model.errors import StorageError
 from fetchml_ray.model.home import Home
 from fetchml_ray.model.manifest import Manifest, Results
 from fetchml_ray.model.outputs import link_stays_inside
+from fetchml_ray.model.resuming import ResumePatterns
+from fetchml_ray.model.saves import Save
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.store.archive import archive
 from fetchml_ray.store.incoming import Incoming
@@ -32,6 +37,8 @@ class ArtifactStore:
     def __init__(self, home: Home, metrics: Metrics, settings: Callable[[], Settings]) -> None:
         self._home, self._metrics, self._settings = home, metrics, settings
         self._runs = RunFolders(home.runs, Storage(home.storage_keys))
+        self._inheriting: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
+        """By job, since it may be prepared on several nodes at once."""
         self.removing = anyio.Lock()
         """Held while a run folder is removed, and by whoever must keep that from happening."""
 
@@ -46,23 +53,38 @@ class ArtifactStore:
         )
 
     def collector(
-        self, manifest: Manifest, number: int, sources: list[Source], hashes: dict[Version, str]
+        self, manifest: Manifest, number: int, sources: list[Source], memory: SyncMemory
     ) -> Collector:
         job, spec = manifest.id, manifest.job_spec()
         run, bucket = self._runs.of(job), self.bucket(job)
-        return Collector(sources, number, spec, run, bucket, self._metrics, hashes)
+        return Collector(sources, number, spec, run, bucket, self._metrics, memory)
 
-    async def to_resume_from(self, manifest: Manifest) -> tuple[RunFolder, Index]:
-        """What the job's next attempt starts with: its own files, else those of the job it resumes."""
+    async def inherit(self, manifest: Manifest) -> list[str]:
+        """Gives a job the files of the one that it resumes, once. Returns notices about that."""
         run = self._runs.of(manifest.id)
-        if manifest.resumed_from and not run.index.exists():
-            run = self._runs.of(manifest.resumed_from)
-        return run, await run_sync(lambda: for_nodes(_index(run), manifest.resources.nodes))
+        async with self._inheriting.setdefault(manifest.id, anyio.Lock()):
+            if not manifest.resumed_from or run.index.exists():
+                return []
+            source, picked = self._runs.of(manifest.resumed_from), manifest.resumed_checkpoint
+            patterns = ResumePatterns.of(manifest.job_spec())
+            bucket = self.bucket(manifest.id)
+            left_out = await run_sync(inherit, source, run, bucket, patterns, picked)
+        return notices.about_left_out(manifest, left_out)
+
+    async def start_of(self, manifest: Manifest) -> Start:
+        """Returns what the job's next attempt starts with."""
+        run = self._runs.of(manifest.id)
+        return await run_sync(lambda: start_of(manifest, run, _index(run)))
+
+    async def saves(self, job: str) -> list[Save]:
+        run = self._runs.of(job)
+        await run_sync(_index, run)
+        return await run_sync(all_saves, run)
 
     async def restore(
-        self, run: RunFolder, index: Index, node: Node, folder: Path, is_gang: bool
+        self, job: str, index: Index, node: Node, folder: Path, is_gang: bool
     ) -> None:
-        await send_outputs(run, index, node, folder, self._metrics, is_gang)
+        await send_outputs(self._runs.of(job), index, node, folder, self._metrics, is_gang)
 
     async def write_manifest(self, manifest: Manifest) -> None:
         """For a job that has ended, this also copies its record and logs to object storage."""

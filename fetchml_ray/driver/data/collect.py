@@ -2,28 +2,31 @@
 
 from collections.abc import Iterable
 from collections.abc import Set as AbstractSet
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from anyio.to_thread import run_sync
 
 from fetchml_ray.content.bucket import Bucket
+from fetchml_ray.driver.data import notices
 from fetchml_ray.driver.data.changes import Changes
-from fetchml_ray.driver.data.ranks import RankListing, Version, merge
+from fetchml_ray.driver.data.comparing import compare, present_in
+from fetchml_ray.driver.data.ranks import RankListing, Version
 from fetchml_ray.driver.data.receive import Receiver
-from fetchml_ray.driver.data.shards import GangChanges
-from fetchml_ray.driver.data.sources import Source, hash_alike
+from fetchml_ray.driver.data.saves import paths_of, resumed_from, save_that_failed
+from fetchml_ray.driver.data.sources import Source, SyncMemory
 from fetchml_ray.driver.metrics import Metrics
 from fetchml_ray.driver.tasks import together
-from fetchml_ray.model.outputs import RANKS, Listing, Outputs, of_rank, split_rank
+from fetchml_ray.model.outputs import Outputs, of_rank, split_rank
+from fetchml_ray.model.resuming import ResumePatterns
+from fetchml_ray.model.saves import FAILED, TORN, UNPROVEN, Save
 from fetchml_ray.model.spec.job import JobSpec
 from fetchml_ray.protocol import calls
+from fetchml_ray.protocol.saves import Judgement, Survey
 from fetchml_ray.store.archive import belongs_in_storage, place_of_files
 from fetchml_ray.store.incoming import Incoming
 from fetchml_ray.store.runs import RunFolder
-from fetchml_ray.system.scan import FILE, LINK
-from fetchml_ray.system.text import printable
-from fetchml_ray.system.units import counted
+from fetchml_ray.system.scan import FILE, FOLDER, LINK
 
 
 @dataclass
@@ -37,6 +40,8 @@ class Collected:
     hashes: dict[str, str] = field(default_factory=dict)
     """Of the files that were compared with the node's."""
     notices: list[str] = field(default_factory=list)
+    went_back: bool = False
+    """The save that the attempt resumed from has been set aside, since it failed on that."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class Synced:
     new_checkpoint: bool
     stored: int | None
     """Stands for what the nodes listed, if the run folder now has all of that."""
+    torn: list[Save]
 
 
 @dataclass(frozen=True)
@@ -60,28 +66,24 @@ class Collector:
     bucket: Bucket | None
     """The job's place in object storage, if its files go there."""
     metrics: Metrics
-    hashes: dict[Version, str]
-    """Of files that several ranks may have the same of. They last from one sync to the next."""
+    memory: SyncMemory
 
-    async def sync(
-        self, min_free_disk: int, wait_for_new: bool, stored: int | None
-    ) -> Synced | None:
+    async def sync(self, min_free_disk: int, stored: int | None) -> Synced | None:
         """Copies what the running job has finished writing. Returns None if it is ending.
 
         `stored` is from the last sync. If the nodes list the same again, there is nothing to do.
         """
-        listings = await together(partial(each.listing, False) for each in self.sources)
+        listings = await self._listings(ended=False)
         # A file that it has closed may be cut short, which only `collect` can tell.
         if any(each.listing.ending for each in listings):
             return None
         if (listed := _fingerprint(listings)) == stored:
-            return Synced({}, False, stored)
-        changes, incoming, receiver = await self._compare(listings)
-        await run_sync(changes.hold_unfinished, wait_for_new)
+            return Synced({}, False, stored, [])
+        changes, incoming, receiver = await self._compare(listings, ended=False)
         logs, others = await run_sync(changes.logs_and_others)
         if others:
             others = await self._fill_outboxes(changes, receiver, others, min_free_disk)
-        copied = list(others)
+        copied = set(others)
         logs = await self._upload(receiver, incoming.run, logs, from_outbox=False)
         others = await self._upload(receiver, incoming.run, others, from_outbox=True)
         await run_sync(incoming.prepare, logs | others)
@@ -93,27 +95,48 @@ class Collector:
         await self._commit(changes, incoming, receiver, logs | others)
         for source in self.sources if copied else ():
             await source.node.call(calls.FillOutbox(source.folder, {}, 0))
-        held = changes.listing.problems | changes.held | receiver.failed
-        is_new = any(path not in held and changes.names.is_checkpoint(path) for path in copied)
-        return Synced(held, is_new, None if held else listed)
+        held, saves = changes.problems | changes.held | receiver.failed, changes.judgement.saves
+        arrived = copied - held.keys()
+        is_new = any(not arrived.isdisjoint(save.files) for save in saves)
+        # Time alone can prove a save, and shows how far apart a gang's saves are.
+        may_change = any(save.state == UNPROVEN for save in saves) or changes.judgement.memory.parts
+        torn = [save for save in saves if save.state == TORN]
+        return Synced(held, is_new, None if held or may_change else listed, torn)
 
-    async def collect(self) -> Collected:
-        """Brings in all that the ended attempt has left, durably."""
-        listings = await together(partial(each.listing, True) for each in self.sources)
-        changes, incoming, receiver = await self._compare(listings)
-        await run_sync(changes.hold_cut_short, self.sources[0].exit_code)
-        listing = changes.listing
-        cut_short, collected = dict(changes.held), Collected(dict(listing.problems))
-        if cut_short:
-            held = (
-                (changes.ranks.get(p, 0), p, i) for p, i in listing.found.items() if p in cut_short
-            )
-            kept = await self._set_aside(held)
+    async def collect(self, may_go_back: bool) -> Collected:
+        """Brings in all that the ended attempt has left, durably.
+
+        With `may_go_back`, the attempt has failed in a way that a bad save could have caused.
+        """
+        listings = await self._listings(ended=True)
+        changes, incoming, receiver = await self._compare(listings, ended=True)
+        collected = Collected(dict(changes.problems))
+        collected.notices += notices.about_torn(self.number, changes)
+        aside = [save for save in changes.judgement.saves if save.state == TORN]
+        if may_go_back and (failed := await run_sync(self._save_that_failed, changes)):
+            changes.failed, collected.went_back = failed, True
+            own = paths_of(failed, changes.found) & changes.found.keys()
+            changes.held |= {p: failed.evidence for p in own if changes.found[p].kind != FOLDER}
+            aside.append(failed)
+        if changes.held:
+            held = [
+                (changes.ranks.get(p, 0), p, i)
+                for p, i in changes.found.items()
+                if p in changes.held
+            ]
+            kept = await self._set_aside(held, aside)
             collected.problems, collected.retry = collected.problems | kept.failed, kept.retry
-            collected.notices.append(self._cut_short_notice(cut_short))
+            if kept.failed:  # The save leaves its place only once it is safe in another.
+                changes.failed, collected.went_back = None, False
         unstarted = {each.rank for each in listings if each.listing.unstarted}
         await self._take_all(changes, incoming, receiver, unstarted)
         await run_sync(self.run.make_durable, self.number)
+        if changes.failed:
+            saves = (await run_sync(self.run.read_index)).saves
+            now_newest = resumed_from(saves, ResumePatterns.of(self.spec))
+            collected.notices.append(
+                notices.about_going_back(self.number, changes.failed, now_newest)
+            )
         unread = {changes.ranks.get(path, 0) for path in receiver.failed if not receiver.retry}
         for source, each in zip(self.sources, listings, strict=True):
             if each.listing.incomplete or source.rank in unread:
@@ -121,18 +144,8 @@ class Collector:
                     f"some files of attempt {self.number} could not be collected; look in "
                     f"{source.folder} on {source.node.name}, which `fetchml rm` deletes"
                 )
-        if own := [
-            p for p in changes.ranks if p.startswith(RANKS) and changes.found[p].kind == FILE
-        ]:
-            collected.notices.append(
-                "where ranks wrote different files of one name, the lowest rank's has that name "
-                f"and the others are under {RANKS}/, such as {printable(min(own))}"
-            )
-        if listing.elsewhere:
-            collected.notices.append(
-                f"what it wrote to {printable(', '.join(listing.elsewhere))} is not kept; write "
-                "to $FETCH_ML_RESULTS_DIR or inside its own folder to keep a file"
-            )
+        not_kept = [name for each in listings for name in each.listing.not_kept]
+        collected.notices += notices.about_places(changes.found, not_kept)
         collected.problems |= receiver.failed
         collected.retry |= receiver.retry
         collected.hashes = {} if receiver.failed else receiver.hashes
@@ -144,7 +157,7 @@ class Collector:
         Returns the number of files, and whether all have arrived that can.
         """
         (source,) = self.sources
-        listed = await source.listing(ended=True)
+        listed = await source.listing(True, ResumePatterns.of(self.spec))
         own = {} if listed.listing.unstarted else listed.own()
         index = await run_sync(self.run.read_index)
         known = {
@@ -152,45 +165,63 @@ class Collector:
             for path, info in index.outputs.items()
             if index.rank_of(path) == source.rank
         }
-        lacking = [
-            (source.rank, path, info)
+        lacking = {
+            path: info
             for path, info in own.items()
             if info.kind == FILE and info != known.get(path)
-        ]
-        return len(lacking), not (lacking and (await self._set_aside(lacking)).retry)
+        }
+        if not lacking:
+            return 0, True
+        saves = []
+        if listed.listing.may_have_saves and not self.spec.is_gang:
+            survey = Survey(
+                *(lacking, listed.listing.evidence, {}, [], {0: listed.state()}, self.number),
+                patterns=ResumePatterns.of(self.spec),
+                ended=True,
+            )
+            saves = (await source.node.call(calls.JudgeOutputs(survey))).saves
+        versions = [(source.rank, path, info) for path, info in lacking.items()]
+        return len(lacking), not (await self._set_aside(versions, saves)).retry
 
-    async def _compare(self, listings: list[RankListing]) -> tuple[Changes, Incoming, Receiver]:
+    async def _listings(self, ended: bool) -> list[RankListing]:
+        patterns = ResumePatterns.of(self.spec)
+        return await together(partial(each.listing, ended, patterns) for each in self.sources)
+
+    async def _compare(
+        self, listings: list[RankListing], ended: bool
+    ) -> tuple[Changes, Incoming, Receiver]:
         incoming = Incoming(self.run)
-        if self.spec.is_gang:  # What is stored of a rank that is left out stays as it is.
-            listings = [each for each in listings if not each.listing.unstarted]
-
-        def compare() -> Changes:
-            present = _present(incoming)
-            if not self.spec.is_gang:
-                return Changes(self.spec, listings[0].listing, present)
-            index = self.run.read_index()
-            listed = {path: info for path, info in index.outputs.items() if info.kind != FILE}
-            merged = merge(listings, index._replace(outputs=listed | present), self.hashes)
-            return GangChanges(self.spec, listings, merged, present)
-
-        if self.spec.is_gang:
-            await hash_alike(self.sources, listings, self.hashes)
-        changes = await run_sync(compare)
+        changes = await compare(
+            incoming, self.sources, listings, self.spec, self.number, self.memory, ended
+        )
         return changes, incoming, Receiver(self.sources, changes.ranks, incoming, self.metrics)
+
+    def _save_that_failed(self, changes: Changes) -> Save | None:
+        """Chooses the save to go back from. A repeat of the collection finds the first choice."""
+        for chosen in self.run.recovered(self.number).read_index().saves:
+            if chosen.state == FAILED:
+                return chosen
+        judged, patterns = changes.judgement.saves, ResumePatterns.of(self.spec)
+        save = save_that_failed(changes.stored_saves, judged, self.number, patterns)
+        # Only the node's copy can be set aside.
+        is_on_node = save and all(
+            changes.found.get(p) == changes.present.get(p) for p in save.files
+        )
+        return save if is_on_node else None
 
     async def _fill_outboxes(
         self, changes: Changes, receiver: Receiver, files: Outputs, min_free_disk: int
     ) -> Outputs:
         """Returns the versions to fetch. A file on its own may be newer than was listed."""
-        reasons = {}
+        reasons, in_groups = {}, {path for group in changes.judgement.groups for path in group}
 
         async def fill(source: Source, own: Outputs) -> None:
             copied = await source.node.call(calls.FillOutbox(source.folder, own, min_free_disk))
             for path, version in copied.items():
                 if isinstance(version, str):
                     reasons[path] = version
-                elif version != files[path] and changes.names.group(path) != path:
-                    reasons[path] = "its folder is still being written"
+                elif version != files[path] and path in in_groups:
+                    reasons[path] = "it is being written"
                 else:
                     changes.found[path] = version
 
@@ -209,20 +240,25 @@ class Collector:
         await receiver.upload(going, from_outbox, place_of_files(self.bucket, self.run, run))
         return {path: info for path, info in files.items() if path not in going}
 
-    async def _set_aside(self, versions: Iterable[Version]) -> Receiver:
-        """There rank 0's files have their own names, and all others' are under `ranks/`."""
-        found, ranks = {}, {}
+    async def _set_aside(self, versions: Iterable[Version], saves: list[Save]) -> Receiver:
+        """Keeps files under `recovered/`, those of every rank but 0 under its `ranks/`."""
+        found, ranks, places = {}, {}, {}
         for rank, path, info in versions:
             if info.kind in (FILE, LINK):
                 inner = split_rank(path)[1]
                 place = of_rank(rank, inner) if rank else inner
-                found[place], ranks[place] = info, rank
+                found[place], ranks[place], places[path] = info, rank, place
         aside = self.run.recovered(self.number)
         incoming = Incoming(aside)
-        changes = await run_sync(lambda: Changes(self.spec, Listing(found), _present(incoming)))
+        present, index = await run_sync(present_in, incoming)
+        records = {save.path: save for save in index.saves}
+        for save in saves:
+            if files := tuple(places[path] for path in save.files if path in places):
+                attached = tuple(places[path] for path in save.attached if path in places)
+                records[save.path] = replace(save, files=files, attached=attached)
+        changes = Changes(present | found, present, judgement=Judgement(list(records.values())))
         receiver = Receiver(self.sources, ranks, incoming, self.metrics)
-        changes.found = changes.present | found
-        await self._take_all(changes, incoming, receiver)
+        await self._take_all(changes, incoming, receiver, listed=found)
         await run_sync(aside.make_durable, self.number)
         return receiver
 
@@ -232,12 +268,13 @@ class Collector:
         incoming: Incoming,
         receiver: Receiver,
         unstarted: AbstractSet[int] = frozenset(),
+        listed: Outputs | None = None,
     ) -> None:
-        listed = changes.listing.found
+        """Fetches the changed files, and checks all that the nodes have: `listed`, or all found."""
         there = {source.rank for source in self.sources} - unstarted
         kept = {
             path: info
-            for path, info in listed.items()
+            for path, info in (changes.found if listed is None else listed).items()
             if info.kind == FILE
             and path not in changes.held
             and (path not in changes.ranks or changes.ranks[path] in there)
@@ -261,17 +298,13 @@ class Collector:
         }
         objects = {p: address for p, address in receiver.objects.items() if p not in changes.held}
         ranks = {path: rank for path, rank in changes.ranks.items() if path not in changes.held}
-        errors = await run_sync(lambda: incoming.commit(changes.outcome(), drafts, objects, ranks))
-        for path, error in errors.items():
-            receiver.fail(path, error)
 
-    def _cut_short_notice(self, held: dict[str, str]) -> str:
-        path, why = next(iter(held.items()))
-        more = f" and {counted(len(held) - 1, 'more path')}" if len(held) > 1 else ""
-        return (
-            f"attempt {self.number} may have left {printable(path)}{more} half-written ({why}), so "
-            f"that is in recovered/attempt-{self.number}, and the last whole version stands, if any"
-        )
+        def commit() -> dict[str, OSError]:
+            outputs, saves, moves = changes.outcome()
+            return incoming.commit(outputs, drafts, objects, ranks, saves, moves)
+
+        for path, error in (await run_sync(commit)).items():
+            receiver.fail(path, error)
 
 
 def _fingerprint(listings: list[RankListing]) -> int:
@@ -280,14 +313,8 @@ def _fingerprint(listings: list[RankListing]) -> int:
         tuple(
             (
                 *(each.rank, each.succeeded, each.listing.unstarted, bool(each.listing.problems)),
-                *map(frozenset, (each.listing.found.items(), each.listing.writing)),
+                *map(frozenset, (each.listing.found.items(), each.listing.evidence.items())),
             )
             for each in listings
         )
     )
-
-
-def _present(incoming: Incoming) -> Outputs:
-    incoming.run.create()
-    incoming.finish_commit()
-    return incoming.present()

@@ -3,8 +3,16 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from fetchml_ray.driver.data.checkpoints import folders_above
-from fetchml_ray.model.outputs import DELETED, Listing, Outputs, of_rank, split_rank
+from fetchml_ray.model.outputs import (
+    DELETED,
+    Evidence,
+    Listing,
+    Outputs,
+    folders_above,
+    of_rank,
+    split_rank,
+)
+from fetchml_ray.protocol.saves import TaskState
 from fetchml_ray.store.runs import Index
 from fetchml_ray.system.scan import FILE, FOLDER, PathInfo
 
@@ -22,6 +30,12 @@ class RankListing:
     succeeded: bool = False
     """It has ended by itself, so no save of its own is missing."""
 
+    def state(self) -> TaskState:
+        listing = self.listing
+        return TaskState(
+            listing.at_ns, self.behind_ns, listing.signalled_ns, self.exit_code, self.succeeded
+        )
+
     def own(self) -> Outputs:
         """Without what it was given of another rank's."""
         given = self.listing.inherited
@@ -33,14 +47,15 @@ class Merged:
     found: Outputs = field(default_factory=dict)
     ranks: dict[str, int] = field(default_factory=dict)
     """Which rank each path is of."""
+    evidence: dict[str, Evidence] = field(default_factory=dict)
+    twins: Outputs = field(default_factory=dict)
+    """Under `ranks/`, the files that are not kept since a lower rank has the same."""
+    problems: dict[str, str] = field(default_factory=dict)
 
-    def put(self, path: str, info: PathInfo, rank: int) -> None:
+    def put(self, path: str, info: PathInfo, rank: int, evidence: Evidence | None = None) -> None:
         self.found[path], self.ranks[path] = info, rank
-
-    def place_of(self, rank: int, path: str) -> str | None:
-        """Where a rank's path is kept, unless another's stands for it."""
-        places = of_rank(rank, path), path
-        return next((place for place in places if self.ranks.get(place) == rank), None)
+        if evidence:
+            self.evidence[path] = evidence
 
 
 def maybe_equal(listings: list[RankListing]) -> list[Version]:
@@ -63,20 +78,24 @@ def merge(listings: list[RankListing], stored: Index, hashes: dict[Version, str]
         if (rank := stored.rank_of(path)) not in listed:
             merged.put(path, info, rank)
     for each in listings:
+        for path, why in each.listing.problems.items():
+            merged.problems[of_rank(each.rank, path) if each.rank else path] = why
         for path, info in sorted(each.own().items()):
             aside, taken = of_rank(each.rank, path), merged.found.get(path)
+            evidence = each.listing.evidence.get(path)
             if taken and info.kind == FILE:
                 digest = hashes.get((each.rank, path, info))
                 if digest and digest == hashes.get((merged.ranks[path], path, taken)):
+                    merged.twins[aside] = info
                     continue
             elif taken == info:
                 continue
             was_aside = info.kind != FOLDER and aside in stored.outputs
             above = (merged.found.get(folder) for folder in folders_above(path))
             if not (taken or was_aside or any(one and one.kind != FOLDER for one in above)):
-                merged.put(path, info, each.rank)
+                merged.put(path, info, each.rank, evidence)
             elif info.kind != DELETED:
-                merged.put(aside, info, each.rank)
+                merged.put(aside, info, each.rank, evidence)
                 merged.found |= dict.fromkeys(folders_above(aside), PathInfo(FOLDER))
     return merged
 
@@ -85,4 +104,4 @@ def for_nodes(index: Index, nodes: int) -> Index:
     """What a job on this many nodes resumes from. Rank 0 takes over the files of ranks that it lacks."""
     outputs = {p: i for p, i in index.outputs.items() if (split_rank(p)[0] or 0) < nodes}
     ranks = {path: rank for path in outputs if 0 < (rank := index.rank_of(path)) < nodes}
-    return Index(outputs, index.objects, ranks)
+    return Index(outputs, index.objects, ranks, index.saves)

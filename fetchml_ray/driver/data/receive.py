@@ -75,7 +75,11 @@ class Receiver:
 
         async def extend(source: Source, own: Outputs) -> None:
             for path, info in own.items():
-                if (old := present.get(path)) and old.kind == FILE and MB < old.size < info.size:
+                old = present.get(path)
+                if not (old and old.kind == FILE and MB < old.size < info.size):
+                    continue
+                # A job that resumes another starts with second names for that one's files.
+                if (await run_sync((run / path).stat)).st_nlink == 1:
                     span = (path, info, old.size - MB, MB)
                     (end,) = await source.node.call(calls.ReadOutputs(source.folder, [span], False))
                     if end == await run_sync(read_range, run / path, old.size - MB, MB):

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +10,9 @@ from fetchml_ray.driver.data.ranks import RankListing, Version, maybe_equal
 from fetchml_ray.driver.nodes.node import Node
 from fetchml_ray.driver.tasks import together
 from fetchml_ray.model.outputs import Outputs
+from fetchml_ray.model.resuming import ResumePatterns
 from fetchml_ray.protocol import calls
+from fetchml_ray.protocol.saves import Memory
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,20 @@ class Source:
     exit_code: int | None = None
     succeeded: bool = False
 
-    async def listing(self, ended: bool) -> RankListing:
-        found = await self.node.call(calls.ListOutputs(self.folder, ended or self.succeeded))
+    async def listing(self, ended: bool, patterns: ResumePatterns) -> RankListing:
+        call = calls.ListOutputs(self.folder, ended or self.succeeded, patterns)
+        found = await self.node.call(call)
         behind_ns = time.time_ns() - found.now_ns
         return RankListing(self.rank, found, behind_ns, self.exit_code, self.succeeded)
+
+
+@dataclass
+class SyncMemory:
+    """What lasts from one sync of an attempt to the next."""
+
+    hashes: dict[Version, str] = field(default_factory=dict)
+    """Of files that several ranks may have the same of."""
+    of_saves: Memory = field(default_factory=Memory)
 
 
 async def hash_alike(

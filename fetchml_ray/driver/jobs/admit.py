@@ -14,6 +14,7 @@ from anyio.to_thread import run_sync
 from fetchml_ray.driver.accounts import bounds
 from fetchml_ray.driver.accounts.permissions import Permissions
 from fetchml_ray.driver.data.content import ContentStore
+from fetchml_ray.driver.data.inheriting import find_save
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.for_scheduler import shape_of, submitted, submitted_alike
 from fetchml_ray.driver.jobs.links import link
@@ -32,6 +33,7 @@ from fetchml_ray.model.spec.contradictions import checked
 from fetchml_ray.protocol.submission import MAX_STORED_PER_SUBMISSION, Entry, Submission
 from fetchml_ray.store.ledger import Ledger
 from fetchml_ray.store.record import Record, Row
+from fetchml_ray.store.runs import RunFolder
 from fetchml_ray.store.secrets import Secrets
 from fetchml_ray.system.units import counted, format_size
 
@@ -111,6 +113,8 @@ class Admission:
                 link(self.ledger, record.manifest, entry)
                 record.manifest.role = caller.role
                 self._keep_private(record.manifest, entry, caller)
+                if entry.resume_from is not None:
+                    await self._pick_checkpoint(record.manifest, entry.resume_from)
             yield records
         self.content.end_uploads(trees)
 
@@ -118,6 +122,14 @@ class Admission:
         """Call it in the transaction that adds jobs or trials, after they are added."""
         if caller.member:
             bounds.check_waiting(self.settings().members, self.ledger, caller.member)
+
+    async def _pick_checkpoint(self, job: Manifest, given: str) -> None:
+        if not job.resumed_from:
+            raise Refused(f"job {job.rerun_of} has no files, and so no checkpoint to resume from")
+        save = await run_sync(find_save, RunFolder(self.runs / job.resumed_from), given)
+        job.resumed_checkpoint = save.path
+        if not save.is_usable:
+            job.notice(f"it resumes from {save.path}, although {save.evidence}")
 
     def _keep_private(self, job: Manifest, entry: Entry, caller: Caller) -> None:
         """A job that gets a private one's code or files is private too."""

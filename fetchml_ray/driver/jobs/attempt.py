@@ -29,7 +29,7 @@ from fetchml_ray.scheduling import events, instructions
 from fetchml_ray.scheduling.jobs import Allocation
 from fetchml_ray.store.record import Record, RunningTask
 from fetchml_ray.store.secrets import Secrets
-from fetchml_ray.system.text import redact
+from fetchml_ray.system.text import printable, redact
 
 _REFUSAL_BACKOFF_S = 5
 """Before a node that did not grant a slot is asked for the like again."""
@@ -79,6 +79,9 @@ class Attempts:
         def plan(manifest: Manifest) -> list[RunningTask]:
             attempt, running = manifest.attempts[-1], list[RunningTask]()
             manifest.environment = prepared[0].environment
+            attempt.checkpoint = prepared[0].save and printable(prepared[0].save)
+            if prepared[0].notice:
+                manifest.notice(prepared[0].notice)
             attempt.prepared_in = max(each.seconds for each in prepared)
             for rank, (node, request) in enumerate((each.node, each.request) for each in prepared):
                 slot, peers = (

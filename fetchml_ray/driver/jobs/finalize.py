@@ -43,6 +43,8 @@ from fetchml_ray.system.units import some
 _TRACKER_WAIT_S = 3
 _COLLECTION_TRIES = 8
 """About two minutes. Then a job becomes final with its results owed, and collection goes on."""
+_CAUSED_BY_BAD_SAVES = (Reason.EXIT_CODE, Reason.OUT_OF_MEMORY, Reason.STALLED)
+"""How an attempt can fail from loading a save that is not whole."""
 
 OnError = Callable[[str, Exception], None]
 
@@ -177,11 +179,14 @@ class Finalizer:
         self, job: str, attempt: Attempt, monitor: Monitor, on_error: OnError
     ) -> Collected:
         """A job is queued again only with all of its files, unless its node is lost."""
+        spec = self.ledger.get(job).manifest.spec
+        is_shell = spec.get("interactive") or spec.get("jupyter")
+        may_go_back = attempt.reason in _CAUSED_BY_BAD_SAVES and not is_shell
         for tries in count(1):
-            collected, record = (
-                await self._collect(attempt, monitor, on_error),
-                self.ledger.get(job),
-            )
+            collected = await self._collect(attempt, monitor, on_error, may_go_back)
+            if collected.went_back:
+                self.transitions.went_back(job)
+            record = self.ledger.get(job)
             assert record.verdict
             final = record.verdict.state.final
             if record.cancel and not final:
@@ -199,12 +204,14 @@ class Finalizer:
             await anyio.sleep(backoff_s(tries))
         return collected
 
-    async def _collect(self, attempt: Attempt, monitor: Monitor, on_error: OnError) -> Collected:
+    async def _collect(
+        self, attempt: Attempt, monitor: Monitor, on_error: OnError, may_go_back: bool = False
+    ) -> Collected:
         """Collects from the nodes that are there, and names the ranks of the others."""
         reached = await together(partial(self.nodes.reach, task) for task in attempt.tasks)
         nodes = {rank: node for rank, node in enumerate(reached) if node}
         try:
-            collected = await monitor.collect(attempt, nodes) if nodes else Collected()
+            collected = await monitor.collect(attempt, nodes, may_go_back) if nodes else Collected()
         except (ClusterError, OSError) as error:
             if len(reached) > 1 or not isinstance(error, NodeLost):
                 on_error("collecting its results", error)

@@ -2,7 +2,7 @@
 
 from fetchml_ray.driver.nodes.node import name_words
 from fetchml_ray.model.manifest import Manifest
-from fetchml_ray.model.states import LOSSES, OWN_FAILURES, State
+from fetchml_ray.model.states import LOSSES, State
 from fetchml_ray.scheduling.capacity import Demand
 from fetchml_ray.scheduling.events import Submitted
 from fetchml_ray.scheduling.jobs import Job, Shape
@@ -45,7 +45,7 @@ def job_of(arrival: int, record: Record) -> Job:
         preemptible=manifest.spec.get("preemptible", False),
         retries=manifest.spec.get("retries", 0),
         attempts=len(reasons),
-        failures=sum(reason in OWN_FAILURES for reason in reasons),
+        failures=sum(attempt.spent_a_retry for attempt in manifest.attempts),
         losses=sum(reason in LOSSES for reason in reasons),
         timeout=manifest.spec.get("timeout"),
         held=manifest.held,

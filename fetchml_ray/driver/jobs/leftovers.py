@@ -9,7 +9,7 @@ import anyio
 from anyio.to_thread import run_sync
 
 from fetchml_ray.driver.data.artifacts import ArtifactStore
-from fetchml_ray.driver.data.sources import Source
+from fetchml_ray.driver.data.sources import Source, SyncMemory
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.transitions import Transitions
 from fetchml_ray.driver.log import about
@@ -121,7 +121,9 @@ class Leftovers:
 
     async def _recover(self, node: Node, manifest: Manifest, rank: int, number: int) -> None:
         sources = [Source(rank, node, node.folder(manifest.id, number))]
-        files, whole = await self.artifacts.collector(manifest, number, sources, {}).recover()
+        files, whole = await self.artifacts.collector(
+            manifest, number, sources, SyncMemory()
+        ).recover()
         if not whole:
             raise NodeError("the head could not store all of its files")
         found = [counted(files, "file")] * bool(files)

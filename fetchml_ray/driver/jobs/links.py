@@ -105,7 +105,8 @@ def _resume(ledger: Ledger, new: Manifest, old: Manifest, entry: Entry) -> None:
     new.resumed_from = source.job
     if source.notice:
         new.notice(source.notice)
-    if new.resumed_from and not (entry.spec.resume or entry.spec.jupyter or entry.spec.interactive):
+    has_arguments = entry.spec.resume and entry.spec.resume.args
+    if new.resumed_from and not (has_arguments or entry.spec.jupyter or entry.spec.interactive):
         new.notice(
             "it starts with the earlier job's files, and no argument was added to its command; "
             "unless the script finds its checkpoint by itself, give `resume` with `if_exists` and `args`"

@@ -41,11 +41,10 @@ def stopping(reason: Reason, is_down: bool) -> str:
 def concluded(manifest: Manifest) -> str:
     """For a job that has just become final, or has been queued again."""
     if manifest.state is State.QUEUED:
-        own = sum(attempt.reason in OWN_FAILURES for attempt in manifest.attempts)
+        own = sum(attempt.spent_a_retry for attempt in manifest.attempts)
         spent = f"retry {own} of {manifest.spec.get('retries', 0)}"
-        return (
-            f"it is queued again ({spent if manifest.reason in OWN_FAILURES else 'no retry spent'})"
-        )
+        is_spent = manifest.attempts and manifest.attempts[-1].spent_a_retry
+        return f"it is queued again ({spent if is_spent else 'no retry spent'})"
     kept = manifest.results
     files = (
         f"; {counted(kept.files, 'file')} kept{'' if kept.complete else ', some partial'}"

@@ -10,8 +10,7 @@ import anyio
 
 from fetchml_ray.driver.data.artifacts import ArtifactStore
 from fetchml_ray.driver.data.collect import Collected, Collector
-from fetchml_ray.driver.data.ranks import Version
-from fetchml_ray.driver.data.sources import Source
+from fetchml_ray.driver.data.sources import Source, SyncMemory
 from fetchml_ray.driver.jobs.follower import TaskFollower
 from fetchml_ray.driver.jobs.readings import MetricReader
 from fetchml_ray.driver.jobs.syncing import Syncer
@@ -82,7 +81,7 @@ class Monitor:
         """By rank."""
         self.succeeded: set[int] = set()
         """The ranks that have, while others run on."""
-        self._hashes: dict[Version, str] = {}
+        self._memory = SyncMemory()
         self._watched_until = 0.0
         self._following, self._loops = 0, list[Task[None]]()
         self.syncer: Syncer | None = None
@@ -118,7 +117,9 @@ class Monitor:
                 with anyio.CancelScope(shield=True):
                     await syncer.stop()
 
-    async def collect(self, attempt: Attempt, nodes: dict[int, Node]) -> Collected:
+    async def collect(
+        self, attempt: Attempt, nodes: dict[int, Node], may_go_back: bool
+    ) -> Collected:
         """Brings in all that the ended attempt has left on these nodes: logs, metrics and results."""
         with deadline("reading its log and metrics", _DRAIN_TIMEOUT_S):
             await together(partial(self.followers[r].drain, node) for r, node in nodes.items())
@@ -127,7 +128,7 @@ class Monitor:
             for task in attempt.tasks
             if (node := nodes.get(task.rank))
         ]
-        collected = await self._collector(sources).collect()
+        collected = await self._collector(sources).collect(may_go_back)
         for error in filter(None, (self.followers[rank].log_error for rank in nodes)):
             collected.problems["log"] = f"the head could not store it ({error.strerror})"
             collected.retry = True
@@ -164,7 +165,7 @@ class Monitor:
         return bool(self._gang_log and self._gang_log.extend(rank, is_whole))
 
     def _collector(self, sources: list[Source]) -> Collector:
-        return self._shared.artifacts.collector(self._manifest, self.number, sources, self._hashes)
+        return self._shared.artifacts.collector(self._manifest, self.number, sources, self._memory)
 
     def _running_collector(self) -> Collector:
         sources = [

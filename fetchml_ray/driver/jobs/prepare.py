@@ -10,7 +10,6 @@ import anyio
 from anyio.to_thread import run_sync
 
 from fetchml_ray.driver.data.artifacts import ArtifactStore
-from fetchml_ray.driver.data.checkpoints import newest_checkpoint
 from fetchml_ray.driver.data.content import ContentStore
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.launch_plan import launch_request
@@ -56,6 +55,10 @@ class Prepared:
     request: LaunchRequest
     environment: EnvironmentRecord
     seconds: float
+    save: str | None
+    """The one that it is to resume from."""
+    notice: str | None
+    """About that, for when it starts."""
 
 
 @dataclass(frozen=True)
@@ -123,17 +126,18 @@ class Preparer:
             if source.notice:
                 manifest.resumed_from = source.job
                 self.transitions.source_changed(job, source.job, source.notice)
-        earlier, index = await self.artifacts.to_resume_from(manifest)
-        outputs = index.outputs
+        if manifest.resumed_from and self.settings().storage and not run.index.exists():
+            report(f"copying the files of job {manifest.resumed_from}")
+        if notices := await self.artifacts.inherit(manifest):
+            self.transitions.told(job, notices)
+        start = await self.artifacts.start_of(manifest)
+        outputs, provisioned.checkpoint = start.index.outputs, start.checkpoint
         if number == 1 and (hidden := await self._hidden_edits(manifest, outputs)):
             text = (
                 f"{some(hidden)} changed both in your folder and in job {manifest.resumed_from}, "
                 "whose version it keeps; copy yours in under another name to compare them"
             )
             self.transitions.told(job, [text])
-        # Where only rank 0 deletes old checkpoints, the other ranks' parts of them are left over.
-        first = {path: info for path, info in outputs.items() if path not in index.ranks}
-        provisioned.checkpoint = newest_checkpoint(spec, first) or newest_checkpoint(spec, outputs)
         size = manifest.code.bytes + sum(each.size for each in outputs.values())
         report("filling its workspace" if size > LARGE else None)
         settings, tree = self.settings(), manifest.code.tree
@@ -152,14 +156,15 @@ class Preparer:
             )
         )
         if outputs:
-            await self.artifacts.restore(earlier, index, node, folder, spec.is_gang)
+            await self.artifacts.restore(job, start.index, node, folder, spec.is_gang)
         if spec.nodes:
             provisioned.port = await node.call(calls.ClaimPort(folder))
         if spec.sandbox.requested:
             await node.call(calls.HandOver(folder, request, node.facts))
         if spec.resources.any_gpu:
             await self.nodes.check_gpus(node)
-        return Prepared(node, request, manifest.environment, anyio.current_time() - began)
+        seconds = anyio.current_time() - began
+        return Prepared(node, request, manifest.environment, seconds, start.save, start.notice)
 
     async def _wait_for_newer_files(
         self, job: str, lost: Attempt, report: Callable[[str | None], None]

@@ -10,7 +10,9 @@ from anyio.to_thread import run_sync
 
 from fetchml_ray.content.blobs import BlobStore
 from fetchml_ray.driver.data.artifacts import ArtifactStore
+from fetchml_ray.driver.data.inheriting import plain_path
 from fetchml_ray.driver.data.reading import Read, open_file
+from fetchml_ray.driver.data.saves import resumed_from
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.compare import compare
 from fetchml_ray.driver.jobs.estimates import Estimates
@@ -20,6 +22,7 @@ from fetchml_ray.driver.nodes.node import without_mounts
 from fetchml_ray.driver.nodes.registry import NodeRegistry
 from fetchml_ray.model.errors import Refused
 from fetchml_ray.model.manifest import JobEvent, Manifest, Task, highest, now
+from fetchml_ray.model.resuming import ResumePatterns
 from fetchml_ray.model.states import Reason, State
 from fetchml_ray.model.wording import owed
 from fetchml_ray.protocol import http
@@ -147,8 +150,20 @@ class JobQueries:
         source = run.log_of([run.build_log]) if build else self._job_log(manifest, rank)
         return source.read, source.size
 
-    async def files(self, job: str) -> dict[str, PathInfo]:
-        """What is in the run folder, after bringing a running job's results up to date."""
+    async def checkpoints(self, job: str) -> list[http.Checkpoint]:
+        """The job's saves, oldest first, with those that a running job is still writing."""
+        await self._sync(job)
+        run, spec = self.artifacts.run_folder(job), self.ledger.get(job).manifest.job_spec()
+        saves, sizes = await self.artifacts.saves(job), await run_sync(run.files)
+        in_place = [save for save in saves if plain_path(save.path) == save.path]
+        newest = resumed_from(in_place, ResumePatterns.of(spec))
+        rows = [http.Checkpoint.of_save(save, sizes, save == newest) for save in saves]
+        if (monitor := self.jobs.monitor(job)) and monitor.syncer:
+            rows += [http.Checkpoint.of_save(save, None, False) for save in monitor.syncer.torn]
+        return rows
+
+    async def _sync(self, job: str) -> None:
+        """Brings a running job's results up to date, unless its node is out of reach."""
         if (monitor := self.jobs.monitor(job)) and monitor.syncer:
             attempt, syncer = self.ledger.get(job).manifest.attempts[-1], monitor.syncer
             async with anyio.create_task_group() as group:
@@ -160,6 +175,10 @@ class JobQueries:
                 group.start_soon(sync)
                 await self.engine.until(lambda: self.nodes.out_of_reach(attempt), math.inf)
                 group.cancel_scope.cancel()
+
+    async def files(self, job: str) -> dict[str, PathInfo]:
+        """What is in the run folder, after bringing a running job's results up to date."""
+        await self._sync(job)
         run, record = self.artifacts.run_folder(job), self.ledger.get(job)
         # Once it is being finalized, that step writes the file.
         if record.phase not in (Phase.FINALIZING, Phase.DONE):

@@ -11,6 +11,7 @@ from fetchml_ray.driver.pace import Pace
 from fetchml_ray.driver.tasks import backoff_s
 from fetchml_ray.model.errors import StorageError
 from fetchml_ray.model.manifest import Sync, now
+from fetchml_ray.model.saves import Save
 from fetchml_ray.model.settings import Settings
 from fetchml_ray.protocol.cluster import ClusterError
 from fetchml_ray.system.text import cell, printable
@@ -36,9 +37,14 @@ class Syncer:
         self._scope = anyio.CancelScope()
         self._lock = anyio.Lock()
         self._stopped = False
+        self.torn: list[Save] = []
+        """The saves that the last sync found under way."""
 
     async def keep_syncing(self, pace: Pace) -> None:
-        """What is held is looked at again soon, or a job that saves at our pace would never be caught."""
+        """Syncs at each interval, and sooner while files are held.
+
+        A job that saves at the same interval would otherwise always be found in mid-save.
+        """
         await anyio.sleep(pace.staggered(self._settings().sync_interval))
         misses = 0
         while True:
@@ -57,11 +63,10 @@ class Syncer:
             at, self._began = now(), (began := anyio.current_time())
             try:
                 with anyio.CancelScope() as self._scope:
-                    # A job that saves again and again must not be waited for twice.
-                    least, wait = self._settings().min_free_disk, not self._held_since
+                    least = self._settings().min_free_disk
                     stored, self._stored = self._stored, None
-                    if synced := await self._collector().sync(least, wait, stored):
-                        self._stored = synced.stored
+                    if synced := await self._collector().sync(least, stored):
+                        self._stored, self.torn = synced.stored, synced.torn
                         took, self._error = round(anyio.current_time() - began, 3), ""
                         self._last = Sync(at=at, seconds=took, held=first_few(synced.held))
                         self._note_held(synced, began)

@@ -229,6 +229,15 @@ class Transitions:
             message = order.message and printable(order.message)
             record.verdict = Verdict(state=order.state, reason=order.reason, message=message)
 
+    def went_back(self, job: str) -> None:
+        """The last attempt's failure is put down to its save, so the job runs again with no retry spent."""
+        with self._engine.deciding() as decision, self._edit(job) as record:
+            attempt = record.manifest.attempts[-1]
+            if not attempt.went_back:
+                attempt.went_back = True
+                record.verdict = Verdict(state=State.QUEUED, reason=attempt.reason)
+                decision.events.append(events.RetryRefunded(job))
+
     def finalized(
         self, job: str, conclude: Callable[[Record], object], gpu_means: list[float | None]
     ) -> None:

@@ -3,7 +3,7 @@
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.nodes.node import Node, cards_of
 from fetchml_ray.model.manifest import Stored
-from fetchml_ray.protocol.facts import Gpu
+from fetchml_ray.protocol.facts import Gpu, NodeFacts
 from fetchml_ray.scheduling import capacity
 from fetchml_ray.store.ledger import NODES_NOTE, Ledger
 from fetchml_ray.system.units import to_units
@@ -63,6 +63,20 @@ class KnownNodes:
         has_head = any(each.head for each in joined)
         kept = {name: each for name, each in self.by_name.items() if not (has_head and each.head)}
         self._store(kept | {each.name: each for each in joined})
+
+    def name_for_head(self, facts: NodeFacts) -> str:
+        """Returns the name that the head had, if it is back with its work folder under another host name.
+
+        Its jobs' records have that name, and their newest files are in that folder.
+        """
+        folder_id = facts.name.rpartition("-")[2]
+        for name, known in self.by_name.items():
+            is_same_folder = known.work_dir == str(facts.work.path) and name.endswith(
+                f"-{folder_id}"
+            )
+            if known.head and is_same_folder:
+                return name
+        return facts.name
 
     def mark_off(self, name: str) -> None:
         self._store(self.by_name | {name: self.by_name[name].model_copy(update={"off": True})})

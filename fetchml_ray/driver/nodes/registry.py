@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -276,6 +276,8 @@ class NodeRegistry:
         hardware = self._settings().hardware() if machine.is_head else Hardware()
         probe = calls.Probe(base, self._home.id, machine.id, live, hardware, machine.gpus)
         facts = await agent.call(probe)
+        if machine.is_head:
+            facts = replace(facts, name=self.known.name_for_head(facts))
         try:
             unlaunched = set(await agent.call(calls.ListUnlaunched(facts.work)))
             ran = await agent.call(calls.ClearLeftovers(facts, self._jobs_with_files(), True))

@@ -29,8 +29,12 @@ def _contradiction(spec: "JobSpec") -> tuple[str, str] | None:
         return given[1], f"give `{given[0]}` or `{given[1]}`, not both"
     if not given or (spec.command and not spec.command[0]):
         return "command", "nothing to run; put a command after `--`, or in fetchml.yaml"
-    if spec.shell and spec.resume:
+    if spec.shell and spec.resume and spec.resume.args:
         return "resume", "it adds arguments, so it needs `command` in place of `shell`"
+    if spec.resume and spec.resume.args and not spec.resume.if_exists:
+        return "resume", "`args` needs `if_exists`, the pattern of the checkpoint to resume from"
+    if spec.resume and not (spec.resume.args or spec.resume.complete_if):
+        return "resume", "give `args` to add to the command, or `complete_if`"
     if spec.runtime == "process" and (spec.image or spec.sandbox.requested):
         return "runtime", "`process` has no image and no sandbox; drop one or the other"
     if spec.runtime == "docker" and spec.sandbox.user_namespace:

@@ -79,11 +79,16 @@ class Environment(Section):
 
 
 class Resume(Section):
-    if_exists: fields.InsidePath = Field(
-        description="A pattern for checkpoints, in the working folder or the results folder."
+    if_exists: fields.InsidePath | None = Field(
+        None, description="A pattern for checkpoints, in the working folder or the results folder."
     )
     args: fields.Argv = Field(
-        description="Added to a later attempt's command. `{checkpoint}` is the newest match."
+        [], description="Added to a later attempt's command. `{checkpoint}` is the newest match."
+    )
+    complete_if: fields.InsidePath | None = Field(
+        None,
+        description="A file in each checkpoint that is written last, or one beside it, "
+        "like `{checkpoint}.done`.",
     )
 
 

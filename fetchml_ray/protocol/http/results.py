@@ -1,12 +1,16 @@
 """Reading what a job left: its log, files and metrics, and how it differs from another."""
 
+from datetime import datetime, timezone
 from typing import Any, Literal
 
 from pydantic import Field
 
+from fetchml_ray.model.outputs import Outputs
+from fetchml_ray.model.saves import Save, SaveState
 from fetchml_ray.model.spec.fields import Label
 from fetchml_ray.model.strict import Document
 from fetchml_ray.protocol.http.base import Answer
+from fetchml_ray.system.text import printable
 
 
 class LogRange(Document):
@@ -36,6 +40,35 @@ class Curve(Answer):
     points: list[tuple[int, float | None]]
     total: int
     """How many were reported. If that is more than `points` has, it was thinned."""
+
+
+class Checkpoint(Answer):
+    path: str
+    """In the run folder."""
+    state: SaveState
+    evidence: str
+    saved_at: datetime
+    attempt: int | None
+    """The one that wrote it. None if it is from the job that this one resumes."""
+    files: int
+    bytes: int | None
+    """None while only the node has it."""
+    resumes: bool
+    """A further attempt, or `rerun --resume`, would go on from it."""
+
+    @classmethod
+    def of_save(cls, save: Save, stored: Outputs | None, resumes: bool) -> "Checkpoint":
+        sizes = [stored[path].size for path in save.files if stored and path in stored]
+        return cls(
+            path=printable(save.path),
+            state=save.state,
+            evidence=printable(save.evidence),
+            saved_at=datetime.fromtimestamp(min(max(save.saved_ns / 1e9, 0), 2**34), timezone.utc),
+            attempt=save.attempt or None,
+            files=len(save.files),
+            bytes=None if stored is None else sum(sizes),
+            resumes=resumes,
+        )
 
 
 class Verified(Answer):

@@ -1,0 +1,303 @@
+"""Deciding whether one save is whole, unproven or torn, from the evidence about its files."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from fetchml_ray.agent.outputs.files import PATIENCE_NS, Files
+from fetchml_ray.agent.outputs.grouping import Group
+from fetchml_ray.agent.outputs.rewrites import Rewrites, saved_on_the_signal
+from fetchml_ray.model import save_names as names
+from fetchml_ray.model.outputs import name_of, parent_of, split_rank
+from fetchml_ray.model.saves import TORN, UNPROVEN, WHOLE, Save, SaveState
+from fetchml_ray.system.units import counted
+
+_SHARD_COUNT = re.compile(r"\*-of-(\d{1,9})")
+_OPENED_EARLIER_NS = 10**9
+
+Contents = dict[tuple[int, str], list[int]]
+"""The sizes of a save's files, by rank and by the family of their path inside it."""
+
+
+class Finding(NamedTuple):
+    state: SaveState
+    evidence: str
+    lacks_files: bool = False
+
+
+@dataclass
+class Candidate:
+    """One save as the nodes have it, before it is judged."""
+
+    group: Group
+    path: str
+    finished: list[str]
+    """Its files, without those that are still being written."""
+    unfinished: dict[str, str]
+    saved_ns: int
+    stored: Save | None
+    """What was found about the version that the head has."""
+    is_rewritten: bool
+    """The job has written to it since then."""
+    has_lost_files: bool
+
+
+def contents_of(files: Files, group: Group, paths: list[str], as_stored: bool = False) -> Contents:
+    contents: Contents = {}
+    start = group.folder.count("/") + 1 if group.folder else -1
+    for path in paths:
+        inside = "/".join(split_rank(path)[1].split("/")[start:])
+        info = files.stored[path] if as_stored or path not in files.found else files.found[path]
+        contents.setdefault((files.rank(path), names.family(inside)), []).append(info.size)
+    return contents
+
+
+@dataclass(frozen=True)
+class Examination:
+    """The checks of one save about which nothing is stored yet."""
+
+    files: Files
+    rewrites: Rewrites
+    save: Candidate
+    before: Contents | None
+    """What the save before it had, if there was one."""
+    is_before_own: bool
+    """That was written by this job, and not by the one that it resumes."""
+    is_one_of_many: bool
+    """Other ranks write other files of its series."""
+    went_on: set[int]
+    """The ranks that have begun a later save of the series."""
+
+    def finding(self) -> Finding:
+        """Returns the first evidence that settles it. What shows a cut goes before any proof."""
+        for check in (
+            self._cut_file,
+            self._missing_listed_file,
+            self._missing_rank,
+            self._users_marker,
+            self._commit,
+            self._missing_file,
+            self._formats,
+        ):
+            if found := check():
+                return found
+        return Finding(UNPROVEN, self._why_unproven())
+
+    def _cut_file(self) -> Finding | None:
+        save = self.save
+        if not save.group.files:
+            return Finding(TORN, "its folder is empty")
+        for path, why in save.unfinished.items():
+            if self.files.grouping.is_state(path):
+                return Finding(TORN, self._about(path, why))
+        for path in save.finished:
+            if path in self.rewrites.mixed:
+                return Finding(TORN, self._about(path, self.rewrites.mixed[path]))
+        return None
+
+    def _missing_listed_file(self) -> Finding | None:
+        """Compares the save with its own index, and with the count in its shards' names."""
+        inner = {split_rank(path)[1]: path for path in self.save.finished}
+        shards = Counter(self.files.grouping.shapes[path] for path in inner.values())
+        for place, path in inner.items():
+            for needed in self.files.evidence(path).needs:
+                if f"{parent_of(place)}/{needed}" not in inner and not self._is_stale_index(path):
+                    return Finding(TORN, f"{name_of(path)} lists {needed}, which is not there")
+            if place.endswith(".distcp") and not self._has_metadata(path, inner):
+                return Finding(TORN, "torch.distributed.checkpoint has not written its .metadata")
+        for shape, count in shards.items():
+            if (found := _SHARD_COUNT.search(shape)) and count < int(found[1]):
+                return self._lacking(f"it has {count} of its {int(found[1])} shards")
+        return None
+
+    def _is_stale_index(self, path: str) -> bool:
+        """Whether the index is left over from a save that had other shards."""
+        return not self.files.is_changed(path) and self.save.is_rewritten
+
+    def _has_metadata(self, shard: str, inner: dict[str, str]) -> bool:
+        """One rank writes that file last, once all have written their shards."""
+        files, metadata = self.files, inner.get(f"{parent_of(split_rank(shard)[1])}/.metadata")
+        if not metadata or (files.is_changed(shard) and not files.is_changed(metadata)):
+            return False
+        is_same_node = files.rank(metadata) == files.rank(shard)
+        return not is_same_node or files.written_ns(shard) <= files.written_ns(metadata)
+
+    def _missing_rank(self) -> Finding | None:
+        files, nodes = self.files, self.files.survey.nodes
+        present = {files.rank(path) for path in self.save.finished}
+        awaited = {rank for rank in range(nodes) if not files.task(rank).succeeded} - present
+        if self.before is not None:
+            absent = awaited & {rank for rank, _ in self.before}
+            is_certain = self.is_before_own
+        else:  # Only a save that has been kept shows which ranks have a part.
+            has_shards = any(map(names.looks_like_a_shard, self.save.finished))
+            is_listed = any(files.evidence(path).needs for path in self.save.finished)
+            is_shared = len(present) > 1 or (has_shards and not self.is_one_of_many)
+            absent = awaited if is_shared and not is_listed else set()
+            is_certain = bool(absent - files.survey.tasks.keys())
+        if nodes == 1 or not absent:
+            return None
+        why = f"rank {min(absent)} has not written its part"
+        return (
+            Finding(TORN, why) if is_certain or self._is_awaited() else Finding(UNPROVEN, why, True)
+        )
+
+    def _users_marker(self) -> Finding | None:
+        files, save, patterns = self.files, self.save, self.files.survey.patterns
+        if not (pattern := patterns.complete_if) or not self._is_meant_by_the_user():
+            return None
+        markers = [path for path in self._paths_nearby() if self._is_users_marker(pattern, path)]
+        if not markers:
+            return Finding(TORN, f"it has no {pattern} (resume.complete_if)")
+        is_rewritten = any(
+            path in files.stored and files.is_changed(path) for path in save.finished
+        )
+        if is_rewritten and not any(map(files.is_changed, markers)):
+            return Finding(TORN, f"its {pattern} is of the save before (resume.complete_if)")
+        state = [path for path in save.finished if files.grouping.is_state(path)]
+        last_state_ns = max(map(files.written_ns, state), default=0)
+        if max(map(files.written_ns, markers)) < last_state_ns:
+            return None
+        return Finding(WHOLE, f"it has {name_of(markers[0])} (resume.complete_if)")
+
+    def _is_meant_by_the_user(self) -> bool:
+        patterns = self.files.survey.patterns
+        if patterns.if_exists:
+            inner = (split_rank(path)[1] for path in self.save.group.files)
+            return any(map(patterns.checkpoint_of, inner))
+        return self.save.group.takes_all
+
+    def _paths_nearby(self) -> list[str]:
+        """Returns the finished files inside the save and beside it."""
+        files, place = self.files, parent_of(split_rank(self.save.path)[1])
+        near = (path for path in files.found if split_rank(path)[1].startswith(f"{place}/"))
+        return [path for path in near if path not in self.save.unfinished]
+
+    def _is_users_marker(self, pattern: str, path: str) -> bool:
+        own, inner = split_rank(self.save.path)[1], split_rank(path)[1]
+        if pattern.startswith("{checkpoint}"):
+            rest = pattern.removeprefix("{checkpoint}")
+            return inner.startswith(own) and fnmatchcase(inner.removeprefix(own), rest)
+        folder = own if self.save.group.folder else parent_of(own)
+        if not inner.startswith(f"{folder}/"):
+            return False
+        is_inside = fnmatchcase(inner.removeprefix(f"{folder}/"), pattern)
+        return is_inside or self.files.survey.patterns.matches(pattern, inner)
+
+    def _commit(self) -> Finding | None:
+        files, save = self.files, self.save
+        if save.unfinished or any(path in self.rewrites.doubtful for path in save.finished):
+            return None
+        is_folder = bool(save.group.folder)
+        renamed = [save.path] if is_folder else save.finished
+        is_one_piece = is_folder or (len(save.finished) == 1 and not self._lacked())
+        if is_one_piece and all(files.evidence(path).renamed for path in renamed):
+            return Finding(WHOLE, "it was renamed into place")
+        for path in save.finished:
+            is_own = parent_of(split_rank(path)[1]) == split_rank(save.path)[1]
+            if name_of(path) in names.COMMIT_MARKERS and is_own and files.is_changed(path):
+                return Finding(WHOLE, f"it has its commit marker, {name_of(path)}")
+        return None
+
+    def _missing_file(self) -> Finding | None:
+        files, save = self.files, self.save
+        last_write_ns = max(map(files.written_ns, save.finished), default=0)
+        for path, why in save.unfinished.items():
+            # A file that stays open while the job writes others is kept as a log is.
+            if files.written_ns(path) > last_write_ns - _OPENED_EARLIER_NS:
+                return self._lacking(self._about(path, why))
+        if lacked := self._lacked():
+            return self._lacking(f"it lacks {lacked}, which the save before it had")
+        if out_of_order := self._why_out_of_order():
+            return self._lacking(out_of_order)
+        for path in save.finished:
+            if path in self.rewrites.doubtful:
+                return Finding(UNPROVEN, self._about(path, self.rewrites.doubtful[path]))
+        return None
+
+    def _why_out_of_order(self) -> str | None:
+        """Compares the save with the order in which its library is known to write."""
+        files, finished = self.files, self.save.finished
+        written = {(files.rank(p), names.family(name_of(p))): files.written_ns(p) for p in finished}
+        for (rank, family), written_ns in written.items() if self.save.group.folder else ():
+            later, is_needed = names.WRITTEN_LATER.get(family, ("", False))
+            if written.get((rank, later), 0 if is_needed else written_ns) < written_ns:
+                return f"its {later.replace('#', 'N')} has not been written after its weights"
+        return None
+
+    def _lacked(self) -> str | None:
+        """Names something that the save before had, and this one has not."""
+        own = contents_of(self.files, self.save.group, self.save.finished)
+        for (rank, family), sizes in sorted((self.before or {}).items()):
+            is_expected = rank < self.files.survey.nodes and not self.files.task(rank).succeeded
+            if is_expected and len(own.get((rank, family), ())) < len(sizes):
+                return family.replace("#", "N")
+        return None
+
+    def _lacking(self, why: str) -> Finding:
+        """Says that the save is torn, unless the job has shown that it will add nothing to it."""
+        files, save = self.files, self.save
+        changed = [path for path in save.finished if files.is_changed(path)]
+        ranks = set(map(files.rank, save.group.files))
+        is_left_so = (
+            bool(save.stored and save.stored.lacks_files)
+            or ranks <= self.went_on
+            or (bool(changed) and not save.unfinished and saved_on_the_signal(files, changed))
+        )
+        return (
+            Finding(UNPROVEN, why, True)
+            if is_left_so or not self._is_awaited()
+            else Finding(TORN, why)
+        )
+
+    def _is_awaited(self) -> bool:
+        return self.files.is_still_awaited(self.save.path, self.save.saved_ns)
+
+    def _formats(self) -> Finding | None:
+        files, save = self.files, self.save
+        evidence = [files.evidence(path) for path in save.finished]
+        is_single = len(save.finished) == 1 and not self._may_have_more_parts()
+        if is_single and evidence[0].form in ("sealed", "sized"):
+            return Finding(WHOLE, evidence[0].detail)
+        if self.went_on >= set(map(files.rank, save.finished)):
+            return Finding(WHOLE, "the job went on to a later save")
+        has_run_on = save.is_rewritten and files.now_ns - save.saved_ns > PATIENCE_NS
+        if is_single and has_run_on:
+            return Finding(WHOLE, "it was closed, and the job went on")
+        if self.before is None or (self._has_shrunk() and not has_run_on):
+            return None
+        if not is_single:
+            count = counted(len(save.finished), "file")
+            return Finding(WHOLE, f"it has all that the save before it had, in {count}")
+        return (
+            Finding(WHOLE, evidence[0].detail) if evidence[0].form in ("ended", "closed") else None
+        )
+
+    def _may_have_more_parts(self) -> bool:
+        (path,) = self.save.finished
+        return self.save.group.takes_all or (
+            bool(self.save.group.folder) and name_of(path) in names.PARTS_OF_A_FOLDER
+        )
+
+    def _has_shrunk(self) -> bool:
+        """Whether files that their format does not prove are shorter than in the save before."""
+        files, save = self.files, self.save
+        unsure = [p for p in save.finished if files.evidence(p).form not in ("sealed", "sized")]
+        own, before = contents_of(files, save.group, save.finished), self.before or {}
+        # Two whole versions may differ by a few bytes.
+        return any(
+            sum(own[key]) < 0.99 * sum(before.get(key, ()))
+            for key in contents_of(files, save.group, unsure)
+        )
+
+    def _why_unproven(self) -> str:
+        if self.before is not None and self._has_shrunk():
+            return "it was closed, and is shorter than the save before it"
+        if len(self.save.finished) == 1 and not self._may_have_more_parts():
+            return "it was closed, and its format does not show whether that was at its end"
+        return "its files were closed, and there is no save before it to compare it with"
+
+    def _about(self, path: str, why: str) -> str:
+        return why if path == self.save.path else f"{name_of(path)}: {why}"

@@ -1,0 +1,68 @@
+"""Finding results that a job wrote outside its workspace and its results folder."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from fetchml_ray.agent.outputs.places import OTHER_PLACES
+from fetchml_ray.model import save_names as names
+from fetchml_ray.model.outputs import Outputs, as_the_job_knows, name_of
+from fetchml_ray.protocol.attempt_folder import AttemptFolder
+from fetchml_ray.system.scan import FILE, FOLDER, PathInfo, Scan, scan_folder
+from fetchml_ray.system.units import MB
+
+MAX_BYTES, MAX_FILES = 100 * MB, 1000
+"""For a file or folder that holds no model. A larger one is taken for data that the job unpacked."""
+_TOOLS_OWN = re.compile(
+    r"\.|pymp-|pip-|torchinductor_|torchelastic_|hsperfdata_|ray$|wandb-|__pycache__$|pytest-of-"
+)
+_TEMPORARY_NAME = re.compile(r"tmp\w{8}")
+_REPORT = re.compile(r"\.(jsonl?|csv|tsv|txt|png|jpe?g|svg|pdf|html|np[yz]|parquet|onnx|gguf|mp4)$")
+
+
+@dataclass
+class Elsewhere:
+    kept: Scan = field(default_factory=Scan)
+    not_kept: list[str] = field(default_factory=list)
+    """As the job knows them."""
+
+
+def scan_elsewhere(folder: AttemptFolder, ended: bool) -> Elsewhere:
+    """Lists what looks like a result in the job's temporary folder, its home and beside its code."""
+    result = Elsewhere()
+    for area, place in OTHER_PLACES.items():
+        is_parent = folder.job / place == folder.workspace.parent
+
+        def is_passed_over(name: str, is_parent: bool = is_parent) -> bool:
+            return bool(_TOOLS_OWN.match(name)) or (is_parent and name == folder.workspace.name)
+
+        scan = scan_folder(folder.job, place, unlock=ended, leave_out=is_passed_over)
+        entries: defaultdict[str, Outputs] = defaultdict(dict)
+        for path, info in scan.found.items():
+            entries[path.partition("/")[0]][path] = info
+        kept: Outputs = {}
+        for name, inside in sorted(entries.items()):
+            files = {path: info for path, info in inside.items() if info.kind == FILE and info.size}
+            if _looks_like_a_result(files, is_temporary=name_of(area) == "tmp"):
+                kept |= inside
+            elif files and (name_of(area) != "tmp" or _is_large(files)):
+                result.not_kept.append(as_the_job_knows(f"{area}/{name}"))
+        if kept:
+            result.kept.found[area] = PathInfo(FOLDER)
+            result.kept.add(area, Scan(kept, {}, scan.inodes, scan.times))
+    return result
+
+
+def _looks_like_a_result(files: Outputs, is_temporary: bool) -> bool:
+    if any(map(names.looks_like_a_model, files)):
+        return True
+    if not files or _is_large(files):
+        return False
+    if not is_temporary:
+        return True
+    named = [path for path in files if not _TEMPORARY_NAME.match(path)]
+    return any(_REPORT.search(path) or names.holds_state(name_of(path)) for path in named)
+
+
+def _is_large(files: Outputs) -> bool:
+    return len(files) > MAX_FILES or sum(info.size for info in files.values()) > MAX_BYTES
