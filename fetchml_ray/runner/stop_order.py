@@ -31,18 +31,6 @@ class Round(NamedTuple):
     """Launchers, which still serve the handlers, and would kill the others when one fails."""
 
 
-class Progress:
-    """How far the rounds have come."""
-
-    def __init__(self, original: Iterable[Process]) -> None:
-        self.original = {process.id for process in original}
-        """The processes that ran when the job was asked to stop."""
-        self.settled: set[ProcessKey] = set()
-        """Those that have had the signal, or need none."""
-        self.paused: dict[ProcessKey, Process] = {}
-        self.has_had_handlers = False
-
-
 class ProcessTree:
     def __init__(self, processes: Iterable[Process]) -> None:
         self._by_pid = {process.id.pid: process for process in processes}
@@ -66,11 +54,32 @@ class ProcessTree:
         return [process, *self.ancestors(process)]
 
 
+class Progress:
+    """How far the rounds have come."""
+
+    def __init__(self, original: Iterable[Process]) -> None:
+        self.original = {process.id for process in original}
+        """The processes that ran when the job was asked to stop."""
+        self.settled: set[ProcessKey] = set()
+        """Those that have had the signal, or need none."""
+        self.paused: dict[ProcessKey, Process] = {}
+        self.left_behind: set[ProcessKey] = set()
+        """Those that a handler started and left running, such as an upload. They get no signal."""
+
+    def note_left_behind(self, tree: ProcessTree) -> None:
+        """Records the new processes that have no parent. Call it when handlers have just exited."""
+        orphans = {process.id for process in tree if not tree.parent(process)}
+        self.left_behind |= orphans - self.original
+
+
 def next_round(tree: ProcessTree, progress: Progress, number: int) -> Round:
     """Chooses among the processes that are still to get the signal `number`."""
-    ordered = [process for process in tree if process.id not in progress.settled]
-    if progress.has_had_handlers:  # One may have left an upload running in the background.
-        ordered = [each for each in ordered if tree.lineage(each)[-1].id in progress.original]
+    ordered = [
+        process
+        for process in tree
+        if process.id not in progress.settled
+        and tree.lineage(process)[-1].id not in progress.left_behind
+    ]
     helpers = {process for process in tree if _is_helper(tree, process, number)}
     candidates = [
         process
@@ -101,24 +110,20 @@ def next_round(tree: ProcessTree, progress: Progress, number: int) -> Round:
     held_up = {process for process in ordered if _holds_up(tree, process, waiting, helpers)}
     others = (finished | held_up).difference(readers)
     targets = [process for process in ordered if process in handlers or process in others]
-    direct_parents = {tree.parent(process) for process in handlers}
-    parents = [
-        process
-        for process in ordered
-        if process in direct_parents and process not in targets and process not in readers
-    ]
-    shells = [process for process in parents if process.waits_for_child and process.threads == 1]
+    above = ancestors.intersection(ordered).difference(targets, readers)
+    shells = [process for process in above if process.waits_for_child and process.threads == 1]
+    parents = {tree.parent(process) for process in handlers}.difference(shells)
     return Round(
         targets=targets,
         handlers=handlers,
         readers=[process for process in readers if process not in ancestors],
         pause_now=shells,
-        pause_on_failure=[process for process in parents if process not in shells],
+        pause_on_failure=[process for process in above if process in parents],
     )
 
 
 def _is_helper(tree: ProcessTree, process: Process, number: int) -> bool:
-    """Whether a process works for another, so that a handler in it is no sign that it would save."""
+    """Whether a process works for another, which then decides when it ends."""
     parent = tree.parent(process)
     if parent is None:
         return False
@@ -128,12 +133,15 @@ def _is_helper(tree: ProcessTree, process: Process, number: int) -> bool:
         queues = ancestor.reads & ancestor.writes
         if len(queues & (process.reads | process.writes)) >= 2:
             return True
-    if parent.waits_for_child:
+    if parent.waits_for_child or _gave_rank(parent, process):
         return False
-    has_inherited_handler = process.is_fork and number in parent.handles & process.handles
-    # Go's runtime and Abseil's crash reporter catch every fatal signal, as in wandb's and Ray's servers.
-    catches_everything = signal.SIGTRAP in process.handles and not _gave_rank(parent, process)
-    return has_inherited_handler or catches_everything
+    # Go's runtime and Abseil's crash reporter catch every fatal signal, whatever the program.
+    if signal.SIGTRAP in process.handles:
+        return True
+    has_inherited_handler = process.is_fork and number in process.handles
+    # Lightning's rank 0 starts the other ranks and passes the signal on. A second one hangs them.
+    is_fellow_rank = "LOCAL_RANK" in process.variables - parent.variables
+    return number in parent.handles and (has_inherited_handler or is_fellow_rank)
 
 
 def _gave_rank(launcher: Process, process: Process) -> bool:

@@ -52,11 +52,19 @@ class StopSequence:
         init = read_process(pid) if pid else None
         # No process can be seen if the engine runs in a virtual machine, or there is no /proc.
         if init is None or self._signal == signal.SIGKILL:
-            self._before_signal()
-            self._tell_init(self._signal.name.removeprefix("SIG"))
+            self._signal_all()
             return
         self._depth = len(init.inner_pids) - 1
-        self._signal_in_rounds(init)
+        try:
+            self._signal_in_rounds(init)
+        except Exception:  # The job must not be left paused, or without its signal.
+            self._signal_all()
+            self._tell_init("CONT")
+            raise
+
+    def _signal_all(self) -> None:
+        self._before_signal()
+        self._tell_init(self._signal.name.removeprefix("SIG"))
 
     def _signal_in_rounds(self, init: Process) -> None:
         tree = self._read_tree(init)
@@ -70,8 +78,9 @@ class StopSequence:
             self._send(signal.SIGCONT, [paused.pop(id) for id in progress.settled & paused.keys()])
             for process in (*chosen.pause_now, *self._wait_for_handlers(chosen)):
                 paused[process.id] = process
-            progress.has_had_handlers |= bool(chosen.handlers)
             tree = _with_waits_of(paused.values(), self._read_tree(init))
+            if chosen.handlers:
+                progress.note_left_behind(tree)
         self._send(signal.SIGCONT, paused.values())
 
     def _wait_for_handlers(self, chosen: Round) -> list[Process]:
@@ -85,9 +94,16 @@ class StopSequence:
                 if process.parent in launchers and is_failing(process.id):
                     paused.append(launchers.pop(process.parent))
                     self._send(signal.SIGSTOP, paused[-1:])
-            running = [process for process in running if is_running(process.id)]
+            running = [process for process in running if self._may_be_saving(process)]
             if not running:
                 return paused
+
+    def _may_be_saving(self, handler: Process) -> bool:
+        if self._signal in handler.catches:
+            return is_running(handler.id)
+        # It may have blocked the signal only while it started, and ignore it from then on.
+        now = read_process(handler.id.pid)
+        return now is not None and now.id == handler.id and self._signal not in now.ignores
 
     def _read_tree(self, init: Process) -> ProcessTree:
         children = defaultdict(list)

@@ -24,8 +24,8 @@ class Process(NamedTuple):
     parent: int
     inner_pids: tuple[int, ...] = ()
     """Its pid in each nested pid namespace, from ours inwards."""
-    handles: frozenset[int] = frozenset()
-    """The signals that it catches, or blocks to collect them later."""
+    catches: frozenset[int] = frozenset()
+    blocks: frozenset[int] = frozenset()
     ignores: frozenset[int] = frozenset()
     threads: int = 1
     is_fork: bool = False
@@ -42,6 +42,11 @@ class Process(NamedTuple):
     error_pipe: str | None = None
     variables: frozenset[str] = frozenset()
     """The names of the environment variables that it was started with."""
+
+    @property
+    def handles(self) -> frozenset[int]:
+        """The signals that it catches, or blocks to collect them later."""
+        return (self.catches | self.blocks) - self.ignores
 
 
 def parents() -> dict[int, int]:
@@ -80,15 +85,16 @@ def read_process(pid: int) -> Process | None:
     # timeout(1), and dash in its `wait`, sleep in sigsuspend until SIGCHLD arrives.
     sleeps_in = _read_or_empty(folder / "wchan")
     assignments = _read_or_empty(folder / "environ").split("\0")
-    blocked, ignored = _signals(status["SigBlk"]), _signals(status["SigIgn"])
+    blocked = _signals(status["SigBlk"])
     if signal.SIGTRAP in blocked:  # Everything is blocked for a moment, as a thread is started.
         blocked = frozenset()
     return Process(
         id=ProcessKey(pid, int(fields[_START_TIME])),
         parent=int(fields[_PARENT]),
         inner_pids=tuple(map(int, status.get("NSpid", str(pid)).split())),
-        handles=(_signals(status["SigCgt"]) | blocked) - ignored,
-        ignores=ignored,
+        catches=_signals(status["SigCgt"]),
+        blocks=blocked,
+        ignores=_signals(status["SigIgn"]),
         threads=int(fields[_THREADS]),
         is_fork=bool(int(fields[_FLAGS]) & _FORKED_WITHOUT_EXEC),
         is_awake=fields[0] == b"R" or sleeps_in == "0",

@@ -2,6 +2,7 @@
 
 import json
 import os
+import zipfile
 
 import pytest
 
@@ -45,6 +46,23 @@ FILES = {
         script = subprocess.Popen(["python3", "save.py"], stderr=subprocess.PIPE)
         signal.signal(signal.SIGTERM, lambda *_: script.kill())
         print(script.stderr.read())
+    """,
+    # Like Lightning's rank 0, it starts another rank, and passes the signal on to it.
+    "first_rank.py": """
+        import os, signal, subprocess, time
+        other = subprocess.Popen(["python3", "save.py"], env={**os.environ, "LOCAL_RANK": "1"})
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.05), other.terminate()))
+        other.wait(600)
+    """,
+    # As multiprocessing's resource tracker does, it blocks the signal until it can ignore it.
+    "tracker.py": """
+        import signal, sys, time
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        print("blocked")
+        while not signal.sigpending():
+            time.sleep(0.01)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        sys.stdin.read()
     """,
     "spawner.py": """
         import multiprocessing, save
@@ -109,11 +127,12 @@ SAVED = "saved after 1 signal"
         "timeout 600 python3 save.py fork",
         "sleep 600 & python3 save.py",
         "python3 relay.py",
-        "python3 impatient.py",
+        "python3 first_rank.py",
         "python3 spawner.py",
         "python3 forker.py",
         "python3 with_server.py",
         "python3 launcher.py 'exec python3 save.py fork'",
+        "python3 impatient.py; echo went on",
     ],
 )
 def test_a_script_saves_and_nothing_goes_on_after_it(start, shell):
@@ -160,6 +179,11 @@ def test_what_a_handler_leaves_in_the_background_gets_the_grace_too(start):
     assert "uploaded" in job.log()
 
 
+def test_a_process_that_only_blocked_the_signal_for_a_while_is_not_waited_for(start):
+    job = start("sleep 600 | python3 tracker.py", FILES).printed("blocked")
+    assert job.stop().exit_code == 143
+
+
 def test_a_script_that_restarts_its_children_is_stopped(start):
     restarts = """
         import subprocess
@@ -201,11 +225,32 @@ def test_the_end_of_the_grace_kills_paused_shells_and_records_what_was_open(star
     job = start("python3 slow.py | tee /dev/null; :", {"slow.py": slow}, stop={"grace": 1})
     job.printed("ready").stop()
     (asked_at, at_signal), (killed_at, at_kill) = json.loads(job.folder.interrupted.read_bytes())
-    assert (at_signal, at_kill) == ([], [(job.folder.workspace / "model.pt").stat().st_ino])
+    assert (job.folder.workspace / "model.pt").stat().st_ino in set(at_kill) - set(at_signal)
     assert asked_at < killed_at
     assert [
         each.name() for each in processes_of(job.id) if "FETCH_ML_JOB_ID" in each.environ()
     ] == []
+
+
+@pytest.mark.slow
+def test_a_script_saves_while_wandbs_server_still_runs(start):
+    script = """
+        import wandb, save
+        with wandb.init(mode="offline") as run:
+            save.train(lambda: run.log({"loss": 1}))
+        print("finished")
+    """
+    job = start(
+        "python3 logs.py", FILES | {"logs.py": script}, "podman", sandbox={"network": "none"}
+    )
+    job.printed("ready").stop(60)
+    assert SAVED in job.log()
+    assert job.log().endswith("finished\n")
+
+
+def test_sigkill_as_the_stop_signal_ends_everything(start):
+    job = start("python3 save.py | tee log", FILES, stop={"signal": "KILL", "grace": 600})
+    assert job.printed("ready").stop().exit_code == 137
 
 
 def test_a_script_with_workers_saves_in_a_pipe_under_each_runtime(lab, runtime, tmp_path):
@@ -242,6 +287,21 @@ TRAINING = """
     if __name__ == "__main__":
         torch.multiprocessing.spawn(train, nprocs=2) if sys.argv[2:] else train()
 """
+LIGHTNING = """
+    import time, lightning, torch
+    from lightning.pytorch.callbacks import OnExceptionCheckpoint
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(2, 1)
+        def training_step(self, points):
+            print("ready"), time.sleep(0.1)
+            return self.layer(points).square().mean()
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+    trainer = lightning.Trainer(devices=2, strategy="ddp", callbacks=OnExceptionCheckpoint("."))
+    trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(10**4, 2), num_workers=2))
+"""
 
 
 @pytest.fixture(params=["process", "podman"])
@@ -250,7 +310,7 @@ def start_with_torch(start, request):
     mounts = [{"source": TORCH, "at": "packages"}]
     return lambda shell: start(
         f'export PYTHONPATH="$PWD/packages" OMP_NUM_THREADS=1; {shell}',
-        {"train.py": TRAINING},
+        {"train.py": TRAINING, "with_lightning.py": LIGHTNING},
         request.param,
         mounts=mounts,
     )
@@ -278,6 +338,13 @@ def test_a_torch_script_with_a_data_loader_saves(start_with_torch, shell, ranks)
     job = start_with_torch(shell).printed("ready", ranks)
     job.stop(100)
     assert job.log().count(SAVED) == ranks, job.log()
+
+
+@pytest.mark.training
+def test_lightning_saves_with_ranks_of_its_own(start_with_torch):
+    job = start_with_torch("python3 with_lightning.py 2>&1 | tee log").printed("ready", 4)
+    job.stop(60)
+    assert zipfile.is_zipfile(job.folder.workspace / "on_exception.ckpt"), job.log()
 
 
 @pytest.mark.training

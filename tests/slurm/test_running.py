@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from tests.jobs.test_stop_signal import FILES, SAVED
 from tests.lab import processes_of, until, write
 
 ARRAY = """\
@@ -45,6 +46,24 @@ def test_a_cancelled_script_has_its_last_words_and_leaves_nothing(lab, tmp_path,
     assert job.wait(25).state == "cancelled"
     assert b"saved\n" in job.read(f"workspace/slurm-{job.id}.out")
     until(lambda: not processes_of(job.id))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["srun python3 save.py fork", "python3 save.py fork | cat"])
+def test_a_batch_jobs_script_saves_and_its_log_says_so(lab, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(write(tmp_path, {"save.py": FILES["save.py"]}))
+    job = lab.client.sbatch("--time=10", "--signal=USR1@60", "--wrap", f"{command}; echo went on")
+    lab.printed(job, "ready").cancel()
+    assert job.wait(25).state == "cancelled"
+    assert job.logs().endswith(f"{SAVED}\n")
+
+
+@pytest.mark.slow
+def test_a_batch_job_that_handles_no_signal_stops_at_once(lab, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    job = lab.client.sbatch("--time=10", "--signal=USR1@60", "--wrap", "echo up; sleep 600; :")
+    lab.printed(job, "up").cancel()
+    assert job.wait(10).state == "cancelled"
 
 
 @pytest.mark.slow

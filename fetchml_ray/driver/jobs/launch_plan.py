@@ -37,12 +37,17 @@ def launch_request(
         sweep=manifest.sweep,
         confined=manifest.confined,
         needs_login=bool(manifest.role or manifest.confined),
-        version=_version(manifest, spec, runtime, facts, provisioned),
+        version=_version(manifest, spec, runtime, facts, provisioned, settings),
     )
 
 
 def _version(
-    manifest: Manifest, spec: JobSpec, runtime: str, facts: NodeFacts, provisioned: Provisioned
+    manifest: Manifest,
+    spec: JobSpec,
+    runtime: str,
+    facts: NodeFacts,
+    provisioned: Provisioned,
+    settings: Settings,
 ) -> str:
     """Hashes whatever decides which file the job finds at a path, and how it would be compiled."""
     # People edit the files of a Jupyter or interactive job, and a resumed job starts with edits.
@@ -52,7 +57,7 @@ def _version(
         "environment": [provisioned.environment, provisioned.image, manifest.environment.lock],
         "node": [runtime, facts.platform, facts.python.version],
         "packages": facts.packages if manifest.environment.kind == "node" else None,
-        "variables": spec.env,
+        "variables": settings.env | spec.env,
         "data": [provisioned.snapshot_id, provisioned.inputs],
         "mounts": [(mount.source, mount.at) for mount in spec.mounts],
     }
