@@ -31,6 +31,8 @@ _LINK, _SUBMODULE = "120000", "160000"
 _NOT_SENT = b"This version of the file was not sent with the job.\n"
 _CHANGE_NOT_SENT = b"This file has uncommitted changes, and was not sent with the job.\n"
 _COPIED_SETTINGS = r"^core\.(filemode|autocrlf|eol|symlinks|ignorecase|quotepath)$"
+_SCRATCH_SETTINGS = ("-c", "core.fsync=none", "-c", "pack.compression=1")
+"""What git writes here is read once and thrown away, and the user waits for it."""
 _PLAIN_INDEX = [
     f"{name}=false"
     for name in "core.splitIndex core.sparseCheckout core.fsmonitor core.untrackedCache".split()
@@ -285,7 +287,7 @@ class _Packer:
         variables: dict[str, str] | None = None,
     ) -> bytes:
         return subprocess.run(
-            ["git", "--no-optional-locks", "-C", self._folder, *arguments],
+            ["git", "--no-optional-locks", *_SCRATCH_SETTINGS, "-C", self._folder, *arguments],
             input=os.fsencode(given),
             env={**os.environ, "GIT_NO_LAZY_FETCH": "1", **(variables or {})},
             capture_output=True,
