@@ -10,6 +10,7 @@ import pytest
 from fetchml_ray.agent.metrics.search import Search
 from fetchml_ray.store.metrics import MetricLog
 from fetchml_ray.store.runs import RunFolder
+from tests.managing.test_resume_chain import resumed
 from tests.metrics.programs import SAMPLES, told
 from tests.metrics.reading import copy_sample, only
 from tests.simulation.world import simulated
@@ -106,3 +107,16 @@ async def test_points_that_meet_a_full_disk_on_the_head_arrive_later(
 
     assert await world.until(is_recorded) == {"n": 6, "m": 7, "acc": 0.5}
     assert history(world, id) == {"n": [(1, 5), (2, 6)], "m": [(1, 7)], "acc": [(1, 0.5)]}
+
+
+@simulated()
+async def test_a_job_that_resumes_another_records_only_its_own_csv(world):
+    earlier = await world.submit(seconds=20)
+    log_csv(await world.running(earlier), 0, "1,1\n")
+    await world.ended(earlier)
+    id = await resumed(world, earlier)
+    process = await world.running(id)
+    assert (process.folder.workspace / "lightning_logs/version_0/metrics.csv").exists()
+    log_csv(process, 1, "2,2\n")
+    await world.ended(id)
+    assert [history(world, each) for each in (earlier, id)] == [{"acc": [(n, n)]} for n in (1, 2)]
