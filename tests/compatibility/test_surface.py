@@ -55,20 +55,24 @@ def test_answers_keep_their_fields(declared):
     ] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", ["job variables", "prometheus metrics"])
 def test_names_that_only_a_cluster_shows(observed, part):
     assert set(THEN[part]) - set(observed[part]) == set()
 
 
+@pytest.mark.slow
 def test_exit_codes(observed):
     assert observed["exit codes"] == THEN["exit codes"]
 
 
+@pytest.mark.slow
 def test_json_fields(observed):
     then, now = THEN["json fields"], observed["json fields"]
     assert [line for name in then for line in lost_fields(then[name], now[name], name)] == []
 
 
+@pytest.mark.slow
 def test_routes_and_their_answers(observed):
     broken = []
     for route, answer in THEN["routes"].items():

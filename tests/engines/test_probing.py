@@ -54,6 +54,7 @@ def finding(facts, topic):
     return next(each for each in examine_node(facts, 0) if each.topic == topic)
 
 
+@pytest.mark.slow
 def test_h7_limits_that_podman_takes_and_drops_are_enforced_by_the_supervisor(probed):
     facts = probed("arguments = [a for a in arguments if not a.startswith(('--memory', '--cpus'))]")
     assert not facts.podman.controllers & {"cpu", "memory"}
@@ -94,6 +95,7 @@ def test_h9_only_networks_that_this_podman_has_are_tried(
     assert [each.private_network for each in engines._variants(podman)] == networks
 
 
+@pytest.mark.slow
 def test_h13_a_sandbox_that_denies_sockets_is_not_used_in_silence(probed, tmp_path):
     rule = {"names": ["socket"], "action": "SCMP_ACT_ERRNO"}
     profile = {"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [rule]}
@@ -150,6 +152,7 @@ def test_h6_a_docker_context_that_is_gone_is_an_error(tmp_path, monkeypatch):
         docker_address()
 
 
+@pytest.mark.slow
 def test_doctor_tests_every_node_of_a_cluster(lab, podman):
     said = lab.cli("doctor", "--all").stdout
     assert said.startswith(lab.client.status()["nodes"][0]["name"])
@@ -164,6 +167,7 @@ def test_a_report_leaves_out_a_login_that_an_engine_quotes(tmp_path):
     assert "cannot use http://127.0.0.1:1" in (tmp_path / "fetchml-report.json").read_text()
 
 
+@pytest.mark.slow
 def test_a_report_holds_no_secret(lab, tmp_path):
     secret = "s3cr3t-of-the-lab"
     lab.configure(env={"PIP_INDEX_URL": f"https://me:{secret}@127.0.0.1/simple", "KEY": secret})

@@ -86,6 +86,7 @@ def test_a_supervision_that_fails_still_ends_its_job_with_an_outcome(staged, mon
     assert not processes_of(job)
 
 
+@pytest.mark.slow
 def test_a_removal_that_keeps_failing_does_not_count_as_done(staged, tmp_path):
     needs.need_podman()
     job, watched, launch, folder = staged("podman")
@@ -116,6 +117,7 @@ def test_a_launch_whose_lease_is_already_over_runs_nothing(staged):
     assert (watched.wait(60).reason, folder.log.read_text()) == ("node_lost", "")
 
 
+@pytest.mark.slow
 def test_a_job_gets_its_stop_signal_only_once_the_renewed_lease_is_over(staged):
     _, watched, launch, _ = staged("process")
     watched.start(launch._replace(lease_until=boot_clock() + 4), {})
@@ -125,7 +127,8 @@ def test_a_job_gets_its_stop_signal_only_once_the_renewed_lease_is_over(staged):
     assert (outcome.reason, outcome.exit_code, boot_clock() >= end) == ("node_lost", 143, True)
 
 
-@pytest.mark.parametrize("runtime", ["process", pytest.param("podman", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("runtime", ["process", "podman"])
 def test_the_kernel_ends_a_job_that_is_frozen_with_its_keeper(staged, runtime, monkeypatch):
     if runtime == "podman":
         needs.need_podman()

@@ -31,6 +31,7 @@ def run(start, request):
     return run_job
 
 
+@pytest.mark.slow
 def test_only_downloads_are_shared_between_versions(lab, runtime, tmp_path):
     places = "HF_HOME TORCH_HOME KERAS_HOME XDG_CACHE_HOME HF_DATASETS_CACHE HF_MODULES_CACHE"
     script = f"""for name in {places}; do
