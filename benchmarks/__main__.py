@@ -13,6 +13,7 @@ NAMES = (
     "footprint",
     "environments",
     "transfers",
+    "checkpoints",
     "trials",
     "early_stopping",
     "entering",

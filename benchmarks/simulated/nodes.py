@@ -15,6 +15,7 @@ from typing import Any
 
 from benchmarks.simulated.link import serve
 from benchmarks.simulated.training import CHECKPOINT, Training
+from fetchml_ray.agent.outputs.judging import judge
 from fetchml_ray.content.blobs import digest_of
 from fetchml_ray.model.outputs import Listing
 from fetchml_ray.model.states import Reason
@@ -76,6 +77,8 @@ class Node:
             case calls.ListOutputs(folder):
                 now = time.time_ns()
                 return Listing(self.tasks[folder].outputs(), at_ns=now, now_ns=now)
+            case calls.JudgeOutputs(survey):
+                return judge(survey)
             case calls.FillOutbox(_, files):
                 return files
             case calls.ReadOutputs(_, spans):

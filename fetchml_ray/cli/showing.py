@@ -124,6 +124,7 @@ def _attempt(attempt: wording.Data) -> Iterator[tuple[str, object]]:
     tasks = attempt["tasks"] if len(attempt.get("tasks", ())) > 1 else []
     where = f"on {len(tasks)} nodes" if tasks else place(attempt)
     yield f"attempt {attempt['number']}", f"{took} {where}{ended}"
+    yield "  resumed from", attempt.get("checkpoint")
     for task in tasks:
         code = None if task["exit_code"] is None else f"exit code {task['exit_code']}"
         reason = None if task["reason"] == "exit_code" else task["reason"]

@@ -15,6 +15,7 @@ FAILED: Final = "failed"
 """It was unproven, and an attempt that resumed from it failed before it saved again."""
 
 NUMBER = re.compile(r"[0-9]{1,40}")
+Order = tuple[int, list[int]]
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Save:
     """Its path is a folder that holds nothing but it."""
 
     @property
-    def order(self) -> tuple[int, list[int]]:
+    def order(self) -> Order:
         """Sorts saves from the oldest. A file system's clock may give two the same time."""
         return self.saved_ns, [int(digits) for digits in NUMBER.findall(self.path)]
 

@@ -96,6 +96,7 @@ async def test_a_sync_that_cannot_keep_up_says_so(world):
     assert (await world.job(id)).notices == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arrives", [True, False])
 @pytest.mark.parametrize("name", ["epoch{}.pt", "checkpoint-{}/a.pt"])
 @simulated(sync_interval=30)

@@ -15,7 +15,15 @@ from tests.simulation.node import torn_checkpoints
 from tests.simulation.world import simulate
 
 MOVING = {
-    *("ListOutputs", "FillOutbox", "ReadOutputs", "HashOutputs", "LinkOutputs", "UploadOutputs"),
+    *(
+        "ListOutputs",
+        "JudgeOutputs",
+        "FillOutbox",
+        "ReadOutputs",
+        "HashOutputs",
+        "LinkOutputs",
+        "UploadOutputs",
+    ),
     *("RestoreLayout", "RestoreBytes", "DownloadOutputs", "ConfirmGone", "Discard"),
 }
 
@@ -112,7 +120,16 @@ def with_a_fault_at_each_step(fault, **keys):
 
 
 @pytest.mark.parametrize("saves", ["file", pytest.param("folder", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("fault", ["raise", "hang", "late", "lose", "crash", "node"])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "crash",
+        *(
+            pytest.param(f, marks=pytest.mark.slow)
+            for f in ("raise", "hang", "late", "lose", "node")
+        ),
+    ],
+)
 def test_a_fault_at_each_call(fault, saves):
     steps = with_a_fault_at_each_step(fault, saves=saves)
     assert steps >= {"FillOutbox", "ReadOutputs", "HashOutputs", "RestoreLayout", "Discard"}

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from tests.keeping.saving import Attempt, first, rerun, saves_of, torch_file, trainer_files
+from tests.seeds import seeds
 from tests.simulation.world import Failed, simulate, simulated
 
 two_nodes = simulated("head", "worker")
@@ -47,7 +48,7 @@ async def test_a_failure_on_an_unproven_save_goes_back_one_and_spends_no_retry(w
     assert not (world.home.runs / job.id / "earlier").exists()
 
 
-@pytest.mark.parametrize("steps", range(1, 16))
+@pytest.mark.parametrize("steps", seeds(16, quick=0))
 def test_the_driver_may_crash_at_any_step_of_going_back(steps):
     async def scenario(world):
         world.add_node("head")

@@ -344,7 +344,13 @@ async def test_a_resumed_job_that_tears_the_file_it_was_given_still_has_it(world
 async def test_a_model_outside_the_kept_folders_is_kept_and_resumed_from(world, place, kept):
     job = await on_the_worker(world)
     await job.write(
-        trainer_files(10, place) | {"../../tmp/run.lock": "1", "../../home/.cache/a": "1"}
+        trainer_files(10, place)
+        | {
+            "../../tmp/run.lock": "1",
+            "../../tmp/gcp.json": "{}",
+            f"{place}/hf_token": "1",
+            "../../home/.cache/a": "1",
+        }
     )
     await job.synced()
     again = await job.next("lost")
@@ -358,4 +364,19 @@ async def test_a_model_outside_the_kept_folders_is_kept_and_resumed_from(world, 
     )
     told = await again.notices()
     assert "is kept under elsewhere/" in told
-    assert "what it wrote to /tmp/corpus is large and holds no model" in told
+    assert "what it wrote to /tmp/corpus is not kept" in told
+
+
+@simulated("head", "old-91c0")
+async def test_a_worker_that_returns_under_another_name_gives_its_newest_files(world):
+    await world.post("drain", node="head")
+    job = await Attempt.start(world)
+    await job.write({"last.pt": torch_file(1)})
+    await job.synced()
+    await job.write({"last.pt": torch_file(2)})
+    await job.end("lost")
+    await world.waits_for(job.id, "old-91c0")
+    worker = job.process.node
+    worker.facts = replace(worker.facts, name="new-91c0")
+    worker.come_back()
+    assert (await Attempt.start(world, 2, job.id)).read("last.pt") == torch_file(2)

@@ -8,18 +8,19 @@ from fetchml_ray.driver.jobs import finalize
 from fetchml_ray.model.states import Reason
 from fetchml_ray.protocol.launch import Outcome
 from fetchml_ray.scheduling import events
+from tests.seeds import seeds
 from tests.simulation.storm import storm
 from tests.simulation.world import simulate
 
 
-@pytest.mark.parametrize("seed", [*range(30), 126, 163, 263, 393])
+@pytest.mark.parametrize("seed", [*seeds(30, quick=8), 126, 163, 263, 393])
 def test_no_promise_is_broken(seed):
     world = storm(seed)
     assert world.promises.violations == [], f"see `make simulate ARGS='--show {seed}'`"
     assert world.promises.final
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", seeds(6, quick=2))
 def test_no_promise_is_broken_while_jobs_are_changed(seed):
     world = storm(seed, changing=True)
     assert world.promises.violations == []

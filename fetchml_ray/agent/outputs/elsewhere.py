@@ -15,9 +15,16 @@ MAX_BYTES, MAX_FILES = 100 * MB, 1000
 """For a file or folder that holds no model. A larger one is taken for data that the job unpacked."""
 _TOOLS_OWN = re.compile(
     r"\.|pymp-|pip-|torchinductor_|torchelastic_|hsperfdata_|ray$|wandb-|__pycache__$|pytest-of-"
+    r"|slurm$"
 )
 _TEMPORARY_NAME = re.compile(r"tmp\w{8}")
-_REPORT = re.compile(r"\.(jsonl?|csv|tsv|txt|png|jpe?g|svg|pdf|html|np[yz]|parquet|onnx|gguf|mp4)$")
+_REPORT = re.compile(r"\.(csv|tsv|png|jpe?g|svg|pdf|html|np[yz]|parquet|onnx|gguf|mp4)$|tfevents")
+_RESULT_WORD = re.compile(r"result|metric|model|eval|predict|score|output|report|checkpoint", re.I)
+_LOGIN = re.compile(
+    r"secret|credential|passw|netrc|id_(rsa|ed|ec)|\.(pem|env)$|(^|[._-])(token|key|auth)([._-]|$)",
+    re.I,
+)
+"""Jobs put keys into these folders because they are not kept, and others may read a run folder."""
 
 
 @dataclass
@@ -39,11 +46,12 @@ def scan_elsewhere(folder: AttemptFolder, ended: bool) -> Elsewhere:
         scan = scan_folder(folder.job, place, unlock=ended, leave_out=is_passed_over)
         entries: defaultdict[str, Outputs] = defaultdict(dict)
         for path, info in scan.found.items():
-            entries[path.partition("/")[0]][path] = info
+            if not any(map(_LOGIN.search, path.split("/"))):
+                entries[path.partition("/")[0]][path] = info
         kept: Outputs = {}
         for name, inside in sorted(entries.items()):
             files = {path: info for path, info in inside.items() if info.kind == FILE and info.size}
-            if _looks_like_a_result(files, is_temporary=name_of(area) == "tmp"):
+            if _looks_like_a_result(files):
                 kept |= inside
             elif files and (name_of(area) != "tmp" or _is_large(files)):
                 result.not_kept.append(as_the_job_knows(f"{area}/{name}"))
@@ -53,15 +61,14 @@ def scan_elsewhere(folder: AttemptFolder, ended: bool) -> Elsewhere:
     return result
 
 
-def _looks_like_a_result(files: Outputs, is_temporary: bool) -> bool:
+def _looks_like_a_result(files: Outputs) -> bool:
     if any(map(names.looks_like_a_model, files)):
         return True
-    if not files or _is_large(files):
-        return False
-    if not is_temporary:
-        return True
-    named = [path for path in files if not _TEMPORARY_NAME.match(path)]
-    return any(_REPORT.search(path) or names.holds_state(name_of(path)) for path in named)
+    named = (path for path in files if not _TEMPORARY_NAME.match(path))
+    return not _is_large(files) and any(
+        _REPORT.search(path) or _RESULT_WORD.search(path) or names.holds_state(name_of(path))
+        for path in named
+    )
 
 
 def _is_large(files: Outputs) -> bool:

@@ -25,6 +25,7 @@ _MAX_PICKLE_READ = 256 * KB
 _MAX_PICKLE_OPERATIONS = 1_000_000
 _NO_EVIDENCE = Evidence()
 _NPY_HEADER = re.compile(rb"'descr': '[<>|=][biufc](\d+)'.*'shape': \(([\d, ]{0,400})\)")
+_PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
 _DISTCP_NAME = re.compile(rb"__\d+_\d+\.distcp")
 
 
@@ -46,7 +47,8 @@ def read_format(file: int, name: str, size: int) -> Evidence:
             return _npy(stream, size)
         if name.endswith(".safetensors") and start[8:9] == b"{" and not any(start[4:8]):
             return _safetensors(stream, size)
-        if start[:1] == b"\x80" and start[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
+        # Raw numbers can begin with any bytes.
+        if _PICKLE_START.match(start) and not name.endswith(".bin"):
             return _pickle(stream, size)
         if start.lstrip()[:1] in (b"{", b"[") and size <= _MAX_HEADER:
             return _json(stream.read(size), name)
@@ -170,7 +172,7 @@ def _json(data: bytes, name: str) -> Evidence:
         return Evidence("lines")
     with suppress(ValueError):
         from_json(data, allow_partial=True)
-        if not _has_all_its_brackets(data):
+        if b"\0" not in data and not _has_all_its_brackets(data):
             return Evidence("torn", "its JSON is cut short")
     return _NO_EVIDENCE
 

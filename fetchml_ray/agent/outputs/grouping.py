@@ -10,6 +10,9 @@ from fetchml_ray.model.outputs import folders_above, name_of, parent_of, split_r
 from fetchml_ray.model.resuming import ResumePatterns
 from fetchml_ray.model.saves import NUMBER
 
+MAX_SAVES_IN_A_FOLDER = 1000
+"""Where there are more, only those that are named like a model or by `resume` count."""
+
 
 @dataclass
 class Group:
@@ -36,7 +39,8 @@ class Grouping:
             for path, rank in files.items()
             if not split_rank(path)[1].startswith("tracking/") and "/.git/" not in path
         }
-        self._state = {path for path in files if self._is_state(split_rank(path)[1])}
+        state = {path for path in files if self._is_state(split_rank(path)[1])}
+        self._state = state - self._data_among(state)
         self.shapes = _shapes(files, self._state, nodes)
         """By path, what it has in common with the other ranks' parts of the same file."""
         self._state_in: defaultdict[str, set[str]] = defaultdict(set)
@@ -80,6 +84,17 @@ class Grouping:
         if self._patterns.checkpoint_of(path) != path:
             return names.holds_state(name) and not self._is_draft(path)
         return self._patterns.could_be_a_save(path)
+
+    def _data_among(self, state: set[str]) -> set[str]:
+        """Returns the files that only have the format of a save, such as one tensor for each sample."""
+        counts = Counter(map(parent_of, state))
+        return {
+            path
+            for path in state
+            if counts[parent_of(path)] > MAX_SAVES_IN_A_FOLDER
+            and not names.looks_like_a_model(name_of(path))
+            and not self._patterns.checkpoint_of(split_rank(path)[1])
+        }
 
     def _is_draft(self, path: str) -> bool:
         folder = parent_of(path)

@@ -62,8 +62,8 @@ def about_places(found: Outputs, not_kept: list[str]) -> list[str]:
         )
     if not_kept:
         notices.append(
-            f"what it wrote to {printable(some(sorted(set(not_kept))))} is large and holds no "
-            "model, so it is not kept; write to $FETCH_ML_RESULTS_DIR or inside its own folder "
+            f"what it wrote to {printable(some(sorted(set(not_kept))))} is not kept, since it "
+            "does not look like a result; write to $FETCH_ML_RESULTS_DIR or inside its own folder "
             "to keep a file"
         )
     return notices

@@ -53,9 +53,11 @@ def _why_no_save(job: Manifest, run: RunFolder) -> str | None:
         return f"attempt {len(job.attempts)} was lost before one had been synced"
     source = [RunFolder(run.path.with_name(job.resumed_from))] if job.resumed_from else []
     for folder in (run, *source):
-        if saves := all_saves(folder):
-            is_told = saves[-1].state == FAILED and folder == run
-            return None if is_told else f"{printable(plain_path(saves[-1].path))} is not whole"
+        for save in all_saves(folder)[-1:]:
+            if save.is_usable:
+                return f"{printable(save.path)} arrived only after the job had gone on"
+            is_told = save.state == FAILED and folder == run
+            return None if is_told else f"{printable(plain_path(save.path))} is not whole"
     return None
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from fetchml_ray.model.outputs import EARLIER, Outputs, folders_above, parent_of, split_rank
 from fetchml_ray.model.resuming import ResumePatterns
-from fetchml_ray.model.saves import FAILED, UNPROVEN, WHOLE, Save
+from fetchml_ray.model.saves import FAILED, UNPROVEN, WHOLE, Order, Save
 from fetchml_ray.system.scan import FILE, FOLDER, PathInfo
 
 
@@ -133,12 +133,18 @@ class SaveKeeping:
                 deleted[save.series].append(save)
             elif before and save.saved_ns == before.saved_ns and save.files != before.files:
                 deleted[save.series].append(before)  # The job is in the middle of deleting it.
-        proven = [save for save in kept.saves if save.state == WHOLE]
+        deleted_paths = {save.path for saves in deleted.values() for save in saves}
+        newest_proven: dict[str, Order] = {}
+        for save in current(kept.saves):
+            if save.state == WHOLE and save.path not in deleted_paths:
+                newest_proven[save.series] = save.order
+        newest_of_all = max(newest_proven.values(), default=(0, []))
+        continued = {save.series for save in self.judged if save.path not in deleted_paths}
         for series, saves in deleted.items():
-            gone = {save.path for save in saves}
-            is_replaced_soon = any(s.series == series and s.path not in gone for s in self.judged)
-            rivals = [save for save in proven if save.series == series or not is_replaced_soon]
-            newest_rival = max((save.order for save in rivals), default=(0, []))
+            # While its series goes on, only a save of that series can take its place.
+            newest_rival = (
+                newest_proven.get(series, (0, [])) if series in continued else newest_of_all
+            )
             outdated = [save for save in current(saves) if save.order > newest_rival]
             whole = [save for save in outdated if save.state == WHOLE]
             for save in {*outdated[-1:], *whole[-1:]}:

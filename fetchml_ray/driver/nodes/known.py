@@ -64,19 +64,14 @@ class KnownNodes:
         kept = {name: each for name, each in self.by_name.items() if not (has_head and each.head)}
         self._store(kept | {each.name: each for each in joined})
 
-    def name_for_head(self, facts: NodeFacts) -> str:
-        """Returns the name that the head had, if it is back with its work folder under another host name.
-
-        Its jobs' records have that name, and their newest files are in that folder.
-        """
+    def earlier_names(self, facts: NodeFacts) -> list[str]:
+        """Returns the names under which a node's work folder has been known. They end with its id."""
         folder_id = facts.name.rpartition("-")[2]
-        for name, known in self.by_name.items():
-            is_same_folder = known.work_dir == str(facts.work.path) and name.endswith(
-                f"-{folder_id}"
-            )
-            if known.head and is_same_folder:
-                return name
-        return facts.name
+        return [
+            name
+            for name, known in self.by_name.items()
+            if known.work_dir == str(facts.work.path) and name.endswith(f"-{folder_id}")
+        ]
 
     def mark_off(self, name: str) -> None:
         self._store(self.by_name | {name: self.by_name[name].model_copy(update={"off": True})})

@@ -276,14 +276,16 @@ class NodeRegistry:
         hardware = self._settings().hardware() if machine.is_head else Hardware()
         probe = calls.Probe(base, self._home.id, machine.id, live, hardware, machine.gpus)
         facts = await agent.call(probe)
-        if machine.is_head:
-            facts = replace(facts, name=self.known.name_for_head(facts))
         try:
             unlaunched = set(await agent.call(calls.ListUnlaunched(facts.work)))
             ran = await agent.call(calls.ClearLeftovers(facts, self._jobs_with_files(), True))
         except NodeError as error:
             about(node=facts.name).warning("what earlier jobs left could not be removed: %s", error)
             ran, unlaunched = [], set()
+        # Under a new host name, it keeps the name by which jobs' records know where their files are.
+        earlier = self.known.earlier_names(facts) if ran else []
+        if facts.name not in earlier and (away := list(filter(self.is_unreachable, earlier))):
+            facts = replace(facts, name=away[-1])
 
         def on_health(problem: str | None) -> None:
             if not agent.lost:
