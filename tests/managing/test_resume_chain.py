@@ -1,5 +1,7 @@
 """Resuming a job that kept no files of its own, on the simulated cluster."""
 
+import shutil
+
 import pytest
 
 from tests.accounts.people import JUPYTER
@@ -11,8 +13,16 @@ ON_WORKER = {"only_nodes": ["worker"]}
 ON_HEAD = {"only_nodes": ["head"]}
 
 
-async def lose_before_its_first_sync(world, id):
+async def running(world, id, by_first_version):
+    """In version 0.1.0, a resumed job's run folder had no files until its first sync."""
     await world.running(id)
+    if by_first_version:
+        (world.home.runs / id / "outputs.json").unlink()
+        shutil.rmtree(world.home.runs / id / "results")
+
+
+async def lose_before_its_first_sync(world, id, by_first_version=False):
+    await running(world, id, by_first_version)
     await world.lose(world.cluster.nodes["worker"])
     await world.cancel(id)
     await world.ended(id)
@@ -32,24 +42,28 @@ async def resumed(world, id, **keys):
     return new
 
 
+@pytest.mark.parametrize("by_first_version", [False, True])
 @simulated("head", "worker")
-async def test_a_rerun_goes_back_to_the_last_job_that_has_files(world):
+async def test_a_rerun_goes_back_to_the_last_job_that_has_files(world, by_first_version):
     first = await with_files(world)
-    await lose_before_its_first_sync(world, lost := await resumed(world, first, **ON_WORKER))
+    lost = await resumed(world, first, **ON_WORKER)
+    await lose_before_its_first_sync(world, lost, by_first_version)
+    source = first if by_first_version else lost
     await world.cancel(never_ran := await resumed(world, lost, hold=True, **ON_HEAD))
     await world.ended(never_ran)
     for asked in (lost, never_ran):
         id = await resumed(world, asked, **ON_HEAD)
         assert await found_at_start(world, id)
         job = await world.ended(id)
-        assert job.resumed_from == first
-        assert any(asked in notice and first in notice for notice in job.notices)
+        told = f"job {asked} kept no files, so this job starts with those of job {source}"
+        assert (job.resumed_from, told in job.notices) == (source, asked != source)
 
 
 @simulated("head", "worker")
 async def test_it_is_refused_if_that_job_was_removed(world):
     first = await with_files(world)
-    await lose_before_its_first_sync(world, lost := await resumed(world, first, **ON_WORKER))
+    lost = await resumed(world, first, **ON_WORKER)
+    await lose_before_its_first_sync(world, lost, by_first_version=True)
     assert await world.remove(first)
     assert first in await refusal(resumed(world, lost, **ON_HEAD))
 
@@ -67,7 +81,7 @@ async def test_a_start_from_nothing_is_named(world):
 async def test_results_that_are_owed_are_waited_for_with_the_earlier_job_kept(world, comes_back):
     first, worker = await with_files(world), world.cluster.nodes["worker"]
     owing = await resumed(world, first, **ON_WORKER)
-    await world.running(owing)
+    await running(world, owing, by_first_version=True)
     worker.broken_calls = {"ListOutputs"}
     assert (await world.ended(owing)).results.owed
     await world.waits_for(id := await resumed(world, owing, **ON_HEAD), owing)
@@ -94,21 +108,25 @@ async def change_workspace(world, id, action="stop"):
     await world.post("workspaces/change", user="user1", name="study", action=action)
 
 
+@pytest.mark.parametrize("by_first_version", [False, True])
 @simulated("head", "worker")
-async def test_a_workspace_outlasts_a_node_that_is_lost_before_the_first_sync(world):
+async def test_a_workspace_outlasts_a_node_that_is_lost_before_the_first_sync(
+    world, by_first_version
+):
     first = await start_workspace(world, **ON_HEAD)
     ((await world.running(first)).folder.results / "model").write_text("a week of work")
     await change_workspace(world, first)
-    await world.running(lost := await start_workspace(world, first, **ON_WORKER))
+    await running(world, lost := await start_workspace(world, first, **ON_WORKER), by_first_version)
     await world.lose(world.cluster.nodes["worker"])
     await change_workspace(world, lost)
 
+    world.promises.removing.add(first)
     third = await start_workspace(world, lost, **ON_HEAD)
     assert await found_at_start(world, third)
-    # The lost node may have the only copy of what was written there.
-    assert any(f"job {lost} is kept" in notice for notice in (await world.job(third)).notices)
     await change_workspace(world, third)
-    world.promises.removing.add(first)
     fourth = await start_workspace(world, third, **ON_HEAD)
     assert await found_at_start(world, fourth)
     assert [job["id"] for job in await world.get("jobs")] == [fourth, third, lost]
+    # The lost node may have the only copy of what was written there.
+    notices = [notice for id in (third, fourth) for notice in (await world.job(id)).notices]
+    assert any(f"job {lost} is kept" in notice for notice in notices)

@@ -1,7 +1,7 @@
 """Finding the job whose files a resumed job starts with.
 
-A job that was lost before its first sync has kept nothing, not even the files that it was given.
-Those are still with the job that it resumed.
+A job that never started has no files. Nor has one that version 0.1.0 lost before its first sync, not
+even those that it was given. They are still with the job that it resumed.
 """
 
 from dataclasses import dataclass
