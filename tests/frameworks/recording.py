@@ -93,6 +93,8 @@ class RecordedRun:
     def _apply(self, entry):
         rank, kind, subject, source = entry.operation
         path = self.folders[rank] / subject
+        if kind == "open" and entry.content:  # It was neither created nor emptied.
+            return
         if kind in _CHANGES_CONTENT:
             path.write_bytes(entry.content)
         elif kind == "rename" and source:

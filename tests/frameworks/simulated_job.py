@@ -51,6 +51,8 @@ class _OnTheCluster(Surroundings):
     def __init__(self, run, world, tasks):
         super().__init__(run)
         self._world, self._tasks = world, tasks
+        found = [path.stat() for each in run.folders for path in (each, *each.rglob("*"))]
+        self._times = {status.st_ino: status.st_mtime_ns for status in found}
 
     async def train(self):
         await asyncio.sleep(1)
@@ -68,17 +70,15 @@ class _OnTheCluster(Surroundings):
         self.run.signal(rank, signal.SIGKILL)
 
     async def after(self, operation, is_done):
-        """Gives what has changed the virtual time."""
-        path = self.run.folders[operation.rank] / operation.subject
-        changed = []
-        if operation.kind in ("open", "write", "truncate", "mkdir", "rename"):
-            # A file keeps its time when it is renamed, but one from outside has had none yet.
-            changed += [] if operation.source else [path]
-        if operation.kind in ("open", "mkdir", "rename", "unlink", "rmdir"):
-            changed.append(path.parent)
-        for each in changed if is_done else ():
+        """Wherever the kernel has just set a real time, puts the virtual one."""
+        folder = self.run.folders[operation.rank]
+        names = [operation.subject, operation.source or operation.subject]
+        for path in (folder / operation.subject, *((folder / name).parent for name in names)):
             with suppress(FileNotFoundError):
-                os.utime(each, ns=(time.time_ns(), time.time_ns()))
+                status = path.stat()
+                if self._times.get(status.st_ino) != status.st_mtime_ns:
+                    self._times[status.st_ino] = moment = time.time_ns()
+                    os.utime(path, ns=(moment, moment))
         await asyncio.sleep(0.002)
 
 
