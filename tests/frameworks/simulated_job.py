@@ -4,9 +4,12 @@ import asyncio
 import os
 import signal
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
+from unittest import mock
 
+from fetchml_ray.agent.outputs import scan
+from fetchml_ray.agent.outputs.evidence import gather_evidence
 from fetchml_ray.model.states import Reason
 from tests.frameworks.cuts import Surroundings, conduct
 from tests.frameworks.judge import Fault, judge, retries_for
@@ -21,6 +24,10 @@ class _Task(Process):
     """The simulated keeper around one rank of a run."""
 
     run = None
+
+    def __post_init__(self):
+        super().__post_init__()
+        os.utime(self.folder.launch, ns=(time.time_ns(), time.time_ns()))
 
     def _write(self, name, line):
         """Only the run writes files."""
@@ -52,7 +59,16 @@ class _OnTheCluster(Surroundings):
         super().__init__(run)
         self._world, self._tasks = world, tasks
         found = [path.stat() for each in run.folders for path in (each, *each.rglob("*"))]
-        self._times = {status.st_ino: status.st_mtime_ns for status in found}
+        self._modified = {status.st_ino: status.st_mtime_ns for status in found}
+        self._changed = {}
+        """By inode, the virtual time of its last change, which no system call can set."""
+
+    def gather_evidence(self, job_folder, found, *others):
+        """Stands in for the agent's function, and gives that the virtual times of changes."""
+        for path, inode in found.inodes.items():
+            modified_ns = found.times[path][0]
+            found.times[path] = modified_ns, self._changed.get(inode, modified_ns)
+        return gather_evidence(job_folder, found, *others)
 
     async def train(self):
         await asyncio.sleep(1)
@@ -71,18 +87,21 @@ class _OnTheCluster(Surroundings):
 
     async def after(self, operation, is_done):
         """Wherever the kernel has just set a real time, puts the virtual one."""
-        folder = self.run.folders[operation.rank]
+        folder, moment = self.run.folders[operation.rank], time.time_ns()
         names = [operation.subject, operation.source or operation.subject]
         for path in (folder / operation.subject, *((folder / name).parent for name in names)):
             with suppress(FileNotFoundError):
                 status = path.stat()
-                if self._times.get(status.st_ino) != status.st_mtime_ns:
-                    self._times[status.st_ino] = moment = time.time_ns()
+                if self._modified.get(status.st_ino) != status.st_mtime_ns:
+                    self._modified[status.st_ino] = self._changed[status.st_ino] = moment
                     os.utime(path, ns=(moment, moment))
+        if is_done and operation.kind in ("rename", "chmod"):
+            with suppress(FileNotFoundError):
+                self._changed[(folder / operation.subject).stat().st_ino] = moment
         await asyncio.sleep(0.002)
 
 
-async def _attempt(world, framework, tasks, cut):
+async def _attempt(world, patches, framework, tasks, cut):
     def on_the_node(task, argument):
         return f"{task.folder.path}{argument}" if argument.startswith("/job/") else argument
 
@@ -91,7 +110,11 @@ async def _attempt(world, framework, tasks, cut):
     with closing(framework.start(arguments, places, cut)) as run:
         for task in tasks:
             task.run = run
-        observed = await conduct(framework.program, run, _OnTheCluster(run, world, tasks), cut)
+        surroundings = _OnTheCluster(run, world, tasks)
+        patches.enter_context(
+            mock.patch.object(scan, "gather_evidence", surroundings.gather_evidence)
+        )
+        observed = await conduct(framework.program, run, surroundings, cut)
     for rank in run.exit_codes:
         tasks[rank].finish()
         await asyncio.sleep(0.01)
@@ -127,13 +150,15 @@ def run_cut(framework, cut, show=None):
                 found = [str(each) for each in tasks[0].folder.workspace.rglob("*")]
                 names = (each.partition("/code/")[2] for each in sorted(found))
                 show(f"attempt {tasks[0].attempt}:", *tasks[0].launch.command, "finds:", *names)
-            attempts.append(await _attempt(world, framework, tasks, None if attempts else cut))
+            own_cut = None if attempts else cut
+            attempts.append(await _attempt(world, patches, framework, tasks, own_cut))
         manifests.append(job := await world.job(id))
         if show:
             show(*world.log, *job.notices, job.message or "", sep="\n")
 
     interval = 3600 if cut.syncs == "never" else _SYNC_INTERVAL_S
-    violations = simulate(scenario, sync_interval=interval).promises.violations
+    with ExitStack() as patches:
+        violations = simulate(scenario, sync_interval=interval).promises.violations
     fault = judge(framework, cut, *manifests, attempts)
     if violations and not fault:
         fault = Fault("broken promise", violations[0])
