@@ -72,6 +72,8 @@ class Judgement:
     """By path, why its change must not reach the run folder."""
     groups: list[list[str]] = field(default_factory=list)
     """Changed paths that reach the run folder together or not at all."""
+    exact: list[str] = field(default_factory=list)
+    """Those of them of which only the version that was judged will do."""
     logs: list[str] = field(default_factory=list)
     """The changed files that are of use at any length."""
     memory: Memory = field(default_factory=Memory)

@@ -105,6 +105,7 @@ def test_a_job_is_stopped_at_its_disk_limit(lab):
     assert "its disk is 5 MB" in manifest.message
 
 
+@pytest.mark.slow
 def test_backups_are_regular_and_a_failure_shows_in_status(lab, tmp_path):
     lab.configure(backup={"to": str(tmp_path / "backups"), "every": "1s"})
     until(lambda: list(tmp_path.glob("backups/*/backups/*.json")))

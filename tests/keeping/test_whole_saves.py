@@ -200,6 +200,40 @@ async def test_a_file_that_once_followed_a_save_does_not_hold_it_back_for_good(w
     assert (await job.next("lost")).read("net.pt") == torch_file(13)
 
 
+@pytest.mark.parametrize("folder", ["out", "run_2"])
+@pytest.mark.parametrize("order", [1, -1])
+@two_nodes
+async def test_a_report_that_changes_at_each_step_holds_back_no_save(world, folder, order):
+    job = await on_the_worker(world)
+    model, report = f"{folder}/model.pt", job.folder / folder / "progress.json"
+    await job.write({"run_1/model.pt": torch_file(0), "run_1/progress.json": "[0]"})
+    await job.write(dict([(model, torch_file(0)), (f"{folder}/progress.json", "[0]")][::order]))
+    await job.synced()
+
+    def write_the_report(*_):
+        report.write_text(json.dumps([time.time()]))
+        os.utime(report, ns=(time.time_ns(), time.time_ns()))
+
+    world.cluster.rule = write_the_report
+    for step in (1, 2):
+        await asyncio.sleep(5)
+        await job.write({model: torch_file(step)})
+        await asyncio.sleep(2)
+        await job.synced()
+        assert (world.home.runs / job.id / "workspace" / model).read_bytes() == torch_file(step)
+
+
+@two_nodes
+async def test_a_save_waits_for_its_second_file_for_as_long_as_that_is_written(world):
+    job = await on_the_worker(world)
+    await job.write({"m/net.pt": torch_file(1), "m/opt.pt": torch_file(1)})
+    await job.synced()
+    await job.write({"m/net.pt": torch_file(2)})
+    await job.write({"m/opt.pt": torch_file(2)[:99]}, keep_open=True)
+    await asyncio.sleep(300)
+    assert (await job.next("lost")).read("m/net.pt") == torch_file(1)
+
+
 @ENDINGS
 @pytest.mark.parametrize("cut", [b"", torch_file(2)[:200], torch_file(2, written=1)], ids=len)
 @two_nodes

@@ -258,6 +258,8 @@ class Examination:
     def _formats(self) -> Finding | None:
         files, save = self.files, self.save
         evidence = [files.evidence(path) for path in save.finished]
+        if any(each.is_open and each.form == "closed" for each in evidence):
+            return Finding(UNPROVEN, "it looks whole, and was open for writing")
         is_single = len(save.finished) == 1 and not self._may_have_more_parts()
         if is_single and evidence[0].form in ("sealed", "sized"):
             return Finding(WHOLE, evidence[0].detail)

@@ -4,9 +4,11 @@ from fetchml_ray.agent.outputs.grouping import Grouping
 from fetchml_ray.model.outputs import Evidence, Outputs, split_rank
 from fetchml_ray.protocol.saves import Memory, Survey, TaskState
 from fetchml_ray.system.scan import FILE, FOLDER
+from fetchml_ray.system.units import MB
 
 PATIENCE_NS = 60 * 10**9
 """A save that lacks a file is taken to be under way for this long. After that it is only unproven."""
+_SLOWEST_BYTES_PER_S = 10 * MB
 _NO_EVIDENCE = Evidence()
 _AWAY = TaskState(0)
 
@@ -63,7 +65,8 @@ class Files:
             return None
         if evidence.form in ("sealed", "ended") or (evidence.form == "sized" and evidence.renamed):
             return None
-        if evidence.is_open:
+        # HDF5 opens a whole file for writing before it replaces it. Loading it will show which it is.
+        if evidence.is_open and not (evidence.form == "closed" and self.survey.ended):
             return f"it {'was' if self.survey.ended else 'is'} open for writing"
         if evidence.form == "torn":
             return evidence.detail
@@ -73,14 +76,19 @@ class Files:
             return "it is empty"
         return None
 
-    def is_still_awaited(self, what: str, last_write_ns: int) -> bool:
+    def is_still_awaited(self, what: str, last_write_ns: int, size: int = 0) -> bool:
         """Whether a save has lacked this for too short a time to say that it will not come.
 
         A job that keeps writing the rest of the save does not start the wait anew.
         """
         since = min(last_write_ns, self.survey.memory.waiting_since.get(what, last_write_ns))
         self.memory.waiting_since[what] = since
-        return self.now_ns - since < PATIENCE_NS
+        return self.now_ns - since < patience_for(size)
+
+
+def patience_for(size: int) -> int:
+    """Returns how long it may take to gather and write a file of this size."""
+    return PATIENCE_NS + size * 10**9 // _SLOWEST_BYTES_PER_S
 
 
 def _only_files(outputs: Outputs) -> Outputs:

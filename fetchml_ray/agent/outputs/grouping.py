@@ -203,7 +203,7 @@ class Grouping:
         if folder in self._roots:
             return is_state and _belongs_to_a_layout(name) and name not in names.PARTS_OF_A_FOLDER
         if folder in self._numbered:
-            return is_state or not names.is_log(name)
+            return is_state or name.endswith(".json")
         if name == "training_metadata.json":
             return has_layout
         return is_state and (has_layout or names.is_fixed_folder(name_of(folder)))

@@ -60,8 +60,14 @@ class _Judge:
                 result.held = dict.fromkeys(changed, save.evidence) | result.held
             elif changed and len(paths) > 1:
                 result.groups.append([path for path in changed if path not in result.held])
+                result.exact += self._exact(save)
         result.logs = [p for p in files.found if files.is_changed(p) and files.is_log(p)]
         return result
+
+    def _exact(self, save: Save) -> list[str]:
+        """Returns the files that hold the save's state. A report beside them may change at any time."""
+        state = list(filter(self._files.grouping.is_state, save.files))
+        return state or list(save.files)
 
     def _candidate(self, group: Group) -> Candidate:
         files = self._files

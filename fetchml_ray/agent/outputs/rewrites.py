@@ -7,13 +7,14 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from fetchml_ray.agent.outputs.evidence import SIGNAL_NS
-from fetchml_ray.agent.outputs.files import PATIENCE_NS, Files
+from fetchml_ray.agent.outputs.files import Files, patience_for
 from fetchml_ray.model import save_names as names
 from fetchml_ray.model.outputs import name_of, parent_of
 from fetchml_ray.protocol.saves import PartsSeen
 
 _SAME_MOMENT_NS = 250 * 10**6
 """Ranks that write this close together are writing the same save."""
+_AT_ONCE_NS = 10**9
 _LONG_GAP_FACTOR = 4
 
 
@@ -76,33 +77,47 @@ def _stored_side_by_side(files: Files) -> list[list[str]]:
 
 def _check_order(files: Files, paths: list[str], rewrites: Rewrites) -> None:
     """Looks for a file that followed another in the stored save, and has not followed it this time."""
-    rewritten = [
-        path for path in paths if files.is_changed(path) and not files.why_unfinished(path)
-    ]
+    rewritten = [p for p in paths if files.is_changed(p) and not files.why_unfinished(p)]
     if not rewritten:
         return
-    first = rewritten[0]
-    last_stored_ns = files.stored_ns(rewritten[-1])
-    followers = [
-        path
-        for path in paths
-        if files.stored_ns(first) <= files.stored_ns(path) <= last_stored_ns + PATIENCE_NS
-        and not _was_opened_before(files, path, first)
-    ]
-    if len(followers) < 2 or not any(path in files.grouping.group_of for path in followers):
+    together = _written_together(files, paths, rewritten)
+    rewritten = [path for path in rewritten if path in together]
+    if len(together) < 2 or not any(path in files.grouping.group_of for path in together):
         return
-    rewrites.together.append(followers)
-    lagging = next((path for path in followers if _lags(files, path, first)), None)
+    rewrites.together.append(together)
+    lagging = next((path for path in together if _lags(files, path, rewritten[0])), None)
     if not lagging:
         return
     why = f"{name_of(lagging)} followed it in the save before, and has not been written again"
-    is_finished = lagging in files.found and not files.why_unfinished(lagging)
-    awaited = f"{lagging} {files.found[lagging].modified_ns if is_finished else ''}"
-    is_awaited = files.is_still_awaited(awaited, max(map(files.written_ns, rewritten)))
-    if is_awaited and not (is_finished and saved_on_the_signal(files, rewritten)):
-        rewrites.mixed |= dict.fromkeys(rewritten, why)
+    last_write_ns = max(map(files.written_ns, rewritten))
+    is_unfinished = bool(files.why_unfinished(lagging))
+    if is_unfinished and files.grouping.is_state(lagging):
+        must_wait = True
+    elif files.is_still_awaited(f"after {lagging}", last_write_ns, files.stored[lagging].size):
+        must_wait = is_unfinished or not saved_on_the_signal(files, rewritten)
     else:
-        rewrites.doubtful |= dict.fromkeys(rewritten, why)
+        must_wait = False
+    (rewrites.mixed if must_wait else rewrites.doubtful).update(dict.fromkeys(rewritten, why))
+
+
+def _written_together(files: Files, paths: list[str], rewritten: list[str]) -> list[str]:
+    """Returns the first file that has been written again, and those that followed it last time."""
+    first, last_ns = rewritten[0], files.stored_ns(rewritten[-1])
+    together: list[str] = []
+    for path in paths:
+        stored_ns = files.stored_ns(path)
+        if (
+            not files.stored_ns(first)
+            <= stored_ns
+            <= last_ns + patience_for(files.stored[path].size)
+        ):
+            continue
+        # A save's own JSON is written at once. A later one reports on the job's progress.
+        gap_ns = stored_ns - files.stored_ns(together[-1]) if together else 0
+        is_report = path.endswith(".json") and gap_ns > _AT_ONCE_NS and path != first
+        if not is_report and not _was_opened_before(files, path, first):
+            together.append(path)
+    return together
 
 
 def _was_opened_before(files: Files, path: str, first: str) -> bool:
@@ -114,6 +129,8 @@ def _was_opened_before(files: Files, path: str, first: str) -> bool:
 def _lags(files: Files, path: str, first: str) -> bool:
     if not files.is_changed(path) or files.why_unfinished(path):
         return True
+    if not files.grouping.is_state(first):  # It may be a report that the job writes at each step.
+        return False
     # Both may have been written several times since the last sync.
     usual_gap_ns = files.stored_ns(path) - files.stored_ns(first)
     behind_ns = files.written_ns(first) - files.written_ns(path)

@@ -51,7 +51,8 @@ def fill_outbox(folder: AttemptFolder, files: Outputs, min_free: int) -> dict[st
     for copy in [copy for copy in folder.outbox.iterdir() if copy.name not in wanted]:
         copy.unlink()
     answers: dict[str, PathInfo | str] = {}
-    for path, listed in files.items():
+    # Small files go first. A large one that is still as listed then shows that they are of its save.
+    for path, listed in sorted(files.items(), key=lambda item: item[1].size):
         try:
             there = (folder.outbox / version_name(path, listed)).exists()
             answers[path] = listed if there else _copy(folder, path, listed, min_free)

@@ -212,15 +212,15 @@ class Collector:
     async def _fill_outboxes(
         self, changes: Changes, receiver: Receiver, files: Outputs, min_free_disk: int
     ) -> Outputs:
-        """Returns the versions to fetch. A file on its own may be newer than was listed."""
-        reasons, in_groups = {}, {path for group in changes.judgement.groups for path in group}
+        """Returns the versions to fetch. Some may be newer than was listed."""
+        reasons, exact = {}, set(changes.judgement.exact)
 
         async def fill(source: Source, own: Outputs) -> None:
             copied = await source.node.call(calls.FillOutbox(source.folder, own, min_free_disk))
             for path, version in copied.items():
                 if isinstance(version, str):
                     reasons[path] = version
-                elif version != files[path] and path in in_groups:
+                elif version != files[path] and path in exact:
                     reasons[path] = "it is being written"
                 else:
                     changes.found[path] = version
