@@ -19,7 +19,9 @@ def open_for_writing(near: Path, mark: str) -> set[int]:
                 with suppress(OSError):
                     # The link's own permissions say how the file was opened.
                     writes = entry.stat(follow_symlinks=False).st_mode & stat.S_IWUSR
-                    if writes and mark in str(Path(entry).readlink()):
+                    path = str(Path(entry).readlink()) if writes else ""
+                    # In an image, the job's temporary folder is mounted at /tmp as well.
+                    if mark in path or path.startswith("/tmp/"):
                         target = entry.stat()
                         if stat.S_ISREG(target.st_mode) and target.st_dev == device:
                             found.add(target.st_ino)

@@ -225,7 +225,7 @@ def test_whenever_it_is_cut_off_it_resumes_from_one_whole_save(saves, how):
 def test_without_the_check_of_parts_saves_are_mixed(monkeypatch, saves):
     monkeypatch.setattr(rewrites, "_why_ranks_differ", lambda *_: None)
     for check in ("_missing_rank", "_lacked"):
-        monkeypatch.setattr(Examination, check, lambda _: None)
+        monkeypatch.setattr(Examination, check, lambda *_: None)
     assert any(interrupted(at + 0.5, saves, 1)[0] for at in (55, 54, 53))
 
 

@@ -71,7 +71,8 @@ def test_going_back_works_with_object_storage_and_in_a_rerun(s3):
         await world.cancel(second.id)
         await world.ended(second.id)
         resumed = await rerun(world, second.id)
-        assert await world.remove(second.id)
+        s3.bucket(f"{s3.address}/{world.home.id}/runs/{second.id}").keep_only()
+        world.promises.forget(second.id)
         assert (await resumed.next(1)).read("state.ckpt") == b"all of step 1"
 
     simulate(scenario, storage=s3.address)
@@ -158,10 +159,25 @@ async def test_a_rerun_goes_on_from_the_save_that_is_picked(world, given):
         "best.pt",
         "log.txt",
     ]
-    assert "not given the later workspace/out/checkpoint-20" in await resumed.notices()
+    assert "the place of the later workspace/out/checkpoint-20" in await resumed.notices()
     await resumed.write(trainer_files(15))
     assert (await resumed.next("preempted")).arguments[1].endswith("/out/checkpoint-15")
     assert (await world.get(f"jobs/{id}/verify"))["problems"] == {}
+
+
+@two_nodes
+async def test_what_led_to_a_later_save_leads_to_the_picked_one(world):
+    job = await Attempt.start(world)
+    for step in (1, 2):
+        await job.write({f"c/e{step}.pt": torch_file(step), "c/latest": f"c/e{step}.pt\n"})
+        await job.write({"last.pt": torch_file(step)})
+    (job.folder / "newest").symlink_to("c/e2.pt")
+    await job.end(1)
+    await world.ended(job.id)
+    resumed = await rerun(world, job.id, "e1.pt")
+    assert (resumed.read("last.pt"), resumed.read("newest")) == (torch_file(1), torch_file(1))
+    assert (resumed.has("c/e*"), resumed.read("c/latest")) == (["c/e1.pt"], b"c/e1.pt\n")
+    assert (world.home.runs / job.id / "workspace/last.pt").read_bytes() == torch_file(2)
 
 
 @two_nodes

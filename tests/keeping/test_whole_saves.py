@@ -100,6 +100,8 @@ async def test_a_save_that_was_only_just_finished_is_resumed_from(world, how, is
     again = await job.next(how)
     assert again.arguments[1].endswith("/out/checkpoint-20")
     assert len(again.has("out/checkpoint-20/*")) == 4
+    if deleted == 2:
+        assert (await again.synced())["out/checkpoint-10"] == "unproven"
 
 
 @pytest.mark.parametrize("how", ["preempted", "lost", 1, 137])

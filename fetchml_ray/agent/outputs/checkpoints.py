@@ -14,6 +14,8 @@ from fetchml_ray.model.outputs import name_of, parent_of, split_rank
 from fetchml_ray.model.saves import TORN, UNPROVEN, WHOLE, Save, SaveState
 from fetchml_ray.system.units import counted
 
+WENT_ON = "the job went on to a later save"
+RAN_ON = "it was closed, and the job went on"
 _SHARD_COUNT = re.compile(r"\*-of-(\d{1,9})")
 _OPENED_EARLIER_NS = 10**9
 
@@ -41,7 +43,18 @@ class Candidate:
     """What was found about the version that the head has."""
     is_rewritten: bool
     """The job has written to it since then."""
-    has_lost_files: bool
+
+
+class Neighbours(NamedTuple):
+    """What is known of the other saves of a series."""
+
+    before: Contents | None
+    """What the save before had, if there was one."""
+    is_before_own: bool
+    """That was written by this job, and not by the one that it resumes."""
+    after: Contents | None
+    went_on: set[int]
+    """The ranks that have begun a later save."""
 
 
 def contents_of(files: Files, group: Group, paths: list[str], as_stored: bool = False) -> Contents:
@@ -61,14 +74,9 @@ class Examination:
     files: Files
     rewrites: Rewrites
     save: Candidate
-    before: Contents | None
-    """What the save before it had, if there was one."""
-    is_before_own: bool
-    """That was written by this job, and not by the one that it resumes."""
+    neighbours: Neighbours
     is_one_of_many: bool
     """Other ranks write other files of its series."""
-    went_on: set[int]
-    """The ranks that have begun a later save of the series."""
 
     def finding(self) -> Finding:
         """Returns the first evidence that settles it. What shows a cut goes before any proof."""
@@ -128,9 +136,9 @@ class Examination:
         files, nodes = self.files, self.files.survey.nodes
         present = {files.rank(path) for path in self.save.finished}
         awaited = {rank for rank in range(nodes) if not files.task(rank).succeeded} - present
-        if self.before is not None:
-            absent = awaited & {rank for rank, _ in self.before}
-            is_certain = self.is_before_own
+        if self.neighbours.before is not None:
+            absent = awaited & {rank for rank, _ in self.neighbours.before}
+            is_certain = self.neighbours.is_before_own
         else:  # Only a save that has been kept shows which ranks have a part.
             has_shards = any(map(names.looks_like_a_shard, self.save.finished))
             is_listed = any(files.evidence(path).needs for path in self.save.finished)
@@ -192,7 +200,9 @@ class Examination:
             return None
         is_folder = bool(save.group.folder)
         renamed = [save.path] if is_folder else save.finished
-        is_one_piece = is_folder or (len(save.finished) == 1 and not self._lacked())
+        is_one_piece = is_folder or (
+            len(save.finished) == 1 and not self._lacked(self.neighbours.before)
+        )
         if is_one_piece and all(files.evidence(path).renamed for path in renamed):
             return Finding(WHOLE, "it was renamed into place")
         for path in save.finished:
@@ -208,7 +218,7 @@ class Examination:
             # A file that stays open while the job writes others is kept as a log is.
             if files.written_ns(path) > last_write_ns - _OPENED_EARLIER_NS:
                 return self._lacking(self._about(path, why))
-        if lacked := self._lacked():
+        if lacked := self._lacked(self.neighbours.before):
             return self._lacking(f"it lacks {lacked}, which the save before it had")
         if out_of_order := self._why_out_of_order():
             return self._lacking(out_of_order)
@@ -227,10 +237,10 @@ class Examination:
                 return f"its {later.replace('#', 'N')} has not been written after its weights"
         return None
 
-    def _lacked(self) -> str | None:
-        """Names something that the save before had, and this one has not."""
+    def _lacked(self, other: Contents | None) -> str | None:
+        """Names something that another save has, and this one has not."""
         own = contents_of(self.files, self.save.group, self.save.finished)
-        for (rank, family), sizes in sorted((self.before or {}).items()):
+        for (rank, family), sizes in sorted((other or {}).items()):
             is_expected = rank < self.files.survey.nodes and not self.files.task(rank).succeeded
             if is_expected and len(own.get((rank, family), ())) < len(sizes):
                 return family.replace("#", "N")
@@ -243,7 +253,7 @@ class Examination:
         ranks = set(map(files.rank, save.group.files))
         is_left_so = (
             bool(save.stored and save.stored.lacks_files)
-            or ranks <= self.went_on
+            or ranks <= self.neighbours.went_on
             or (bool(changed) and not save.unfinished and saved_on_the_signal(files, changed))
         )
         return (
@@ -263,12 +273,14 @@ class Examination:
         is_single = len(save.finished) == 1 and not self._may_have_more_parts()
         if is_single and evidence[0].form in ("sealed", "sized"):
             return Finding(WHOLE, evidence[0].detail)
-        if self.went_on >= set(map(files.rank, save.finished)):
-            return Finding(WHOLE, "the job went on to a later save")
+        if self.neighbours.before is None and (lacked := self._lacked(self.neighbours.after)):
+            return Finding(UNPROVEN, f"it lacks {lacked}, which the save after it has", True)
+        if self.neighbours.went_on >= set(map(files.rank, save.finished)):
+            return Finding(WHOLE, WENT_ON)
         has_run_on = save.is_rewritten and files.now_ns - save.saved_ns > PATIENCE_NS
         if is_single and has_run_on:
-            return Finding(WHOLE, "it was closed, and the job went on")
-        if self.before is None or (self._has_shrunk() and not has_run_on):
+            return Finding(WHOLE, RAN_ON)
+        if self.neighbours.before is None or (self._has_shrunk() and not has_run_on):
             return None
         if not is_single:
             count = counted(len(save.finished), "file")
@@ -287,7 +299,7 @@ class Examination:
         """Whether files that their format does not prove are shorter than in the save before."""
         files, save = self.files, self.save
         unsure = [p for p in save.finished if files.evidence(p).form not in ("sealed", "sized")]
-        own, before = contents_of(files, save.group, save.finished), self.before or {}
+        own, before = contents_of(files, save.group, save.finished), self.neighbours.before or {}
         # Two whole versions may differ by a few bytes.
         return any(
             sum(own[key]) < 0.99 * sum(before.get(key, ()))
@@ -295,7 +307,7 @@ class Examination:
         )
 
     def _why_unproven(self) -> str:
-        if self.before is not None and self._has_shrunk():
+        if self.neighbours.before is not None and self._has_shrunk():
             return "it was closed, and is shorter than the save before it"
         if len(self.save.finished) == 1 and not self._may_have_more_parts():
             return "it was closed, and its format does not show whether that was at its end"

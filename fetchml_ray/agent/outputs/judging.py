@@ -4,10 +4,13 @@ from collections import defaultdict
 from dataclasses import replace
 
 from fetchml_ray.agent.outputs.checkpoints import (
+    RAN_ON,
+    WENT_ON,
     Candidate,
     Contents,
     Examination,
     Finding,
+    Neighbours,
     contents_of,
 )
 from fetchml_ray.agent.outputs.files import PATIENCE_NS, Files
@@ -25,8 +28,6 @@ from fetchml_ray.model.saves import NUMBER, TORN, UNPROVEN, WHOLE, Save
 from fetchml_ray.protocol.saves import Judgement, Survey
 from fetchml_ray.system.scan import FILE, LINK, PathInfo
 from fetchml_ray.system.units import KB
-
-_WENT_ON = "the job went on to a later save"
 
 
 def judge(survey: Survey) -> Judgement:
@@ -88,7 +89,6 @@ class _Judge:
             saved_ns,
             stored,
             is_rewritten,
-            has_lost_files=any(path not in files.found for path in group.files),
         )
 
     def _path_of(self, group: Group, paths: list[str]) -> str:
@@ -105,50 +105,60 @@ class _Judge:
         return "/".join(split_rank(first)[1].split("/")[: group.folder.count("/") + 1])
 
     def _judge_series(self, candidates: list[Candidate]) -> list[Save]:
+        """Judges saves that take over from one another, each beside its neighbours."""
         files, saves = self._files, []
         candidates.sort(key=lambda each: (each.saved_ns, list(map(int, NUMBER.findall(each.path)))))
-        went_on, later = [], set[int]()
-        for each in reversed(candidates):
-            went_on.append(later)
-            later = later | ({files.rank(path) for path in each.group.files} or {0})
-        before: tuple[Contents, bool] | None = None
-        for each, ranks in zip(candidates, reversed(went_on), strict=True):
+        went_on = self._ranks_that_went_on(candidates)
+        before: Contents | None = None
+        is_before_own = False
+        for at, each in enumerate(candidates):
             self._groups[each.path] = each.group
             stored = [path for path in each.group.files if path in files.stored]
-            is_stored_own = bool(each.stored and each.stored.attempt)
             if stored and each.is_rewritten and not (each.stored and each.stored.lacks_files):
-                before = contents_of(files, each.group, stored, as_stored=True), is_stored_own
-            if before and not _is_by_the_same_ranks(files, before[0], each):
+                before = contents_of(files, each.group, stored, as_stored=True)
+                is_before_own = bool(each.stored and each.stored.attempt)
+            if before and not _is_by_the_same_ranks(files, before, each):
                 before = None
-            save = self._judge_one(each, before, ranks)
+            if each.stored and not each.is_rewritten:
+                save = self._carried_over(each, each.stored, went_on[at])
+            else:
+                after = None
+                if each.group.folder and at + 1 < len(candidates):
+                    following = candidates[at + 1]
+                    after = contents_of(files, following.group, following.finished)
+                save = self._judge_one(each, Neighbours(before, is_before_own, after, went_on[at]))
             saves.append(save)
-            is_cut_down = save.lacks_files and each.has_lost_files and not stored
-            if save.state != TORN and not is_cut_down:
+            if save.state != TORN:
                 had = each.finished if each.is_rewritten else stored
-                before = contents_of(files, each.group, had), bool(save.attempt)
+                before, is_before_own = contents_of(files, each.group, had), bool(save.attempt)
         return saves
 
-    def _judge_one(
-        self, save: Candidate, before: tuple[Contents, bool] | None, went_on: set[int]
-    ) -> Save:
-        files, stored = self._files, save.stored
-        if stored and not save.is_rewritten:
-            return self._carried_over(save, stored, went_on)
+    def _ranks_that_went_on(self, candidates: list[Candidate]) -> list[set[int]]:
+        """Returns, for each save, the ranks that have begun a later one."""
+        found, later = [], set[int]()
+        for each in reversed(candidates):
+            found.append(later)
+            later = later | (set(map(self._files.rank, each.group.files)) or {0})
+        return found[::-1]
+
+    def _judge_one(self, save: Candidate, neighbours: Neighbours) -> Save:
+        files = self._files
         if not (save.is_rewritten or save.finished):  # It was stored before saves were judged.
             finding = Finding(UNPROVEN, "it was stored without a check")
         elif files.has_succeeded:
             finding = Finding(WHOLE, "the job succeeded")
         else:
-            contents, is_own = before or (None, False)
             is_one_of_many = not save.group.folder and len(self._writers[save.group.series]) > 1
-            finding = Examination(
-                files, self._rewrites, save, contents, is_own, is_one_of_many, went_on
-            ).finding()
+            finding = Examination(files, self._rewrites, save, neighbours, is_one_of_many).finding()
         members = save.finished if finding.state != TORN and save.finished else save.group.files
-        attempt = self._survey.attempt if save.is_rewritten else 0
         return Save(
-            *(save.path, finding.state, finding.evidence, save.saved_ns, attempt),
-            *(save.group.series, tuple(members)),
+            path=save.path,
+            state=finding.state,
+            evidence=finding.evidence,
+            saved_ns=save.saved_ns,
+            attempt=self._survey.attempt if save.is_rewritten else 0,
+            series=save.group.series,
+            files=tuple(members),
             lacks_files=finding.lacks_files,
             owns_folder=save.group.takes_all,
         )
@@ -171,14 +181,14 @@ class _Judge:
         if stored.state != UNPROVEN or stored.lacks_files:
             return stored
         if went_on >= set(map(files.rank, stored.files)):
-            return replace(stored, state=WHOLE, evidence=_WENT_ON)
+            return replace(stored, state=WHOLE, evidence=WENT_ON)
         if stored.attempt != self._survey.attempt or not save.finished:
             return stored
         if files.has_succeeded:
             return replace(stored, state=WHOLE, evidence="the job succeeded")
         is_single = len(stored.files) == 1 and stored.path == stored.files[0]
         if is_single and files.now_ns - stored.saved_ns > PATIENCE_NS:
-            return replace(stored, state=WHOLE, evidence="it was closed, and the job went on")
+            return replace(stored, state=WHOLE, evidence=RAN_ON)
         return stored
 
     def _with_attached(self, saves: list[Save]) -> list[Save]:

@@ -11,7 +11,8 @@ from anyio.to_thread import run_sync
 from fetchml_ray.content.bucket import Bucket, Storage
 from fetchml_ray.driver.data import notices
 from fetchml_ray.driver.data.collect import Collected, Collector
-from fetchml_ray.driver.data.inheriting import all_saves, inherit
+from fetchml_ray.driver.data.inheriting import inherit
+from fetchml_ray.driver.data.picking import all_saves
 from fetchml_ray.driver.data.resuming import Start, start_of
 from fetchml_ray.driver.data.sources import Source, SyncMemory
 from fetchml_ray.driver.data.transfer import send_outputs

@@ -42,8 +42,8 @@ def about_left_out(job: Manifest, left_out: list[str]) -> list[str]:
     if not left_out:
         return []
     return [
-        f"it goes on from {printable(job.resumed_checkpoint or '')}, so it is not given the later "
-        f"{printable(some(left_out))} or what points to that; job {job.resumed_from} keeps them"
+        f"it goes on from {printable(job.resumed_checkpoint or '')}, which takes the place of the "
+        f"later {printable(some(left_out))}; job {job.resumed_from} keeps those"
     ]
 
 

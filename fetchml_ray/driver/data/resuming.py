@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fetchml_ray.driver.data.inheriting import all_saves, plain_path
+from fetchml_ray.driver.data.picking import all_saves, plain_path
 from fetchml_ray.driver.data.ranks import for_nodes
 from fetchml_ray.driver.data.saves import current, is_earlier, resumed_from
 from fetchml_ray.model.manifest import Manifest
@@ -56,8 +56,9 @@ def _why_no_save(job: Manifest, run: RunFolder) -> str | None:
         for save in all_saves(folder)[-1:]:
             if save.is_usable:
                 return f"{printable(save.path)} arrived only after the job had gone on"
-            is_told = save.state == FAILED and folder == run
-            return None if is_told else f"{printable(plain_path(save.path))} is not whole"
+            if save.state == FAILED and folder == run:
+                return None
+            return f"{printable(plain_path(save.path))} is not whole ({printable(save.evidence)})"
     return None
 
 

@@ -14,7 +14,7 @@ from anyio.to_thread import run_sync
 from fetchml_ray.driver.accounts import bounds
 from fetchml_ray.driver.accounts.permissions import Permissions
 from fetchml_ray.driver.data.content import ContentStore
-from fetchml_ray.driver.data.inheriting import find_save
+from fetchml_ray.driver.data.picking import find_save
 from fetchml_ray.driver.engine import Engine
 from fetchml_ray.driver.jobs.for_scheduler import shape_of, submitted, submitted_alike
 from fetchml_ray.driver.jobs.links import link

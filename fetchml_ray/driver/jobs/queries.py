@@ -10,7 +10,7 @@ from anyio.to_thread import run_sync
 
 from fetchml_ray.content.blobs import BlobStore
 from fetchml_ray.driver.data.artifacts import ArtifactStore
-from fetchml_ray.driver.data.inheriting import plain_path
+from fetchml_ray.driver.data.picking import plain_path
 from fetchml_ray.driver.data.reading import Read, open_file
 from fetchml_ray.driver.data.saves import resumed_from
 from fetchml_ray.driver.engine import Engine
