@@ -12,6 +12,12 @@ _STATE = re.compile(
     r"\.(pt|pth|ckpt|bin|safetensors|distcp|h5|hdf5|keras|msgpack|pkl|pickle|joblib|index|pdparams"
     r"|data-\d+-of-\d+)(\.tar)?$"
 )
+_STATE_BY_WORD = re.compile(
+    r"(model|weight|param|state|snapshot|optim|last|best|step|epoch).*"
+    r"\.(npz|npy|dat|data|raw|tar|zip|gz|pb|eqx|cbm|ubj)$",
+    re.IGNORECASE,
+)
+"""Formats that more often hold data."""
 _CHECKPOINT_WORD = re.compile(r"checkpoint|ckpt", re.IGNORECASE)
 _STEP = re.compile(
     r"(?:checkpoint|ckpt|step|epoch|iter|iteration|save|snapshot)[-_=.]?([0-9]{1,40})",
@@ -51,7 +57,7 @@ def is_log(name: str) -> bool:
 
 def holds_state(name: str) -> bool:
     """Whether it is the kind of file in which a program saves its state."""
-    if _STATE.search(name):
+    if _STATE.search(name) or _STATE_BY_WORD.search(name):
         return True
     has_step = _STEP.search(name) or "." in name
     return bool(_CHECKPOINT_WORD.match(name) and has_step and not _LOG.search(name))
@@ -60,6 +66,11 @@ def holds_state(name: str) -> bool:
 def looks_like_a_model(path: str) -> bool:
     """Whether it is state with a model's name, and so is hardly a piece of a dataset."""
     return holds_state(path.rpartition("/")[2]) and bool(_MODEL_WORD.search(path))
+
+
+def is_installed(path: str) -> bool:
+    """Whether it belongs to a package or to git, which have files with the names of saves."""
+    return "/site-packages/" in path or "/.git/" in path
 
 
 def has_checkpoint_word(name: str) -> bool:

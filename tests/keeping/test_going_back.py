@@ -48,6 +48,16 @@ async def test_a_failure_on_an_unproven_save_goes_back_one_and_spends_no_retry(w
     assert not (world.home.runs / job.id / "earlier").exists()
 
 
+@pytest.mark.parametrize("name", ["state.dat", "run/params.npz", "checkpoint.json.gz", "model.pkl"])
+@two_nodes
+async def test_other_kinds_of_file_go_back_too(world, name):
+    job = await Attempt.start(world, retries=1)
+    await job.write({name: "all of step 1"})
+    await job.synced()
+    await job.write({name: "half"})
+    assert (await (await job.next(1)).next(1)).read(name) == b"all of step 1"
+
+
 @pytest.mark.parametrize("steps", seeds(16, quick=0))
 def test_the_driver_may_crash_at_any_step_of_going_back(steps):
     async def scenario(world):

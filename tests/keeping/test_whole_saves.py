@@ -416,3 +416,14 @@ async def test_a_worker_that_returns_under_another_name_gives_its_newest_files(w
     worker.facts = replace(worker.facts, name="new-91c0")
     worker.come_back()
     assert (await Attempt.start(world, 2, job.id)).read("last.pt") == torch_file(2)
+
+
+@two_nodes
+async def test_data_that_lies_beside_a_model_in_tmp_stays_behind(world):
+    job = await Attempt.start(world)
+    await job.write(trainer_files(1, "../../tmp/w") | {"../../tmp/w/data/train.bin": "1"})
+    os.truncate(job.folder / "../../tmp/w/data/train.bin", 200_000_000)
+    await job.end(0)
+    kept = (await world.ended(job.id)).results.hashes
+    assert {path for path in kept if "tmp" in path} == trainer_files(1, "elsewhere/tmp/w").keys()
+    assert "the rest of /tmp/w is not kept" in await job.notices()

@@ -2,17 +2,18 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from fetchml_ray.agent.outputs.places import OTHER_PLACES
 from fetchml_ray.model import save_names as names
-from fetchml_ray.model.outputs import Outputs, as_the_job_knows, name_of
+from fetchml_ray.model.outputs import Outputs, as_the_job_knows, name_of, parent_of
 from fetchml_ray.protocol.attempt_folder import AttemptFolder
 from fetchml_ray.system.scan import FILE, FOLDER, PathInfo, Scan, scan_folder
 from fetchml_ray.system.units import MB
 
 MAX_BYTES, MAX_FILES = 100 * MB, 1000
-"""For a file or folder that holds no model. A larger one is taken for data that the job unpacked."""
+"""For what a file or folder holds besides models. More is taken for data that the job unpacked."""
 _TOOLS_OWN = re.compile(
     r"\.|pymp-|pip-|torchinductor_|torchelastic_|hsperfdata_|ray$|wandb-|__pycache__$|pytest-of-"
     r"|slurm$"
@@ -50,22 +51,50 @@ def scan_elsewhere(folder: AttemptFolder, ended: bool) -> Elsewhere:
                 entries[path.partition("/")[0]][path] = info
         kept: Outputs = {}
         for name, inside in sorted(entries.items()):
-            files = {path: info for path, info in inside.items() if info.kind == FILE and info.size}
-            if _looks_like_a_result(files):
+            files = {p: info for p, info in inside.items() if info.kind == FILE}
+            saved = _saved_models(files)
+            rest = {path: info for path, info in files.items() if path not in saved and info.size}
+            shown = as_the_job_knows(f"{area}/{name}")
+            if not _is_large(rest) and (saved or _looks_like_a_result(rest)):
                 kept |= inside
-            elif files and (name_of(area) != "tmp" or _is_large(files)):
-                result.not_kept.append(as_the_job_knows(f"{area}/{name}"))
+            elif saved:
+                folders = {above for path in saved for above in _folders_of(path)}
+                kept |= saved | dict.fromkeys(folders, PathInfo(FOLDER))
+                result.not_kept.append(f"the rest of {shown}")
+            elif rest and (name_of(area) != "tmp" or _is_large(rest)):
+                result.not_kept.append(shown)
         if kept:
             result.kept.found[area] = PathInfo(FOLDER)
             result.kept.add(area, Scan(kept, {}, scan.inodes, scan.times))
     return result
 
 
+def _saved_models(files: Outputs) -> Outputs:
+    """Returns the weights, with the rest of each folder that is one save."""
+    own = {path: info for path, info in files.items() if not names.is_installed(path)}
+    models = {path for path, info in own.items() if info.size and names.looks_like_a_model(path)}
+    save_folders = {
+        parent_of(path) for path in own if name_of(path) in names.COMMIT_MARKERS - {"_SUCCESS"}
+    }
+    for path in models:
+        save_folders.update(
+            each for each in _folders_of(path) if names.is_step_folder(name_of(each))
+        )
+    return {
+        path: info
+        for path, info in own.items()
+        if path in models or not save_folders.isdisjoint(_folders_of(path))
+    }
+
+
+def _folders_of(path: str) -> Iterator[str]:
+    while path := parent_of(path):
+        yield path
+
+
 def _looks_like_a_result(files: Outputs) -> bool:
-    if any(map(names.looks_like_a_model, files)):
-        return True
     named = (path for path in files if not _TEMPORARY_NAME.match(path))
-    return not _is_large(files) and any(
+    return any(
         _REPORT.search(path) or _RESULT_WORD.search(path) or names.holds_state(name_of(path))
         for path in named
     )

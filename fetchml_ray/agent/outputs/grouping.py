@@ -37,7 +37,7 @@ class Grouping:
         files = {
             path: rank
             for path, rank in files.items()
-            if not split_rank(path)[1].startswith("tracking/") and "/.git/" not in path
+            if not split_rank(path)[1].startswith("tracking/") and not names.is_installed(path)
         }
         state = {path for path in files if self._is_state(split_rank(path)[1])}
         self._state = state - self._data_among(state)
@@ -131,7 +131,11 @@ class Grouping:
         found = set()
         for folder in candidates - self._roots:
             name = name_of(folder)
-            if names.is_draft(name) or folder.startswith("tracking/") or "/.git/" in f"{folder}/":
+            if (
+                names.is_draft(name)
+                or folder.startswith("tracking/")
+                or names.is_installed(f"{folder}/")
+            ):
                 continue
             is_for_state = (
                 names.has_checkpoint_word(name) or _series_of(folder) in series_with_state
