@@ -371,7 +371,7 @@ async def test_a_resumed_job_that_tears_the_file_it_was_given_still_has_it(world
 @pytest.mark.parametrize(
     ("place", "kept"),
     [
-        ("../../tmp/x", "tmp/x"),
+        ("../../tmp/token-tagger", "tmp/token-tagger"),
         ("../../home/ray_results", "home/ray_results"),
         ("../o", "parent/o"),
     ],

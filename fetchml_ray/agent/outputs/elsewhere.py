@@ -22,7 +22,7 @@ _TEMPORARY_NAME = re.compile(r"tmp\w{8}")
 _REPORT = re.compile(r"\.(csv|tsv|png|jpe?g|svg|pdf|html|np[yz]|parquet|onnx|gguf|mp4)$|tfevents")
 _RESULT_WORD = re.compile(r"result|metric|model|eval|predict|score|output|report|checkpoint", re.I)
 _LOGIN = re.compile(
-    r"secret|credential|passw|netrc|id_(rsa|ed|ec)|\.(pem|env)$|(^|[._-])(token|key|auth)([._-]|$)",
+    r"passw|netrc|id_(rsa|ed|ec)|\.(pem|env)$|(^|[._-])(token|key|auth)([._-]|$)",
     re.I,
 )
 """Jobs put keys into these folders because they are not kept, and others may read a run folder."""
@@ -47,7 +47,7 @@ def scan_elsewhere(folder: AttemptFolder, ended: bool) -> Elsewhere:
         scan = scan_folder(folder.job, place, unlock=ended, leave_out=is_passed_over)
         entries: defaultdict[str, Outputs] = defaultdict(dict)
         for path, info in scan.found.items():
-            if not any(map(_LOGIN.search, path.split("/"))):
+            if info.kind != FILE or not _may_hold_a_login(path):
                 entries[path.partition("/")[0]][path] = info
         kept: Outputs = {}
         for name, inside in sorted(entries.items()):
@@ -67,6 +67,12 @@ def scan_elsewhere(folder: AttemptFolder, ended: bool) -> Elsewhere:
             result.kept.found[area] = PathInfo(FOLDER)
             result.kept.add(area, Scan(kept, {}, scan.inodes, scan.times))
     return result
+
+
+def _may_hold_a_login(path: str) -> bool:
+    name = name_of(path)
+    is_in_secrets = "secret" in path.lower() or "credential" in path.lower()
+    return not names.holds_state(name) and (is_in_secrets or bool(_LOGIN.search(name)))
 
 
 def _saved_models(files: Outputs) -> Outputs:
