@@ -240,8 +240,8 @@ def _on_build(call: calls.BuildCall[Any]) -> Any:
             return fetch_blobs(content, build, bucket, digests)
         case calls.PullImage(_, engine, reference):
             return images.pull_image(build, engine, reference)
-        case calls.ImportHostRoot(_, facts, engine, entry):
-            return images.import_host_root(build, facts, engine, CacheEntry(entry))
+        case calls.ImportHostRoot(_, facts, engine, entry, for_builds):
+            return images.import_host_root(build, facts, engine, CacheEntry(entry), for_builds)
         case calls.ProveGpuAccess(_, facts, runtime, gpus, provisioned):
             return prove_gpu_access(facts, runtime, gpus, provisioned)
         case calls.FetchPython(_, facts, version):

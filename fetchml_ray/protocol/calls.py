@@ -563,6 +563,8 @@ class ImportHostRoot(BuildStep[Made]):
     facts: NodeFacts
     engine: Engine
     entry: Path
+    for_builds: bool = False
+    """A build has no job folder for its /tmp to lead into."""
 
 
 @dataclass(frozen=True)

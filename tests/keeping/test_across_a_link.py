@@ -108,4 +108,6 @@ def test_whole_checkpoints_and_a_growing_log_arrive_over_a_slow_link(pair):
     lose_the_worker(pair)
     bring_it_back(pair)
     pair.head.cli("wait", job)
-    assert pair.attempts(job) == [("worker", "node_lost"), ("worker", None)]
+    # Nothing shows whether the last.pt on the node's disk is whole, so an attempt may try that first.
+    counted = [each["reason"] for each in pair.show(job)["attempts"] if not each["went_back"]]
+    assert counted == ["node_lost", None]

@@ -119,6 +119,13 @@ async def test_a_first_folder_that_does_not_load_is_given_up_and_the_user_is_tol
 
 
 @two_nodes
+async def test_an_empty_file_is_torn_only_beside_saves_that_have_bytes(world):
+    job = await Attempt.start(world)
+    await job.write({"only.pt": "", "e1.pt": torch_file(1), "e2.pt": ""})
+    assert await job.synced() == {"only.pt": "unproven", "e1.pt": "whole", "e2.pt": "torn"}
+
+
+@two_nodes
 async def test_going_back_puts_the_pointer_back_too(world):
     job = await Attempt.start(world, retries=1, resume=RESUME)
     await job.write(trainer_files(10) | trainer_files(20) | {"out/latest": "20"})

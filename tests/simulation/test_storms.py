@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from fetchml_ray.agent.outputs.files import Files
 from fetchml_ray.driver.jobs import finalize
 from fetchml_ray.model.states import Reason
 from fetchml_ray.protocol.launch import Outcome
@@ -57,6 +58,10 @@ def record_no_cards(*_):
     return []
 
 
+def trust_what_a_stop_left(files, path, real=Files.why_unfinished):
+    return None if files.survey.ended else real(files, path)
+
+
 GUARDS = {
     "the node confirms that an attempt is gone": (
         1,
@@ -76,8 +81,8 @@ GUARDS = {
     ),
     "a file that a stop cut short is set aside": (
         2,
-        "changes.Changes.hold_cut_short",
-        lambda *_: None,
+        "files.Files.why_unfinished",
+        trust_what_a_stop_left,
     ),
     "the cards are recorded": (3, "attempt.gpu_records", record_no_cards),
     "the slot is freed before collection": (4, "task.TaskSteps.remove", keep_the_supervisor),
@@ -92,8 +97,8 @@ _KNOWN_TO_SHOW = {"a lost node's files are fetched before they go": [60]}
 @pytest.mark.slow
 def test_the_checker_fails_without_a_guard(monkeypatch, guard):
     promise, target, replacement = GUARDS[guard]
-    package = "data" if target.startswith("changes") else "jobs"
-    monkeypatch.setattr(f"fetchml_ray.driver.{package}.{target}", replacement)
+    package = "agent.outputs" if target.startswith("files") else "driver.jobs"
+    monkeypatch.setattr(f"fetchml_ray.{package}.{target}", replacement)
     seeds = dict.fromkeys([*_KNOWN_TO_SHOW.get(guard, ()), *range(200)])
     found = (each for seed in seeds for each in storm(seed).promises.violations)
     assert any(each.startswith(f"promise {promise}:") for each in found)

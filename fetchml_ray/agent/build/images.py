@@ -7,7 +7,7 @@ from typing import Any
 from fetchml_ray.agent.build.folder import BuildFolder
 from fetchml_ray.agent.cache.entry import CacheEntry
 from fetchml_ray.agent.engine_commands import run_engine
-from fetchml_ray.agent.probe.host_root import make_job_root
+from fetchml_ray.agent.probe.host_root import make_host_root, make_job_root
 from fetchml_ray.model.errors import BuildFailed
 from fetchml_ray.protocol.calls import Image
 from fetchml_ray.protocol.facts import Engine, NodeFacts
@@ -56,11 +56,16 @@ def find_own_image(facts: NodeFacts, entry: CacheEntry, job: str) -> Any:
 
 
 def import_host_root(
-    build: BuildFolder, facts: NodeFacts, engine: Engine, entry: CacheEntry
+    build: BuildFolder,
+    facts: NodeFacts,
+    engine: Engine,
+    entry: CacheEntry,
+    for_builds: bool = False,
 ) -> Any:
     """Imports the empty host root as an image, for jobs that cannot use the shared folder."""
     with entry.making(), build.scratch() as scratch:
-        make_job_root(facts, scratch / "root")
+        make_root = make_host_root if for_builds else make_job_root
+        make_root(facts, scratch / "root")
         with tarfile.open(scratch / "root.tar", "w") as archive:
             archive.add(scratch / "root", ".")
         tag = own_tag(facts, entry)

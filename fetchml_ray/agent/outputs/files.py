@@ -27,6 +27,11 @@ class Files:
             survey.patterns,
             survey.nodes,
         )
+        self._series_with_bytes = {
+            group.series
+            for path, group in self.grouping.group_of.items()
+            if (self.found.get(path) or self.stored[path]).size
+        }
         running = [task for task in survey.tasks.values() if not task.succeeded]
         self.has_succeeded = not running and len(survey.tasks) == survey.nodes
         ends = [task.at_ns + task.behind_ns for task in running or survey.tasks.values()]
@@ -70,11 +75,16 @@ class Files:
             return f"it {'was' if self.survey.ended else 'is'} open for writing"
         if evidence.form == "torn":
             return evidence.detail
-        had_bytes = path in self.stored and self.stored[path].size
-        must_have_bytes = self.grouping.is_state(path) or path.endswith(".json")
-        if not self.found[path].size and (had_bytes or must_have_bytes):
-            return "it is empty"
-        return None
+        return "it is empty" if not self.found[path].size and self._must_have_bytes(path) else None
+
+    def _must_have_bytes(self, path: str) -> bool:
+        """Whether the file is more than a marker, going by its kind and by the files like it."""
+        if path.endswith(".json") or (path in self.stored and self.stored[path].size):
+            return True
+        group = self.grouping.group_of.get(path)
+        if not (group and self.grouping.is_state(path)):
+            return False
+        return bool(group.folder) or len(group.files) > 1 or group.series in self._series_with_bytes
 
     def is_still_awaited(self, what: str, last_write_ns: int, size: int = 0) -> bool:
         """Whether a save has lacked this for too short a time to say that it will not come.

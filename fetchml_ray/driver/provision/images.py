@@ -7,15 +7,19 @@ from fetchml_ray.protocol import calls
 from fetchml_ray.protocol.facts import Engine
 
 
-async def provide_root_image(request: ProvisionRequest, engine: Engine) -> str:
+async def provide_root_image(
+    request: ProvisionRequest, engine: Engine, for_builds: bool = False
+) -> str:
     """The empty host root as an image, for what cannot run on a shared folder."""
     node = request.node
-    entry = node.facts.work.cached(f"job-root-{engine.name}")
+    entry = node.facts.work.cached(
+        f"root-{engine.name}" if for_builds else f"job-root-{engine.name}"
+    )
     made = await request.cached(
         "image",
         None,
         calls.FindBuilt(entry, request.manifest.id, node.facts),
-        lambda build: node.call(calls.ImportHostRoot(build, node.facts, engine, entry)),
+        lambda build: node.call(calls.ImportHostRoot(build, node.facts, engine, entry, for_builds)),
     )
     return str(made["image"])
 

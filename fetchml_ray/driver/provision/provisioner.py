@@ -104,7 +104,9 @@ class Provisioner:
         node, code, settings = request.node, request.manifest.code, self._settings()
         confinement, member = None, request.manifest.user * request.manifest.confined
         if engine:
-            root = await provide_root_image(request, engine) if engine.name == "docker" else None
+            root = None
+            if engine.name == "docker":
+                root = await provide_root_image(request, engine, for_builds=True)
             floors = settings.sandbox, settings.members.floor if member else None
             may_use_host = all(floor.network == "host" for floor in floors if floor)
             confinement = calls.Confinement(engine, root, may_use_host)
