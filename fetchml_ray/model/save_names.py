@@ -1,6 +1,6 @@
 """What a file's name suggests that it is.
 
-A name only decides which files are looked at together. Whether they are whole is never taken from it.
+A name decides which files are looked at together, and which a library's layout needs. It never proves a save.
 """
 
 import re

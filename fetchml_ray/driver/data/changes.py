@@ -61,8 +61,12 @@ class Changes:
     def outcome(self) -> Outcome:
         """Returns what the run folder is to hold."""
         keeping = SaveKeeping(
-            *(self.found, self.present, self.stored_saves, self.judgement.saves),
-            *(self.held, self.has_succeeded),
+            found=self.found,
+            present=self.present,
+            stored=self.stored_saves,
+            judged=self.judgement.saves,
+            held=self.held,
+            has_succeeded=self.has_succeeded,
         )
         kept = keeping.kept(self.failed)
         staying = {*self.held, *kept.staying}

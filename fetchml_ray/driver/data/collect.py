@@ -175,7 +175,12 @@ class Collector:
         saves = []
         if listed.listing.may_have_saves and not self.spec.is_gang:
             survey = Survey(
-                *(lacking, listed.listing.evidence, {}, [], {0: listed.state()}, self.number),
+                found=lacking,
+                evidence=listed.listing.evidence,
+                stored={},
+                saves=[],
+                tasks={0: listed.state()},
+                attempt=self.number,
                 patterns=ResumePatterns.of(self.spec),
                 ended=True,
             )
