@@ -78,10 +78,12 @@ test-slurm:
 	  for name in slurmctld slurmstepd slurmd; do ln -sf $$name-wlm $(SLURM)/usr/sbin/$$name; done; }
 
 # Kept apart from the project's own packages. Delete the folder after changing a version.
+# Its scripts would name the Python of whichever checkout installed them.
 test-frameworks: $(VENV)/ready
 	[ -d $(FRAMEWORKS) ] || { rm -rf $(FRAMEWORKS).part && \
 	  $(BIN)/python -m pip install --quiet --no-warn-conflicts --target $(FRAMEWORKS).part \
 	    --requirement tests/frameworks/requirements.txt && mv $(FRAMEWORKS).part $(FRAMEWORKS); }
+	sed -i '1s|^#!/.*/python[0-9.]*$$|#!/usr/bin/env python3|' $$(find $(FRAMEWORKS)/bin -maxdepth 1 -type f)
 
 # cgroup v2, crun and systemd, in a virtual machine.
 vm: $(VENV)/ready
