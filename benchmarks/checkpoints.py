@@ -20,7 +20,7 @@ from fetchml_ray.system.units import MB
 from tests.keeping.saving import torch_file
 from tests.lab import Lab, until, write
 
-ROUNDS, TENSORS = 5, 2048
+ROUNDS, TENSORS = 8, 2048
 
 
 def write_checkpoint(file: Path) -> None:
@@ -62,13 +62,14 @@ def measure() -> Iterator[Figure]:
         token = {"RAY_AUTH_TOKEN_PATH": lab.variables["RAY_AUTH_TOKEN_PATH"]}
         with Lab(scratch / "worker", token) as worker:
             worker.up("--cpus", 3, "--join", lab.client.status()["ray_address"])
-            rounds = [
-                (
-                    *one_sync(lab, worker, scratch / "save", True),
-                    one_sync(lab, worker, scratch / "plain", False)[0],
-                )
-                for _ in range(ROUNDS)
-            ]
-    proven, proof, plain = map(statistics.median, zip(*rounds, strict=True))
+            saves, others = [], []
+            # Each goes first equally often, since the disk is still busy with the sync before.
+            for is_save in (True, False, False, True) * (ROUNDS // 2):
+                files = scratch / ("save" if is_save else "plain")
+                (saves if is_save else others).append(one_sync(lab, worker, files, is_save))
+    proven, proof = map(statistics.median, zip(*saves, strict=True))
+    plain = statistics.median(whole for whole, _ in others)
     yield ratio("proving a 2 GB checkpoint, over its sync", proof, plain, at_most=0.05)
     yield ratio("its sync, over that of the same bytes as no save", proven, plain)
+    times = [whole for whole, _ in others]
+    yield ratio("  the slowest sync of those bytes, over the fastest", max(times), min(times))
