@@ -80,6 +80,13 @@ def torn_checkpoints(results, nodes=1):
     return [each.name for each in torn]
 
 
+def _is_start_of_first_save(results):
+    """Whether all that was saved is one whole file of a first folder, which nothing shows to lack more."""
+    files = list(results.glob("checkpoint-*/*"))
+    is_first = [file.match("checkpoint-??0000/model.pt") for file in files] == [True]
+    return is_first and bool(version(files[0]))
+
+
 def _write(file, text):
     """Its time is the virtual one."""
     file.write_text(text)
@@ -131,6 +138,8 @@ class Process:
             (path := self.folder.results / name).parent.mkdir(parents=True, exist_ok=True)
             path.touch()
         self.torn = torn_checkpoints(self.folder.results, self.nodes)
+        if _is_start_of_first_save(self.folder.results):
+            self.torn = []
         self._save(0) if self.nodes == 1 else self._save_part(0)
         self._began, self._limit = asyncio.get_running_loop().time(), None
         self.set_timeout(self.launch.timeout)
